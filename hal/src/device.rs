@@ -1,0 +1,192 @@
+//! An open device.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::{
+    Backend, BackendId, Bytes, Capabilities, DeviceInfo, Error, ErrorKind, Granularity,
+    ProcessGuard, Result, VirtualMemoryBackend, probe,
+};
+
+/// One device of a backend. Clones are cheap, and share it.
+pub struct Device<B>(Arc<Inner<B>>);
+
+struct Inner<B> {
+    backend: Arc<B>,
+    backend_id: BackendId,
+    index: u32,
+    info: DeviceInfo,
+    granularity: Granularity,
+    process: ProcessGuard,
+    driver_calls: AtomicU64,
+}
+
+/// [`Device::granularity`] is the granularity for this size. Level Zero's is largest from here up.
+const TYPICAL_PAGE_BYTES: usize = 2 << 20;
+
+impl<B: VirtualMemoryBackend> Device<B> {
+    /// Opens the device `index`, and tries each capability that its driver claims on a real page.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] if there is no such device, and [`ErrorKind::Unsupported`]
+    /// if it has no virtual memory.
+    pub fn open(backend: B, index: u32) -> Result<Self> {
+        let (name, count) = (backend.name(), backend.device_count());
+        if index >= count {
+            let message = format!("there is no {name} device {index}: the backend has {count}");
+            return Err(Error::invalid(message));
+        }
+        Self::open_and_probe(Arc::new(backend), index)
+            .map_err(|error| error.context(format_args!("cannot open {name} device {index}")))
+    }
+
+    fn open_and_probe(backend: Arc<B>, index: u32) -> Result<Self> {
+        let mut info = backend.open(index)?;
+        if !info.capabilities.virtual_memory {
+            let message = format!("{} has no virtual memory management", info.name);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let granularity = backend.granularity(index, TYPICAL_PAGE_BYTES)?;
+        let process = ProcessGuard::current();
+        let device = |info| {
+            Self(Arc::new(Inner {
+                backend: Arc::clone(&backend),
+                backend_id: backend.id(),
+                index,
+                info,
+                granularity,
+                process,
+                driver_calls: AtomicU64::new(0),
+            }))
+        };
+        info.capabilities = probe::capabilities(&device(info.clone()))?;
+        Ok(device(info))
+    }
+
+    /// The granularity of pages and reservations of 2 MiB and more.
+    pub fn granularity(&self) -> Granularity {
+        self.0.granularity
+    }
+
+    /// The granularity of a page or reservation of `size` bytes, which can be finer for small ones.
+    pub fn granularity_for(&self, size: usize) -> Result<Granularity> {
+        self.call(|backend, index| backend.granularity(index, size))
+    }
+
+    /// Checks that `size` is whole, in the traits' sense, and returns its minimum granularity.
+    pub(crate) fn check_whole(&self, verb: &str, size: usize) -> Result<usize> {
+        let unit = self.granularity_for(size)?.minimum;
+        if size == 0 || !size.is_multiple_of(unit) {
+            return Err(Error::invalid(format!(
+                "cannot {verb} {size} bytes: not a positive multiple of the {} granularity",
+                Bytes(unit)
+            )));
+        }
+        Ok(unit)
+    }
+}
+
+impl<B: Backend> Device<B> {
+    /// The backend that it belongs to.
+    pub fn backend(&self) -> &B {
+        &self.0.backend
+    }
+
+    /// Its number in that backend.
+    pub fn index(&self) -> u32 {
+        self.0.index
+    }
+
+    /// The product's name.
+    pub fn name(&self) -> &str {
+        &self.0.info.name
+    }
+
+    /// The size of its memory.
+    pub fn total_bytes(&self) -> usize {
+        self.0.info.total_bytes
+    }
+
+    /// How much of its memory no process holds, if the driver can tell.
+    pub fn free_bytes(&self) -> Result<Option<usize>> {
+        self.call(|backend, index| backend.free_bytes(index))
+    }
+
+    /// What it was found to be able to do.
+    pub fn capabilities(&self) -> Capabilities {
+        self.0.info.capabilities
+    }
+
+    /// Whether `peer` can be given access to this device's memory. A device can access its own.
+    pub fn is_accessible_from(&self, peer: &Self) -> Result<bool> {
+        if self == peer {
+            return Ok(true);
+        }
+        Ok(self.shares_backend_with(peer)
+            && self.call(|backend, index| backend.can_access_peer(index, peer.index()))?)
+    }
+
+    /// Whether `other` belongs to the same backend, so that the two share addresses and fences.
+    #[inline]
+    pub fn shares_backend_with(&self, other: &Self) -> bool {
+        self.0.backend_id == other.0.backend_id
+    }
+
+    /// How many calls to reserve, free, create, release, map, unmap and set access the owners
+    /// have made through this value and its clones.
+    pub fn driver_calls(&self) -> u64 {
+        self.0.driver_calls.load(Ordering::Relaxed)
+    }
+
+    /// The process that opened it, and that alone may use it.
+    #[inline]
+    pub fn process(&self) -> ProcessGuard {
+        self.0.process
+    }
+
+    /// The one way from an owner to the backend. A backend's panic becomes an error here, so it
+    /// can neither leave a `Drop` nor cut a caller's book-keeping short.
+    pub(crate) fn call<T>(&self, call: impl FnOnce(&B, u32) -> Result<T>) -> Result<T> {
+        self.0.process.check()?;
+        catch_unwind(AssertUnwindSafe(|| call(&self.0.backend, self.0.index)))
+            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Other, "the backend panicked")))
+    }
+
+    /// As `call`, for those that `driver_calls` counts.
+    pub(crate) fn counted_call<T>(&self, call: impl FnOnce(&B, u32) -> Result<T>) -> Result<T> {
+        self.0.driver_calls.fetch_add(1, Ordering::Relaxed);
+        self.call(call)
+    }
+}
+
+impl<B> Clone for Device<B> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+/// Devices are equal when they are the same device of the same backend, however often opened.
+impl<B> PartialEq for Device<B> {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+            || (self.0.backend_id, self.0.index) == (other.0.backend_id, other.0.index)
+    }
+}
+
+impl<B> Eq for Device<B> {}
+
+impl<B: Backend> fmt::Display for Device<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} device {}", self.0.backend.name(), self.0.index)
+    }
+}
+
+impl<B: Backend> fmt::Debug for Device<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self}, {})", self.name())
+    }
+}

@@ -1,0 +1,51 @@
+//! GPU virtual memory on any vendor's device: the traits that a driver implements, and safe
+//! owners on top of them.
+//!
+//! Most programs use this crate as `pageloom::hal`, where there is an example. Depend on it
+//! directly to write a backend.
+//!
+//! # Two layers
+//!
+//! - **The traits** ([`Backend`], [`VirtualMemoryBackend`], [`StreamBackend`], [`CopyBackend`])
+//!   are thin and mostly `unsafe`. Their contract is the strictest of all drivers' rules, so a
+//!   backend need not check its arguments.
+//! - **The owners** ([`Device`], [`Reservation`], [`PhysicalMemory`], [`Mapping`], [`Stream`],
+//!   [`Fence`]) check that contract, once, for every backend. They keep each other alive, so
+//!   they can be dropped in any order, and never panic in `Drop`.
+//!
+//! Drivers differ. Code above this crate asks for [`Capabilities`], never for a vendor.
+//!
+//! # Queued work
+//!
+//! No driver's unmap waits for queued work. So every safe copy here blocks until it is done, and
+//! whoever queues work in `unsafe` code keeps the memory mapped until a [`Fence`] has passed.
+
+mod backend;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod copy;
+mod device;
+mod error;
+mod fence;
+mod mapping;
+mod memory;
+mod probe;
+mod process;
+mod reservation;
+mod stream;
+mod types;
+
+pub use backend::{Backend, CopyBackend, StreamBackend, VirtualMemoryBackend};
+pub use copy::Rows;
+pub use device::Device;
+pub use error::{Error, ErrorKind, Result};
+pub use fence::Fence;
+pub use mapping::Mapping;
+pub use memory::PhysicalMemory;
+pub use process::ProcessGuard;
+pub use reservation::Reservation;
+pub use stream::Stream;
+pub use types::{
+    Access, Address, BackendId, Bytes, Capabilities, DeviceInfo, FenceHandle, Granularity,
+    Location, MemoryHandle, MemoryOptions, StreamHandle, StreamInfo,
+};

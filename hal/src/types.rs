@@ -1,0 +1,181 @@
+//! The plain values that cross the traits.
+
+use std::fmt;
+use std::ops::Add;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// An address in a device's virtual address space.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(transparent)]
+pub struct Address(pub u64);
+
+impl Add<usize> for Address {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A backend's name for a piece of physical memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MemoryHandle(pub u64);
+
+/// The driver's own handle of a stream, such as a `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StreamHandle(pub u64);
+
+/// A backend's name for a fence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FenceHandle(pub u64);
+
+/// Tells backends apart. Two with one id share their devices, addresses and handles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BackendId(u64);
+
+impl BackendId {
+    /// An id that no other backend in this process has.
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// What a device may do with a mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Access {
+    /// Nothing.
+    None,
+    /// Read it.
+    Read,
+    /// Read and write it.
+    ReadWrite,
+}
+
+/// The units of sizes and addresses. Both are powers of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Granularity {
+    /// Sizes and addresses must be multiples of this.
+    pub minimum: usize,
+    /// The multiple of `minimum` that the driver is fastest with.
+    pub recommended: usize,
+}
+
+/// Where physical memory lies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Location {
+    /// In the device's own memory.
+    #[default]
+    Device,
+    /// In the host's memory, for the device to use. Needs [`Capabilities::host_pages`].
+    Host,
+}
+
+/// How physical memory is created.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryOptions {
+    /// Where it lies.
+    pub location: Location,
+}
+
+impl MemoryOptions {
+    /// These options, with another location.
+    #[must_use]
+    pub fn location(mut self, location: Location) -> Self {
+        self.location = location;
+        self
+    }
+}
+
+/// What drivers differ in. The default is a device that can do none of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Addresses can be reserved, and pages mapped at them.
+    pub virtual_memory: bool,
+    /// One piece of physical memory can be mapped at several addresses at once.
+    pub aliasing: bool,
+    /// A write to a mapping with [`Access::Read`] faults.
+    pub enforced_read_only: bool,
+    /// Physical memory can be created at [`Location::Host`].
+    pub host_pages: bool,
+}
+
+/// A backend's description of a device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product's name.
+    pub name: String,
+    /// The size of its memory.
+    pub total_bytes: usize,
+    /// What the driver claims. [`Device::open`](crate::Device::open) tries the claims out.
+    pub capabilities: Capabilities,
+}
+
+impl DeviceInfo {
+    /// Describes a device.
+    pub fn new(name: impl Into<String>, total_bytes: usize, capabilities: Capabilities) -> Self {
+        Self { name: name.into(), total_bytes, capabilities }
+    }
+}
+
+/// A backend's description of a stream.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct StreamInfo {
+    /// Names this stream among all that the device ever has. Handles are reused, ids are not.
+    pub id: u64,
+    /// The handle means another stream on every thread, as CUDA's per-thread default does.
+    pub per_thread: bool,
+}
+
+impl StreamInfo {
+    /// Describes a stream that any thread can use.
+    pub fn new(id: u64) -> Self {
+        Self { id, per_thread: false }
+    }
+}
+
+/// Shows a number of bytes in binary units, as in `1.50 GiB`.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes(pub usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+        let power = self.0.max(1).ilog2() as usize / 10;
+        let (unit, name) = (1 << (10 * power), UNITS[power]);
+        if self.0.is_multiple_of(unit) {
+            f.pad(&format!("{} {name}", self.0 / unit))
+        } else {
+            f.pad(&format!("{:.2} {name}", self.0 as f64 / unit as f64))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Bytes;
+
+    #[test]
+    fn only_exact_sizes_are_shown_without_decimals() {
+        let shown = [0, 1023, 3 << 20, (2 << 20) + 1, 3 << 29, usize::MAX].map(|n| Bytes(n).to_string());
+        assert_eq!(shown, ["0 B", "1023 B", "3 MiB", "2.00 MiB", "1.50 GiB", "16.00 EiB"]);
+    }
+}
