@@ -73,7 +73,12 @@ pub unsafe trait VirtualMemoryBackend: Backend {
     /// # Safety
     ///
     /// `size` is whole, and the device has the capabilities that `options` needs.
-    unsafe fn create(&self, device: u32, size: usize, options: MemoryOptions) -> Result<MemoryHandle>;
+    unsafe fn create(
+        &self,
+        device: u32,
+        size: usize,
+        options: MemoryOptions,
+    ) -> Result<MemoryHandle>;
 
     /// Releases physical memory.
     ///
@@ -91,7 +96,13 @@ pub unsafe trait VirtualMemoryBackend: Backend {
     ///   minimum granularity for `size`.
     /// - `memory` is mapped nowhere else, unless the device has
     ///   [`aliasing`](crate::Capabilities::aliasing).
-    unsafe fn map(&self, device: u32, address: Address, size: usize, memory: MemoryHandle) -> Result<()>;
+    unsafe fn map(
+        &self,
+        device: u32,
+        address: Address,
+        size: usize,
+        memory: MemoryHandle,
+    ) -> Result<()>;
 
     /// Removes a mapping. Its addresses stay reserved, and its memory keeps its contents.
     ///
@@ -108,7 +119,14 @@ pub unsafe trait VirtualMemoryBackend: Backend {
     /// - `accessor` is `device`, or a peer that [can access](Backend::can_access_peer) it.
     /// - No queued work touches the range, unless a peer goes from `None` to `ReadWrite` or back
     ///   and has no such work itself.
-    unsafe fn set_access(&self, device: u32, address: Address, size: usize, accessor: u32, access: Access) -> Result<()>;
+    unsafe fn set_access(
+        &self,
+        device: u32,
+        address: Address,
+        size: usize,
+        accessor: u32,
+        access: Access,
+    ) -> Result<()>;
 
     /// What the device `accessor` may do with a mapping.
     ///
@@ -176,7 +194,12 @@ pub unsafe trait StreamBackend: Backend {
     /// # Safety
     ///
     /// Both handles are valid, `stream` is not capturing, and no other thread is using `fence`.
-    unsafe fn record_fence(&self, device: u32, fence: FenceHandle, stream: StreamHandle) -> Result<()>;
+    unsafe fn record_fence(
+        &self,
+        device: u32,
+        fence: FenceHandle,
+        stream: StreamHandle,
+    ) -> Result<()>;
 
     /// Whether `fence` has passed. It disturbs no capture.
     ///
@@ -197,7 +220,12 @@ pub unsafe trait StreamBackend: Backend {
     /// # Safety
     ///
     /// `stream` is valid and not capturing. `fence` is valid for any device of this backend.
-    unsafe fn wait_on_stream(&self, device: u32, stream: StreamHandle, fence: FenceHandle) -> Result<()>;
+    unsafe fn wait_on_stream(
+        &self,
+        device: u32,
+        stream: StreamHandle,
+        fence: FenceHandle,
+    ) -> Result<()>;
 }
 
 /// Copies, queued on a stream. A call may return before its copy has run, or only after.
@@ -212,7 +240,13 @@ pub unsafe trait CopyBackend: StreamBackend {
     ///
     /// `stream` is valid and `to` is not empty. Until the copy has run, `device` may write the
     /// rows, and `to.total_bytes()` bytes at `from` stay readable and unchanged.
-    unsafe fn copy_to_device(&self, device: u32, stream: StreamHandle, to: Rows, from: *const u8) -> Result<()>;
+    unsafe fn copy_to_device(
+        &self,
+        device: u32,
+        stream: StreamHandle,
+        to: Rows,
+        from: *const u8,
+    ) -> Result<()>;
 
     /// Copies the rows `from` to the host, packed.
     ///
@@ -220,7 +254,13 @@ pub unsafe trait CopyBackend: StreamBackend {
     ///
     /// `stream` is valid and `from` is not empty. Until the copy has run, `device` may read the
     /// rows, and `from.total_bytes()` bytes at `to` stay writable and otherwise unused.
-    unsafe fn copy_to_host(&self, device: u32, stream: StreamHandle, to: *mut u8, from: Rows) -> Result<()>;
+    unsafe fn copy_to_host(
+        &self,
+        device: u32,
+        stream: StreamHandle,
+        to: *mut u8,
+        from: Rows,
+    ) -> Result<()>;
 
     /// Copies `len` bytes between device addresses.
     ///
@@ -228,5 +268,12 @@ pub unsafe trait CopyBackend: StreamBackend {
     ///
     /// `stream` is valid, `len` is not zero, and the ranges share no physical byte. Until the
     /// copy has run, `device` may read the one and write the other.
-    unsafe fn copy_on_device(&self, device: u32, stream: StreamHandle, to: Address, from: Address, len: usize) -> Result<()>;
+    unsafe fn copy_on_device(
+        &self,
+        device: u32,
+        stream: StreamHandle,
+        to: Address,
+        from: Address,
+        len: usize,
+    ) -> Result<()>;
 }

@@ -44,7 +44,9 @@ impl<B: CopyBackend> Stream<B> {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        self.call(|backend, index, stream| unsafe { backend.copy_to_device(index, stream, to, from) })
+        self.call(|backend, index, stream| unsafe {
+            backend.copy_to_device(index, stream, to, from)
+        })
     }
 
     /// Queues a copy of the rows `from` to the host, packed.
@@ -72,7 +74,9 @@ impl<B: CopyBackend> Stream<B> {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        self.call(|backend, index, stream| unsafe { backend.copy_on_device(index, stream, to, from, len) })
+        self.call(|backend, index, stream| unsafe {
+            backend.copy_on_device(index, stream, to, from, len)
+        })
     }
 
     /// Copies `bytes` to `to` after the work that is queued, and returns when it is done.
@@ -94,12 +98,18 @@ impl<B: CopyBackend> Stream<B> {
     /// During the call, the range is mapped and readable for this stream's device.
     pub unsafe fn read_to_vec(&self, from: Address, len: usize) -> Result<Vec<u8>> {
         // SAFETY: the caller answers for the range, and `with_buffer` for the buffer.
-        self.with_buffer(vec![0; len], |buffer| unsafe { self.copy_to_host(buffer, Rows::one(from, len)) })
+        self.with_buffer(vec![0; len], |buffer| unsafe {
+            self.copy_to_host(buffer, Rows::one(from, len))
+        })
     }
 
     /// Queues a copy on `buffer`, and waits for it. If the wait fails the copy may yet run, so
     /// the buffer is leaked; that is why it cannot be the caller's.
-    fn with_buffer(&self, mut buffer: Vec<u8>, queue: impl FnOnce(*mut u8) -> Result<()>) -> Result<Vec<u8>> {
+    fn with_buffer(
+        &self,
+        mut buffer: Vec<u8>,
+        queue: impl FnOnce(*mut u8) -> Result<()>,
+    ) -> Result<Vec<u8>> {
         self.check_not_capturing("make a blocking copy on")?;
         queue(buffer.as_mut_ptr())?;
         match self.synchronize() {

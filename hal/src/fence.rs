@@ -32,11 +32,15 @@ impl<B: StreamBackend> Fence<B> {
     pub fn record(&mut self, stream: &Stream<B>) -> Result<()> {
         if stream.device() != &self.device {
             let (ours, theirs) = (&self.device, stream.device());
-            return Err(Error::invalid(format!("a fence of {ours} cannot be recorded on another, {theirs}")));
+            return Err(Error::invalid(format!(
+                "a fence of {ours} cannot be recorded on another, {theirs}"
+            )));
         }
         stream.check_not_capturing("record a fence on")?;
         // SAFETY: we own the fence and have it to ourselves, and the stream was checked above.
-        stream.call(|backend, index, stream| unsafe { backend.record_fence(index, self.handle, stream) })
+        stream.call(|backend, index, stream| unsafe {
+            backend.record_fence(index, self.handle, stream)
+        })
     }
 
     /// Whether it has passed.
@@ -59,7 +63,10 @@ impl<B: StreamBackend> Fence<B> {
 impl<B: StreamBackend> Drop for Fence<B> {
     fn drop(&mut self) {
         // SAFETY: we own the fence, and never use it again.
-        log_drop("a fence", self.device.call(|b, index| unsafe { b.destroy_fence(index, self.handle) }));
+        log_drop(
+            "a fence",
+            self.device.call(|b, index| unsafe { b.destroy_fence(index, self.handle) }),
+        );
     }
 }
 

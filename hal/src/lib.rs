@@ -20,6 +20,9 @@
 //! No driver's unmap waits for queued work. So every safe copy here blocks until it is done, and
 //! whoever queues work in `unsafe` code keeps the memory mapped until a [`Fence`] has passed.
 
+#[cfg(not(all(unix, target_pointer_width = "64")))]
+compile_error!("Pageloom needs a 64-bit Unix target");
+
 mod backend;
 #[cfg(feature = "conformance")]
 pub mod conformance;

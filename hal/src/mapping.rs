@@ -23,7 +23,11 @@ pub struct Mapping<B: VirtualMemoryBackend> {
 }
 
 impl<B: VirtualMemoryBackend> Mapping<B> {
-    pub(crate) fn new(reservation: Reservation<B>, offset: usize, memory: PhysicalMemory<B>) -> Self {
+    pub(crate) fn new(
+        reservation: Reservation<B>,
+        offset: usize,
+        memory: PhysicalMemory<B>,
+    ) -> Self {
         Self { memory, reservation, offset, access: Access::None, mapped: true }
     }
 
@@ -66,7 +70,8 @@ impl<B: VirtualMemoryBackend> Mapping<B> {
             return Ok(Access::None);
         }
         // SAFETY: the address starts this mapping, and the accessor was checked.
-        self.device().call(|b, index| unsafe { b.get_access(index, self.address(), accessor.index()) })
+        self.device()
+            .call(|b, index| unsafe { b.get_access(index, self.address(), accessor.index()) })
     }
 
     /// Unmaps it. Dropping does the same, but cannot report.
@@ -87,7 +92,9 @@ impl<B: VirtualMemoryBackend> Mapping<B> {
         if self.mapped {
             // SAFETY: the range is this one mapping. Whoever queued work on it, in `unsafe` code,
             // promised to keep it until that work is done.
-            self.device().counted_call(|b, index| unsafe { b.unmap(index, self.address(), self.size()) })?;
+            self.device().counted_call(|backend, index| unsafe {
+                backend.unmap(index, self.address(), self.size())
+            })?;
             self.reservation.unclaim(self.offset, &self.memory);
             self.mapped = false;
         }
@@ -135,16 +142,22 @@ impl<B: VirtualMemoryBackend + CopyBackend> Mapping<B> {
     pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
         self.check_copy(range.clone(), Access::Read)?;
         // SAFETY: the range was checked, and `self` stays borrowed until the copy is done.
-        unsafe { self.device().create_stream()?.read_to_vec(self.address() + range.start, range.len()) }
+        unsafe {
+            self.device().create_stream()?.read_to_vec(self.address() + range.start, range.len())
+        }
     }
 
     fn check_copy(&self, range: Range<usize>, needed: Access) -> Result<()> {
         let (size, access) = (self.size(), self.access);
         if range.start > range.end || range.end > size {
-            return Err(Error::invalid(format!("bytes {range:?} are not within a mapping of {size} bytes")));
+            return Err(Error::invalid(format!(
+                "bytes {range:?} are not within a mapping of {size} bytes"
+            )));
         }
         if access < needed {
-            return Err(Error::invalid(format!("the copy needs {needed:?} access, and the mapping has {access:?}")));
+            return Err(Error::invalid(format!(
+                "the copy needs {needed:?} access, and the mapping has {access:?}"
+            )));
         }
         Ok(())
     }

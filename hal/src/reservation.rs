@@ -34,8 +34,14 @@ impl<B: VirtualMemoryBackend> Reservation<B> {
     pub fn new(device: &Device<B>, size: usize) -> Result<Self> {
         device.check_whole("reserve", size)?;
         // SAFETY: the size was checked above.
-        let address = device.counted_call(|backend, index| unsafe { backend.reserve(index, size) })?;
-        Ok(Self(Arc::new(Inner { device: device.clone(), address, size, mapped: Mutex::default() })))
+        let address =
+            device.counted_call(|backend, index| unsafe { backend.reserve(index, size) })?;
+        Ok(Self(Arc::new(Inner {
+            device: device.clone(),
+            address,
+            size,
+            mapped: Mutex::default(),
+        })))
     }
 
     /// The device that it was reserved for.
@@ -61,7 +67,12 @@ impl<B: VirtualMemoryBackend> Reservation<B> {
     /// range is taken or does not fit, or `memory` is another device's.
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if `memory` is mapped already and the
     /// device has no aliasing. After any error, nothing has changed.
-    pub fn map(&self, offset: usize, memory: &PhysicalMemory<B>, access: Access) -> Result<Mapping<B>> {
+    pub fn map(
+        &self,
+        offset: usize,
+        memory: &PhysicalMemory<B>,
+        access: Access,
+    ) -> Result<Mapping<B>> {
         self.device().process().check()?;
         self.claim(offset, memory)?;
         let (address, size) = (self.address() + offset, memory.size());
@@ -94,7 +105,10 @@ impl<B: VirtualMemoryBackend> Reservation<B> {
             return refuse(format!("the memory is of {theirs}, the addresses of another, {ours}"));
         }
         if !offset.is_multiple_of(memory.granularity()) {
-            return refuse(format!("not a multiple of the {} granularity", Bytes(memory.granularity())));
+            return refuse(format!(
+                "not a multiple of the {} granularity",
+                Bytes(memory.granularity())
+            ));
         }
         let Some(end) = offset.checked_add(memory.size()).filter(|&end| end <= self.size()) else {
             return refuse(format!("the reservation ends at {}", Bytes(self.size())));
@@ -127,7 +141,8 @@ fn overlap(mapped: &BTreeMap<usize, usize>, range: Range<usize>) -> Option<usize
 impl<B: VirtualMemoryBackend> Drop for Inner<B> {
     fn drop(&mut self) {
         // SAFETY: this is the range that was reserved. Every mapping holds a clone, so none is left.
-        let freed = self.device.counted_call(|b, index| unsafe { b.free(index, self.address, self.size) });
+        let freed =
+            self.device.counted_call(|b, index| unsafe { b.free(index, self.address, self.size) });
         log_drop("a reservation", freed);
     }
 }

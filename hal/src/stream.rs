@@ -69,7 +69,8 @@ impl<B: StreamBackend> Stream<B> {
     /// `handle` is valid for as long as `tenure` says.
     unsafe fn wrap(device: &Device<B>, handle: StreamHandle, tenure: Tenure) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let info = device.call(|backend, index| unsafe { backend.describe_stream(index, handle) })?;
+        let info =
+            device.call(|backend, index| unsafe { backend.describe_stream(index, handle) })?;
         let thread = info.per_thread.then(|| thread::current().id());
         Ok(Self(Arc::new(Inner { device: device.clone(), handle, id: info.id, tenure, thread })))
     }
@@ -134,7 +135,9 @@ impl<B: StreamBackend> Stream<B> {
     pub fn wait(&self, fence: &Fence<B>) -> Result<()> {
         if !self.device().shares_backend_with(fence.device()) {
             let (ours, theirs) = (self.device(), fence.device());
-            return Err(Error::invalid(format!("{ours} cannot wait for a fence of another backend's {theirs}")));
+            return Err(Error::invalid(format!(
+                "{ours} cannot wait for a fence of another backend's {theirs}"
+            )));
         }
         self.check_not_capturing("wait for a fence on")?;
         // SAFETY: `call` passes a valid handle, and the rest was checked above.
@@ -143,13 +146,18 @@ impl<B: StreamBackend> Stream<B> {
 
     pub(crate) fn check_not_capturing(&self, verb: &str) -> Result<()> {
         if self.is_capturing()? {
-            return Err(Error::invalid(format!("cannot {verb} a stream that is capturing a graph")));
+            return Err(Error::invalid(format!(
+                "cannot {verb} a stream that is capturing a graph"
+            )));
         }
         Ok(())
     }
 
     /// Calls the backend with the handle, which is valid: we own it, or `from_raw` was promised so.
-    pub(crate) fn call<T>(&self, call: impl FnOnce(&B, u32, StreamHandle) -> Result<T>) -> Result<T> {
+    pub(crate) fn call<T>(
+        &self,
+        call: impl FnOnce(&B, u32, StreamHandle) -> Result<T>,
+    ) -> Result<T> {
         if self.0.thread.is_some_and(|owner| owner != thread::current().id()) {
             return Err(Error::invalid("the stream is another thread's per-thread default stream"));
         }
@@ -159,7 +167,10 @@ impl<B: StreamBackend> Stream<B> {
 
 fn destroy<B: StreamBackend>(device: &Device<B>, created: StreamHandle) {
     // SAFETY: both callers own the stream, and never use it again.
-    log_drop("a stream", device.call(|backend, index| unsafe { backend.destroy_stream(index, created) }));
+    log_drop(
+        "a stream",
+        device.call(|backend, index| unsafe { backend.destroy_stream(index, created) }),
+    );
 }
 
 impl<B: StreamBackend> Drop for Inner<B> {

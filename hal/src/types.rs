@@ -175,7 +175,8 @@ mod tests {
 
     #[test]
     fn only_exact_sizes_are_shown_without_decimals() {
-        let shown = [0, 1023, 3 << 20, (2 << 20) + 1, 3 << 29, usize::MAX].map(|n| Bytes(n).to_string());
+        let shown =
+            [0, 1023, 3 << 20, (2 << 20) + 1, 3 << 29, usize::MAX].map(|n| Bytes(n).to_string());
         assert_eq!(shown, ["0 B", "1023 B", "3 MiB", "2.00 MiB", "1.50 GiB", "16.00 EiB"]);
     }
 }

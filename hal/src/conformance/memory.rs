@@ -31,7 +31,11 @@ pub(super) fn addresses<B: Conforming>(device: &Device<B>) -> Checked<(Reservati
 }
 
 /// Maps new memory at `offset`.
-pub(super) fn fresh<B: Conforming>(addresses: &Reservation<B>, offset: usize, size: usize) -> Checked<Mapping<B>> {
+pub(super) fn fresh<B: Conforming>(
+    addresses: &Reservation<B>,
+    offset: usize,
+    size: usize,
+) -> Checked<Mapping<B>> {
     let memory = PhysicalMemory::new(addresses.device(), size)?;
     Ok(addresses.map(offset, &memory, Access::ReadWrite)?)
 }
@@ -208,7 +212,10 @@ fn a_peer_reads_what_it_was_granted<B: Conforming>(device: &Device<B>) -> Checke
     mapping.write(0, b"peer")?;
     same(mapping.access(&peer)?, Access::None)?;
     mapping.set_access(&peer, Access::ReadWrite)?;
-    same((mapping.access(&peer)?, mapping.access(device)?), (Access::ReadWrite, Access::ReadWrite))?;
+    same(
+        (mapping.access(&peer)?, mapping.access(device)?),
+        (Access::ReadWrite, Access::ReadWrite),
+    )?;
     // SAFETY: the peer was just granted the mapping, which outlives the call.
     same(&unsafe { peer.create_stream()?.read_to_vec(mapping.address(), 4) }?[..], b"peer")
 }

@@ -93,7 +93,8 @@ fn a_fence_covers_the_work_before_it<B: Conforming>(device: &Device<B>) -> Check
 
 fn a_stream_waits_for_a_fence_as_it_was_recorded<B: Conforming>(device: &Device<B>) -> Checked {
     let relay = Relay::new(device)?;
-    let [first, second, idle] = [device.create_stream()?, device.create_stream()?, device.create_stream()?];
+    let [first, second, idle] =
+        [device.create_stream()?, device.create_stream()?, device.create_stream()?];
     relay.pass_on(&first, 1, DELAY)?;
     let mut fence = first.record()?;
     second.wait(&fence)?;

@@ -1,0 +1,157 @@
+//! The virtual memory calls. None of them needs a current context.
+
+use cudarc::driver::sys::{
+    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags as GranularityKind,
+    CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
+};
+use pageloom_hal::{
+    Access, Address, Error, ErrorKind, Granularity, Location, MemoryHandle, MemoryOptions, Result,
+    VirtualMemoryBackend,
+};
+
+use super::CudaBackend;
+use super::error::{INVALID_VALUE, OUT_OF_MEMORY, cu};
+
+/// `CU_MEM_LOCATION_TYPE_DEVICE` and `CU_MEM_LOCATION_TYPE_HOST_NUMA`.
+const ON_DEVICE: i32 = 1;
+const ON_HOST_NODE: i32 = 3;
+
+/// The fields of `CUmemLocation` differ between versions of the bindings. Its layout does not.
+fn location(kind: i32, id: u32) -> CUmemLocation {
+    // SAFETY: it is a kind and an id, four bytes each, and `transmute` checks the size. The caller
+    // passes a kind that the bindings' enum has.
+    unsafe { std::mem::transmute([kind, id as i32]) }
+}
+
+/// `CUmemAllocationProp`, with plain numbers: bindings before 12.2 have no name for host pages.
+#[repr(C)]
+struct Properties {
+    kind: CUmemAllocationType,
+    handle_types: u32,
+    location: [i32; 2],
+    win32_metadata: usize,
+    flags: [u8; 8],
+}
+
+const _: () = assert!(size_of::<Properties>() == size_of::<CUmemAllocationProp>());
+
+impl Properties {
+    fn new(device: u32, options: MemoryOptions) -> Self {
+        let location = match options.location {
+            Location::Host => [ON_HOST_NODE, 0],
+            _ => [ON_DEVICE, device as i32],
+        };
+        let kind = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        Self { kind, handle_types: 0, location, win32_metadata: 0, flags: [0; 8] }
+    }
+
+    fn as_ptr(&self) -> *const CUmemAllocationProp {
+        std::ptr::from_ref(self).cast()
+    }
+}
+
+// SAFETY: each method is the driver's own call, whose rules the trait's contract includes.
+unsafe impl VirtualMemoryBackend for CudaBackend {
+    fn granularity(&self, device: u32, _size: usize) -> Result<Granularity> {
+        self.slot(device)?;
+        let properties = Properties::new(device, MemoryOptions::default());
+        let ask = |kind| {
+            let mut bytes = 0;
+            // SAFETY: the driver reads the properties, and writes one size.
+            unsafe { cu!(cuMemGetAllocationGranularity(&mut bytes, properties.as_ptr(), kind)) }
+                .map(|()| bytes)
+        };
+        Ok(Granularity {
+            minimum: ask(GranularityKind::CU_MEM_ALLOC_GRANULARITY_MINIMUM)?,
+            recommended: ask(GranularityKind::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)?,
+        })
+    }
+
+    unsafe fn reserve(&self, device: u32, size: usize) -> Result<Address> {
+        let (alignment, mut address) = (self.granularity(device, size)?.recommended, 0);
+        // SAFETY: the driver writes one address.
+        match unsafe { cu!(cuMemAddressReserve(&mut address, size, alignment, 0, 0)) } {
+            Ok(()) => Ok(Address(address)),
+            // The size is whole, so an invalid value is one that is too large.
+            Err(error) => Err(match error.code() {
+                Some(code @ (OUT_OF_MEMORY | INVALID_VALUE)) => Error::driver(
+                    ErrorKind::OutOfAddressSpace,
+                    "cuMemAddressReserve",
+                    code,
+                    "out of addresses",
+                ),
+                _ => error,
+            }),
+        }
+    }
+
+    unsafe fn free(&self, _device: u32, address: Address, size: usize) -> Result<()> {
+        // SAFETY: the caller passes one whole, empty reservation.
+        unsafe { cu!(cuMemAddressFree(address.0, size)) }
+    }
+
+    unsafe fn create(
+        &self,
+        device: u32,
+        size: usize,
+        options: MemoryOptions,
+    ) -> Result<MemoryHandle> {
+        self.context(device)?;
+        let (properties, mut handle) = (Properties::new(device, options), 0);
+        // SAFETY: the driver reads the properties, and writes one handle.
+        unsafe { cu!(cuMemCreate(&mut handle, size, properties.as_ptr(), 0)) }?;
+        Ok(MemoryHandle(handle))
+    }
+
+    unsafe fn release(&self, _device: u32, memory: MemoryHandle) -> Result<()> {
+        // SAFETY: the caller passes a live handle.
+        unsafe { cu!(cuMemRelease(memory.0)) }
+    }
+
+    unsafe fn map(
+        &self,
+        _device: u32,
+        address: Address,
+        size: usize,
+        memory: MemoryHandle,
+    ) -> Result<()> {
+        // SAFETY: the caller passes a vacant range, and a live handle of that size.
+        unsafe { cu!(cuMemMap(address.0, size, 0, memory.0, 0)) }
+    }
+
+    unsafe fn unmap(&self, _device: u32, address: Address, size: usize) -> Result<()> {
+        // SAFETY: the caller passes one whole mapping that no work touches.
+        unsafe { cu!(cuMemUnmap(address.0, size)) }
+    }
+
+    unsafe fn set_access(
+        &self,
+        _device: u32,
+        address: Address,
+        size: usize,
+        accessor: u32,
+        access: Access,
+    ) -> Result<()> {
+        let flags = match access {
+            Access::None => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE,
+            Access::Read => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ,
+            Access::ReadWrite => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        let description = CUmemAccessDesc { location: location(ON_DEVICE, accessor), flags };
+        // SAFETY: the caller passes one whole mapping, and the driver reads one description.
+        unsafe { cu!(cuMemSetAccess(address.0, size, &description, 1)) }
+    }
+
+    unsafe fn get_access(&self, device: u32, address: Address, accessor: u32) -> Result<Access> {
+        let (location, mut flags) = (location(ON_DEVICE, accessor), 0);
+        // SAFETY: the driver reads the location, and writes one number.
+        self.in_context(device, || unsafe {
+            cu!(cuMemGetAccess(&mut flags, &location, address.0))
+        })?;
+        Ok(match flags & 3 {
+            3 => Access::ReadWrite,
+            1 => Access::Read,
+            _ => Access::None,
+        })
+    }
+}

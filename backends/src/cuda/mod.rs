@@ -1,0 +1,148 @@
+//! NVIDIA's driver, through `cudarc`, on each device's primary context.
+
+mod context;
+mod copy;
+mod error;
+mod loader;
+mod memory;
+mod stream;
+
+use std::ffi::{CStr, c_int};
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use pageloom_hal::{Backend, BackendId, Capabilities, DeviceInfo, Error, ProcessGuard, Result};
+
+use context::Context;
+use error::cu;
+
+/// The CUDA backend. It needs a driver for CUDA 12.0 or later.
+///
+/// It works on each device's primary context, the one that the CUDA runtime, PyTorch and CuPy use,
+/// and retains it when the device is first opened.
+#[derive(Clone)]
+pub struct CudaBackend(Arc<Driver>);
+
+struct Driver {
+    id: BackendId,
+    process: ProcessGuard,
+    devices: Vec<Slot>,
+}
+
+struct Slot {
+    device: sys::CUdevice,
+    context: OnceLock<Context>,
+}
+
+impl CudaBackend {
+    /// Loads the driver. Every call in a process gives the same backend.
+    ///
+    /// # Errors
+    ///
+    /// [`DriverMissing`](pageloom_hal::ErrorKind::DriverMissing) if there is no driver, it is too
+    /// old, or it has no device.
+    pub fn load() -> Result<Self> {
+        static LOADED: OnceLock<Result<CudaBackend>> = OnceLock::new();
+        let backend = LOADED.get_or_init(|| {
+            let devices = loader::load()?;
+            let devices = devices
+                .into_iter()
+                .map(|device| Slot { device, context: OnceLock::new() })
+                .collect();
+            Ok(Self(Arc::new(Driver {
+                id: BackendId::unique(),
+                process: ProcessGuard::current(),
+                devices,
+            })))
+        });
+        let backend = backend.clone()?;
+        backend.0.process.check()?;
+        Ok(backend)
+    }
+
+    fn slot(&self, device: u32) -> Result<&Slot> {
+        self.0.process.check()?;
+        let slot = self.0.devices.get(device as usize);
+        slot.ok_or_else(|| Error::invalid(format!("there is no cuda device {device}")))
+    }
+
+    fn context(&self, device: u32) -> Result<&Context> {
+        let slot = self.slot(device)?;
+        if let Some(context) = slot.context.get() {
+            return Ok(context);
+        }
+        // Two threads may both retain it. It is the same context, and is never released.
+        let context = Context::retain_primary(slot.device)?;
+        Ok(slot.context.get_or_init(|| context))
+    }
+
+    /// Runs `call` with the device's context current on this thread.
+    fn in_context<T>(&self, device: u32, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.context(device)?.run(call)
+    }
+
+    fn attribute(&self, device: u32, attribute: Attribute) -> Result<c_int> {
+        let (device, mut value) = (self.slot(device)?.device, 0);
+        // SAFETY: the driver writes one integer.
+        unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, device)) }?;
+        Ok(value)
+    }
+}
+
+// SAFETY: each method is the driver's own, and `in_context` restores the thread's context.
+unsafe impl Backend for CudaBackend {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn id(&self) -> BackendId {
+        self.0.id
+    }
+
+    fn device_count(&self) -> u32 {
+        self.0.devices.len() as u32
+    }
+
+    fn open(&self, device: u32) -> Result<DeviceInfo> {
+        self.context(device)?;
+        let (handle, mut name, mut total_bytes) = (self.slot(device)?.device, [0u8; 256], 0);
+        // SAFETY: the driver writes at most 255 bytes of the name, and one size.
+        unsafe {
+            cu!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, handle))?;
+            cu!(cuDeviceTotalMem_v2(&mut total_bytes, handle))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+
+        let mut claims = Capabilities::default();
+        let attribute = Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
+        if self.attribute(device, attribute)? != 0 {
+            claims.virtual_memory = true;
+            claims.aliasing = true;
+            claims.enforced_read_only = true;
+            // Before 12.2 the driver refuses them, which the probe finds out.
+            claims.host_pages = true;
+        }
+        Ok(DeviceInfo::new(name, total_bytes, claims))
+    }
+
+    fn free_bytes(&self, device: u32) -> Result<Option<usize>> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the driver writes two sizes.
+        self.in_context(device, || unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
+        Ok(Some(free))
+    }
+
+    fn can_access_peer(&self, device: u32, peer: u32) -> Result<bool> {
+        let (owner, accessor, mut can) = (self.slot(device)?.device, self.slot(peer)?.device, 0);
+        // SAFETY: the driver writes one integer. It takes the accessing device first.
+        unsafe { cu!(cuDeviceCanAccessPeer(&mut can, accessor, owner)) }?;
+        Ok(can != 0)
+    }
+}
+
+impl fmt::Debug for CudaBackend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CudaBackend({} devices)", self.device_count())
+    }
+}

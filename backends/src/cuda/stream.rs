@@ -1,0 +1,121 @@
+//! Streams, and events as fences.
+
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUevent, CUstream, CUstreamCaptureStatus};
+use pageloom_hal::{FenceHandle, Result, StreamBackend, StreamHandle, StreamInfo};
+
+use super::CudaBackend;
+use super::context::beside_captures;
+use super::error::{NOT_READY, STREAM_CAPTURE_IMPLICIT, check, cu};
+
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD: StreamHandle = StreamHandle(2);
+/// `CU_STREAM_NON_BLOCKING`: not ordered against the legacy default stream.
+const NON_BLOCKING: u32 = 1;
+/// `CU_EVENT_DISABLE_TIMING`, which makes an event cheap to record.
+const WITHOUT_TIMING: u32 = 2;
+
+pub(super) fn raw(stream: StreamHandle) -> CUstream {
+    stream.0 as CUstream
+}
+
+fn event(fence: FenceHandle) -> CUevent {
+    fence.0 as CUevent
+}
+
+// SAFETY: an event completes only after the work that was before it when it was recorded, and
+// `cuStreamWaitEvent` takes the event's state at the time of the call.
+unsafe impl StreamBackend for CudaBackend {
+    fn create_stream(&self, device: u32) -> Result<StreamHandle> {
+        let mut stream = ptr::null_mut();
+        // SAFETY: the driver writes one handle.
+        self.in_context(device, || unsafe { cu!(cuStreamCreate(&mut stream, NON_BLOCKING)) })?;
+        Ok(StreamHandle(stream as u64))
+    }
+
+    unsafe fn destroy_stream(&self, device: u32, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the caller passes a valid stream.
+        self.in_context(device, || unsafe { cu!(cuStreamDestroy_v2(raw(stream))) })
+    }
+
+    unsafe fn describe_stream(&self, device: u32, stream: StreamHandle) -> Result<StreamInfo> {
+        let mut id = 0;
+        // SAFETY: the caller passes a valid stream, and the driver writes one number.
+        self.in_context(device, || unsafe { cu!(cuStreamGetId(raw(stream), &mut id)) })?;
+        let mut info = StreamInfo::new(id);
+        info.per_thread = stream == PER_THREAD;
+        Ok(info)
+    }
+
+    unsafe fn is_capturing(&self, device: u32, stream: StreamHandle) -> Result<bool> {
+        let mut status = 0u32;
+        let out = ptr::from_mut(&mut status).cast::<CUstreamCaptureStatus>();
+        // SAFETY: the caller passes a valid stream, and the driver writes one 32-bit status.
+        match self.in_context(device, || unsafe { cu!(cuStreamIsCapturing(raw(stream), out)) }) {
+            Ok(()) => Ok(status != 0),
+            // The legacy stream, while a stream that is ordered against it captures.
+            Err(error) if error.code() == Some(STREAM_CAPTURE_IMPLICIT) => Ok(true),
+            Err(error) => Err(error),
+        }
+    }
+
+    unsafe fn synchronize_stream(&self, device: u32, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the caller passes a valid stream.
+        let wait = || unsafe { cu!(cuStreamSynchronize(raw(stream))) };
+        self.in_context(device, || beside_captures(wait))
+    }
+
+    fn synchronize_device(&self, device: u32) -> Result<()> {
+        // SAFETY: the call takes no arguments.
+        self.in_context(device, || unsafe { cu!(cuCtxSynchronize()) })
+    }
+
+    fn create_fence(&self, device: u32) -> Result<FenceHandle> {
+        let mut event = ptr::null_mut();
+        // SAFETY: the driver writes one handle.
+        self.in_context(device, || unsafe { cu!(cuEventCreate(&mut event, WITHOUT_TIMING)) })?;
+        Ok(FenceHandle(event as u64))
+    }
+
+    unsafe fn destroy_fence(&self, device: u32, fence: FenceHandle) -> Result<()> {
+        // SAFETY: the caller passes a valid event.
+        self.in_context(device, || unsafe { cu!(cuEventDestroy_v2(event(fence))) })
+    }
+
+    unsafe fn record_fence(
+        &self,
+        device: u32,
+        fence: FenceHandle,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        // SAFETY: the caller passes a valid event and stream of this context.
+        self.in_context(device, || unsafe { cu!(cuEventRecord(event(fence), raw(stream))) })
+    }
+
+    unsafe fn query_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {
+        // Not through `cu!`: "not ready" is an answer, and must not cost an error's allocation.
+        // SAFETY: the caller passes a valid event.
+        let query = || match unsafe { sys::cuEventQuery(event(fence)) } as u32 {
+            NOT_READY => Ok(false),
+            code => check("cuEventQuery", code).map(|()| true),
+        };
+        self.in_context(device, || beside_captures(query))
+    }
+
+    unsafe fn wait_on_host(&self, device: u32, fence: FenceHandle) -> Result<()> {
+        // SAFETY: the caller passes a valid event.
+        let wait = || unsafe { cu!(cuEventSynchronize(event(fence))) };
+        self.in_context(device, || beside_captures(wait))
+    }
+
+    unsafe fn wait_on_stream(
+        &self,
+        device: u32,
+        stream: StreamHandle,
+        fence: FenceHandle,
+    ) -> Result<()> {
+        // SAFETY: the caller passes a valid stream and event. The event may be another context's.
+        self.in_context(device, || unsafe { cu!(cuStreamWaitEvent(raw(stream), event(fence), 0)) })
+    }
+}

@@ -1,0 +1,223 @@
+//! Devices made of the host's own memory.
+
+mod memory;
+mod os;
+mod pages;
+mod queues;
+mod stream;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use pageloom_hal::{
+    Backend, BackendId, Capabilities, DeviceInfo, Error, ProcessGuard, Result, StreamHandle,
+};
+
+use pages::Pages;
+use queues::Queues;
+
+/// The backend that needs no GPU: real pages, really mapped and protected, in the host's memory.
+///
+/// - An [`Address`](pageloom_hal::Address) is a pointer of this process.
+/// - A page that was never touched costs no RAM, so a device can be larger than the machine.
+/// - It refuses every call that breaks the traits' contract. Queued work that touches memory
+///   without access loses the device, as on a GPU.
+/// - Any handle names a stream. Work runs when it is queued, unless the stream is
+///   [held](Self::hold) or the backend [lags](HostBuilder::lag). A wait on the host runs the work
+///   that it waits for, held or not.
+///
+/// ```
+/// use pageloom_backends::HostBackend;
+/// use pageloom_hal::Device;
+///
+/// let host = HostBackend::builder().device_bytes(1 << 30).aliasing(false).build()?;
+/// let stream = Device::open(host.clone(), 0)?.create_stream()?;
+///
+/// host.hold(stream.handle());
+/// let fence = stream.record()?;
+/// assert!(!fence.has_passed()?);
+/// host.resume(stream.handle());
+/// assert!(fence.has_passed()?);
+/// # Ok::<(), pageloom_hal::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct HostBackend(Arc<Shared>);
+
+struct Shared {
+    id: BackendId,
+    settings: HostBuilder,
+    process: ProcessGuard,
+    state: Mutex<State>,
+}
+
+struct State {
+    pages: Pages,
+    queues: Queues,
+}
+
+/// The settings of a [`HostBackend`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct HostBuilder {
+    device_bytes: usize,
+    device_count: u32,
+    granularity: usize,
+    aliasing: bool,
+    lag: u64,
+}
+
+impl HostBuilder {
+    /// The size of each device. The default is 64 GiB.
+    pub fn device_bytes(mut self, bytes: usize) -> Self {
+        self.device_bytes = bytes;
+        self
+    }
+
+    /// How many devices there are, up to 64. All are peers. The default is one.
+    pub fn device_count(mut self, count: u32) -> Self {
+        self.device_count = count;
+        self
+    }
+
+    /// The granularity: a power of two from 64 KiB to 1 GiB. The default is 2 MiB.
+    pub fn granularity(mut self, bytes: usize) -> Self {
+        self.granularity = bytes;
+        self
+    }
+
+    /// Whether a page can have several addresses, as on NVIDIA's GPUs and not on Intel's. The
+    /// default is that it can.
+    pub fn aliasing(mut self, aliasing: bool) -> Self {
+        self.aliasing = aliasing;
+        self
+    }
+
+    /// Runs work only when [`HostBackend::tick`] was called `ticks` times since it was queued.
+    pub fn lag(mut self, ticks: u64) -> Self {
+        self.lag = ticks;
+        self
+    }
+
+    /// Makes a backend that shares nothing with any other.
+    pub fn build(self) -> Result<HostBackend> {
+        let Self { device_bytes, device_count, granularity, .. } = self;
+        if !granularity.is_power_of_two() || !(64 << 10..=1 << 30).contains(&granularity) {
+            let message = format!(
+                "a granularity of {granularity} is not a power of two from 64 KiB to 1 GiB"
+            );
+            return Err(Error::invalid(message));
+        }
+        if !(granularity..=1 << 44).contains(&device_bytes) {
+            let message =
+                format!("a host device has from one page to 16 TiB, not {device_bytes} bytes");
+            return Err(Error::invalid(message));
+        }
+        if !(1..=64).contains(&device_count) {
+            return Err(Error::invalid(format!(
+                "the host backend has 1 to 64 devices, not {device_count}"
+            )));
+        }
+        let state = Mutex::new(State { pages: Pages::new(&self)?, queues: Queues::new(self.lag) });
+        let (id, process) = (BackendId::unique(), ProcessGuard::current());
+        Ok(HostBackend(Arc::new(Shared { id, settings: self, process, state })))
+    }
+}
+
+impl HostBackend {
+    /// Starts from the default settings.
+    pub fn builder() -> HostBuilder {
+        HostBuilder {
+            device_bytes: 64 << 30,
+            device_count: 1,
+            granularity: 2 << 20,
+            aliasing: true,
+            lag: 0,
+        }
+    }
+
+    /// The process's one backend with the default settings.
+    pub(crate) fn shared() -> Result<Self> {
+        static SHARED: OnceLock<Result<HostBackend>> = OnceLock::new();
+        SHARED.get_or_init(|| Self::builder().build()).clone()
+    }
+
+    /// Holds back the work on `stream`, its fences included, from now on.
+    pub fn hold(&self, stream: StreamHandle) {
+        self.steer(|queues, _| queues.set_held(stream, true));
+    }
+
+    /// Lets a held stream run again.
+    pub fn resume(&self, stream: StreamHandle) {
+        self.steer(|queues, _| queues.set_held(stream, false));
+    }
+
+    /// Runs the next `count` pieces of work on `stream`, held or not, and what they wait for.
+    pub fn advance(&self, stream: StreamHandle, count: u64) {
+        self.steer(|queues, pages| queues.advance(stream, count, pages));
+    }
+
+    /// Moves the clock that [`HostBuilder::lag`] counts by.
+    pub fn tick(&self) {
+        self.steer(|queues, _| queues.tick());
+    }
+
+    fn steer(&self, change: impl FnOnce(&mut Queues, &Pages)) {
+        if let Ok(mut state) = self.state(0) {
+            let State { pages, queues } = &mut *state;
+            change(queues, pages);
+            queues.run_due(pages);
+        }
+    }
+
+    fn state(&self, device: u32) -> Result<MutexGuard<'_, State>> {
+        self.check_device(device)?;
+        Ok(self.0.state.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn check_device(&self, device: u32) -> Result<()> {
+        self.0.process.check()?;
+        if device >= self.device_count() {
+            return Err(Error::invalid(format!("there is no host device {device}")));
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: the methods only read settings and counts.
+unsafe impl Backend for HostBackend {
+    fn name(&self) -> &'static str {
+        "host"
+    }
+
+    fn id(&self) -> BackendId {
+        self.0.id
+    }
+
+    fn device_count(&self) -> u32 {
+        self.0.settings.device_count
+    }
+
+    fn open(&self, device: u32) -> Result<DeviceInfo> {
+        self.check_device(device)?;
+        let mut capabilities = Capabilities::default();
+        capabilities.virtual_memory = true;
+        capabilities.aliasing = self.0.settings.aliasing;
+        capabilities.enforced_read_only = true;
+        capabilities.host_pages = true;
+        Ok(DeviceInfo::new("Host memory", self.0.settings.device_bytes, capabilities))
+    }
+
+    fn free_bytes(&self, device: u32) -> Result<Option<usize>> {
+        Ok(Some(self.state(device)?.pages.free_bytes(device)))
+    }
+
+    fn can_access_peer(&self, device: u32, peer: u32) -> Result<bool> {
+        self.check_device(device.max(peer)).map(|()| true)
+    }
+}
+
+impl fmt::Debug for HostBackend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("HostBackend").field(&self.0.settings).finish()
+    }
+}

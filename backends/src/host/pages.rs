@@ -1,0 +1,218 @@
+//! The record of reservations, physical memory and mappings, which checks every call against it.
+
+use std::collections::{BTreeMap, HashMap};
+
+use pageloom_hal::{Access, Address, Bytes, Error, ErrorKind, Location, MemoryHandle, Result};
+
+use super::HostBuilder;
+use super::os::{self, PageFile};
+
+pub(super) struct Pages {
+    settings: HostBuilder,
+    file: PageFile,
+    held_bytes: Vec<usize>,
+    reservations: BTreeMap<Address, usize>,
+    /// A handle is one more than the memory's offset in the file.
+    memories: HashMap<MemoryHandle, Memory>,
+    mappings: BTreeMap<Address, Mapping>,
+}
+
+struct Memory {
+    size: usize,
+    /// The device whose size it counts against.
+    charged: Option<u32>,
+    mapping_count: usize,
+}
+
+struct Mapping {
+    size: usize,
+    memory: MemoryHandle,
+    /// For each device.
+    access: Vec<Access>,
+}
+
+fn require(condition: bool, rule: &str) -> Result<()> {
+    if condition { Ok(()) } else { Err(Error::invalid(rule)) }
+}
+
+const NO_SUCH_MEMORY: &str = "the handle names no physical memory";
+
+impl Pages {
+    pub(super) fn new(settings: &HostBuilder) -> Result<Self> {
+        Ok(Self {
+            settings: settings.clone(),
+            file: PageFile::new()?,
+            held_bytes: vec![0; settings.device_count as usize],
+            reservations: BTreeMap::new(),
+            memories: HashMap::new(),
+            mappings: BTreeMap::new(),
+        })
+    }
+
+    pub(super) fn free_bytes(&self, device: u32) -> usize {
+        self.settings.device_bytes - self.held_bytes[device as usize]
+    }
+
+    pub(super) fn reserve(&mut self, size: usize) -> Result<Address> {
+        self.require_whole(size)?;
+        let address = os::reserve(size, self.settings.granularity)?;
+        self.reservations.insert(address, size);
+        Ok(address)
+    }
+
+    pub(super) fn free(&mut self, address: Address, size: usize) -> Result<()> {
+        require(
+            self.reservations.get(&address) == Some(&size),
+            "the range is not one reservation",
+        )?;
+        require(self.is_vacant(address, size), "the reservation still has a mapping")?;
+        // SAFETY: the range is a reservation of ours, with nothing in it.
+        unsafe { os::free(address, size) }?;
+        self.reservations.remove(&address);
+        Ok(())
+    }
+
+    pub(super) fn create(
+        &mut self,
+        device: u32,
+        size: usize,
+        location: Location,
+    ) -> Result<MemoryHandle> {
+        self.require_whole(size)?;
+        let charged = (location == Location::Device).then_some(device);
+        if charged.is_some() && size > self.free_bytes(device) {
+            let (size, free) = (Bytes(size), Bytes(self.free_bytes(device)));
+            let message = format!("cannot create {size}: host device {device} has {free} free");
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        let handle = MemoryHandle(self.file.append(size)? + 1);
+        self.memories.insert(handle, Memory { size, charged, mapping_count: 0 });
+        if let Some(device) = charged {
+            self.held_bytes[device as usize] += size;
+        }
+        Ok(handle)
+    }
+
+    pub(super) fn release(&mut self, handle: MemoryHandle) -> Result<()> {
+        let memory = self.memories.get(&handle).ok_or_else(|| Error::invalid(NO_SUCH_MEMORY))?;
+        require(memory.mapping_count == 0, "the memory is still mapped")?;
+        self.file.discard(handle.0 - 1, memory.size)?;
+        if let Some(device) = memory.charged {
+            self.held_bytes[device as usize] -= memory.size;
+        }
+        self.memories.remove(&handle);
+        Ok(())
+    }
+
+    pub(super) fn map(
+        &mut self,
+        address: Address,
+        size: usize,
+        handle: MemoryHandle,
+    ) -> Result<()> {
+        let reservation = self.reservations.range(..=address).next_back();
+        let room =
+            reservation.map_or(0, |(&start, &len)| (start + len).0.saturating_sub(address.0));
+        require(size as u64 <= room, "the range is not within a reservation")?;
+        require(
+            address.0.is_multiple_of(self.settings.granularity as u64),
+            "the address is misaligned",
+        )?;
+        require(self.is_vacant(address, size), "the range overlaps a mapping")?;
+        let memory =
+            self.memories.get_mut(&handle).ok_or_else(|| Error::invalid(NO_SUCH_MEMORY))?;
+        require(memory.size == size, "memory must be mapped whole")?;
+        if memory.mapping_count > 0 && !self.settings.aliasing {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "the memory is already mapped, and aliasing is off",
+            ));
+        }
+        // SAFETY: the range was just found to be a vacant part of a reservation.
+        unsafe { self.file.map(address, size, handle.0 - 1) }?;
+        memory.mapping_count += 1;
+        let access = vec![Access::None; self.held_bytes.len()];
+        self.mappings.insert(address, Mapping { size, memory: handle, access });
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// Nothing but queued work, which checks its addresses, uses the range.
+    pub(super) unsafe fn unmap(&mut self, address: Address, size: usize) -> Result<()> {
+        let handle = self.whole_mapping(address, size)?.memory;
+        // SAFETY: the range is a mapping of ours, and the caller answers for its users.
+        unsafe { os::unmap(address, size) }?;
+        self.mappings.remove(&address);
+        self.memories.entry(handle).and_modify(|memory| memory.mapping_count -= 1);
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for `unmap`.
+    pub(super) unsafe fn set_access(
+        &mut self,
+        address: Address,
+        size: usize,
+        accessor: u32,
+        access: Access,
+    ) -> Result<()> {
+        let mapping = self.whole_mapping(address, size)?;
+        let mut all = mapping.access.clone();
+        all[accessor as usize] = access;
+        // The devices share one process, so the page table gets the most that any may do.
+        let most = all.iter().copied().max().unwrap_or(access);
+        // SAFETY: the range is a mapping of ours, and the caller answers for its users.
+        unsafe { os::protect(address, size, most) }?;
+        mapping.access = all;
+        Ok(())
+    }
+
+    pub(super) fn access(&self, address: Address, accessor: u32) -> Result<Access> {
+        let (_, mapping) = self
+            .mapping_around(address)
+            .ok_or_else(|| Error::invalid("the address is not mapped"))?;
+        Ok(mapping.access[accessor as usize])
+    }
+
+    /// Whether `device` has at least `needed` access to each of `len` bytes at `address`.
+    pub(super) fn allows(
+        &self,
+        device: u32,
+        mut address: Address,
+        len: usize,
+        needed: Access,
+    ) -> bool {
+        let end = address.0.saturating_add(len as u64);
+        while address.0 < end {
+            match self.mapping_around(address) {
+                Some((start, mapping)) if mapping.access[device as usize] >= needed => {
+                    address = start + mapping.size
+                }
+                _ => return false,
+            }
+        }
+        true
+    }
+
+    fn mapping_around(&self, address: Address) -> Option<(Address, &Mapping)> {
+        let (&start, mapping) = self.mappings.range(..=address).next_back()?;
+        (address < start + mapping.size).then_some((start, mapping))
+    }
+
+    fn whole_mapping(&mut self, address: Address, size: usize) -> Result<&mut Mapping> {
+        let mapping = self.mappings.get_mut(&address).filter(|mapping| mapping.size == size);
+        mapping.ok_or_else(|| Error::invalid("the range is not exactly one mapping"))
+    }
+
+    fn is_vacant(&self, address: Address, size: usize) -> bool {
+        let last = self.mappings.range(..address + size).next_back();
+        last.is_none_or(|(&start, mapping)| start + mapping.size <= address)
+    }
+
+    fn require_whole(&self, size: usize) -> Result<()> {
+        let whole = size > 0 && size.is_multiple_of(self.settings.granularity);
+        require(whole, "the size is not a positive multiple of the granularity")
+    }
+}

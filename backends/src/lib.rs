@@ -1,0 +1,27 @@
+//! Pageloom's backends, and the choice among them.
+//!
+//! Each backend is a cargo feature. A GPU backend loads its driver at run time, so one binary
+//! builds with no vendor toolkit and runs with or without a GPU.
+//!
+//! ```
+//! use pageloom_backends::Choice;
+//! use pageloom_hal::Device;
+//!
+//! let choice = Choice::from_env()?; // reads PAGELOOM_BACKEND
+//! println!("{choice}"); // "host (cuda: no CUDA driver was found: ...)"
+//! let device = Device::open(choice.backend, 0)?;
+//! assert!(device.capabilities().virtual_memory);
+//! # Ok::<(), pageloom_hal::Error>(())
+//! ```
+
+mod any;
+mod choice;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod host;
+
+pub use any::AnyBackend;
+pub use choice::{BackendKind, Choice};
+#[cfg(feature = "cuda")]
+pub use cuda::CudaBackend;
+pub use host::{HostBackend, HostBuilder};
