@@ -1,0 +1,120 @@
+//! A heap, and the pages that stand behind it.
+
+use std::ops::Range;
+
+use super::Block;
+use super::heap::Heap;
+
+/// A page, known by its home address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Page {
+    pub start: usize,
+    pub end: usize,
+    /// While the page is idle: the epoch of its lane that covers its last use.
+    pub epoch: u64,
+    /// It was created for small requests.
+    pub small: bool,
+}
+
+impl Page {
+    pub(crate) fn size(&self) -> usize {
+        self.end - self.start
+    }
+}
+
+/// The pages that one stream has for one size of request. A page is *idle* while it lies wholly
+/// within a free block. Nothing records that, so a hit does no work for each page.
+pub(crate) struct Arena {
+    heap: Heap,
+    /// In order of address. They cover exactly the heap's addresses.
+    pages: Vec<Page>,
+    /// No page is smaller.
+    granule: usize,
+}
+
+impl Arena {
+    pub(crate) fn new(granule: usize) -> Self {
+        Self { heap: Heap::new(), pages: Vec::new(), granule }
+    }
+
+    #[inline]
+    pub(crate) fn allocate(&mut self, size: usize) -> Option<(Block, usize)> {
+        self.heap.allocate(size)
+    }
+
+    pub(crate) fn allocate_aligned(
+        &mut self,
+        size: usize,
+        alignment: usize,
+        padded: usize,
+    ) -> Option<(Block, usize)> {
+        self.heap.allocate_aligned(size, alignment, padded)
+    }
+
+    /// Frees `block`. Given an epoch, it stamps the pages that this leaves idle, and says whether
+    /// there were any.
+    #[inline]
+    pub(crate) fn free(&mut self, block: Block, epoch: Option<u64>) -> bool {
+        let (freed, merged) = self.heap.free(block);
+        epoch.is_some_and(|epoch| merged.len() >= self.granule && self.stamp(freed, merged, epoch))
+    }
+
+    fn stamp(&mut self, freed: Range<usize>, merged: Range<usize>, epoch: u64) -> bool {
+        let first = self.pages.partition_point(|page| page.end <= freed.start);
+        let mut any = false;
+        for page in self.pages[first..].iter_mut().take_while(|page| page.start < freed.end) {
+            if merged.start <= page.start && page.end <= merged.end {
+                (page.epoch, any) = (epoch, true);
+            }
+        }
+        any
+    }
+
+    pub(crate) fn stamp_all(&mut self, epoch: u64) {
+        self.pages.iter_mut().for_each(|page| page.epoch = epoch);
+    }
+
+    /// Marks a run of idle pages as used.
+    pub(crate) fn claim(&mut self, range: Range<usize>) -> Block {
+        self.heap.claim(range)
+    }
+
+    /// Adds a run of idle pages.
+    pub(crate) fn give(&mut self, run: &[Page]) {
+        let (Some(first), Some(last)) = (run.first(), run.last()) else { return };
+        self.heap.give(first.start..last.end);
+        let at = self.index_of(first.start);
+        self.pages.splice(at..at, run.iter().copied());
+    }
+
+    /// Removes a run of idle pages.
+    pub(crate) fn take(&mut self, range: Range<usize>) {
+        self.pages.drain(self.index_of(range.start)..self.index_of(range.end));
+        self.heap.take(range);
+    }
+
+    /// Each free block that is large enough to hold a page, with the idle pages in it.
+    pub(crate) fn free_blocks(&self) -> impl Iterator<Item = (Range<usize>, &[Page])> {
+        self.heap.free_ranges(self.granule).map(|range| {
+            let rest = &self.pages[self.index_of(range.start)..];
+            let idle = &rest[..rest.partition_point(|page| page.end <= range.end)];
+            (range, idle)
+        })
+    }
+
+    pub(crate) fn pages(&self) -> &[Page] {
+        &self.pages
+    }
+
+    fn index_of(&self, address: usize) -> usize {
+        self.pages.partition_point(|page| page.start < address)
+    }
+
+    /// Asserts the type's invariants.
+    #[cfg(feature = "audit")]
+    pub(crate) fn audit(&self) {
+        let runs = self.pages.chunk_by(|low, high| low.end == high.start);
+        let covered: Vec<_> = runs.map(|run| run[0].start..run[run.len() - 1].end).collect();
+        assert_eq!(covered, self.heap.audit());
+    }
+}

@@ -1,0 +1,358 @@
+//! A good-fit heap that splits and merges in constant time, in the manner of TLSF.
+
+use std::collections::BTreeMap;
+use std::iter::successors;
+use std::ops::Range;
+
+use super::size_class::{self, ClassSet};
+
+/// A block that is in use. Only the heap that made it can free it, and only once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Block(u32);
+
+/// Node 0 stands for "none". Writing to its links is harmless, which saves branches.
+const NONE: u32 = 0;
+
+/// How many blocks of a request's own class a hit looks at. They may be too small, unlike those
+/// of higher classes, but an exact fit is among them.
+const SCAN: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Used,
+    Free,
+    /// Addresses that are not this heap's.
+    Gap,
+}
+
+#[derive(Clone, Copy)]
+struct Node {
+    start: usize,
+    end: usize,
+    /// The neighbours by address.
+    below: u32,
+    above: u32,
+    /// The neighbours in a free list. `next` also chains the vacant nodes.
+    previous: u32,
+    next: u32,
+    /// The free list that it is in.
+    class: u16,
+    state: State,
+}
+
+/// All addresses, as a chain of nodes. No two free nodes, and no two gaps, are neighbours.
+///
+/// ```text
+/// by address   gap - used - free - used - free - gap - free - gap
+///                            |             |            |
+/// by class     lists[c] -----+-------------|------------+
+///              lists[d] -------------------+
+/// ```
+pub(super) struct Heap {
+    nodes: Vec<Node>,
+    vacant: u32,
+    lists: Box<[u32; size_class::COUNT]>,
+    /// The classes whose list has a node.
+    classes: ClassSet,
+    /// Each gap, by its start.
+    gaps: BTreeMap<usize, u32>,
+}
+
+impl Heap {
+    pub(super) fn new() -> Self {
+        let (below, above, previous, next) = (NONE, NONE, NONE, NONE);
+        let gap = Node {
+            start: 0,
+            end: usize::MAX,
+            below,
+            above,
+            previous,
+            next,
+            class: 0,
+            state: State::Gap,
+        };
+        Self {
+            nodes: vec![Node { state: State::Used, ..gap }, gap],
+            vacant: NONE,
+            lists: Box::new([NONE; size_class::COUNT]),
+            classes: ClassSet::default(),
+            gaps: BTreeMap::from([(0, 1)]),
+        }
+    }
+
+    /// Takes `size` bytes from the start of a free block that fits well, in constant time.
+    #[inline]
+    pub(super) fn allocate(&mut self, size: usize) -> Option<(Block, usize)> {
+        let free = self.find(size, SCAN)?;
+        let Node { start, end, .. } = *self.node(free);
+        if end - start == size {
+            self.unlist(free);
+            self.node_mut(free).state = State::Used;
+            return Some((Block(free), start));
+        }
+        let used = self.split_front(free, start + size, State::Used);
+        self.relist(free);
+        Some((Block(used), start))
+    }
+
+    /// As `allocate`, at a multiple of `alignment`. It passes over no block of `padded` bytes,
+    /// which is enough for any position.
+    pub(super) fn allocate_aligned(
+        &mut self,
+        size: usize,
+        alignment: usize,
+        padded: usize,
+    ) -> Option<(Block, usize)> {
+        let aligned = |node: &Node| node.start.next_multiple_of(alignment);
+        let tight =
+            self.find(size, SCAN).filter(|&id| aligned(self.node(id)) + size <= self.node(id).end);
+        let free = tight.or_else(|| self.find(padded, usize::MAX))?;
+        let start = aligned(self.node(free));
+        Some((Block(self.carve_free(free, start..start + size, State::Used)), start))
+    }
+
+    /// Frees `block`. Returns its addresses, and those of the free block that it is now part of.
+    #[inline]
+    pub(super) fn free(&mut self, Block(id): Block) -> (Range<usize>, Range<usize>) {
+        let node = *self.node(id);
+        debug_assert_eq!(node.state, State::Used);
+        let is_free = |id| self.node(id).state == State::Free;
+        // The free neighbour absorbs the block, so it can often stay in its list.
+        let merged = match (is_free(node.below), is_free(node.above)) {
+            (false, false) => {
+                self.node_mut(id).state = State::Free;
+                self.list(id);
+                return (node.start..node.end, node.start..node.end);
+            }
+            (false, true) => {
+                self.node_mut(node.above).start = node.start;
+                self.remove(id);
+                node.above
+            }
+            (true, above_is_free) => {
+                self.absorb_above(node.below);
+                if above_is_free {
+                    self.unlist(node.above);
+                    self.absorb_above(node.below);
+                }
+                node.below
+            }
+        };
+        self.relist(merged);
+        (node.start..node.end, self.range(merged))
+    }
+
+    /// Marks the free addresses `range` as used.
+    pub(super) fn claim(&mut self, range: Range<usize>) -> Block {
+        Block(self.carve_free(self.free_around(&range), range, State::Used))
+    }
+
+    /// Adds the addresses `range`, which are new to this heap, as free.
+    pub(super) fn give(&mut self, range: Range<usize>) {
+        let (&start, &gap) =
+            self.gaps.range(..=range.start).next_back().expect("address 0 is in a gap");
+        debug_assert!(range.end <= self.node(gap).end, "{range:x?} is already in the heap");
+        self.gaps.remove(&start);
+        let (front, id, back) = self.carve(gap, range, State::Used);
+        for gap in [front, back].into_iter().flatten() {
+            self.gaps.insert(self.node(gap).start, gap);
+        }
+        self.free(Block(id));
+    }
+
+    /// Removes the free addresses `range` from this heap.
+    pub(super) fn take(&mut self, range: Range<usize>) {
+        let mut gap = self.carve_free(self.free_around(&range), range, State::Gap);
+        let Node { below, above, .. } = *self.node(gap);
+        if self.node(above).state == State::Gap {
+            self.gaps.remove(&self.nodes[above as usize].start);
+            self.absorb_above(gap);
+        }
+        if self.node(below).state == State::Gap {
+            self.absorb_above(below);
+            gap = below;
+        }
+        self.gaps.insert(self.node(gap).start, gap);
+    }
+
+    /// Each free block of at least `size` bytes, and perhaps some that are a little smaller.
+    pub(super) fn free_ranges(&self, size: usize) -> impl Iterator<Item = Range<usize>> {
+        self.free_nodes(size).map(|id| self.range(id))
+    }
+
+    fn free_nodes(&self, size: usize) -> impl Iterator<Item = u32> {
+        let first = self.classes.first_from(size_class::of(size));
+        successors(first, |class| self.classes.first_from(class + 1))
+            .flat_map(|class| self.members(class))
+    }
+
+    fn free_around(&self, range: &Range<usize>) -> u32 {
+        let covers =
+            |&id: &u32| self.node(id).start <= range.start && range.end <= self.node(id).end;
+        self.free_nodes(range.len()).find(covers).expect("the caller found the range to be free")
+    }
+
+    #[inline]
+    fn find(&self, size: usize, scan: usize) -> Option<u32> {
+        let class = size_class::of(size);
+        let (mut best, mut best_size) = (None, usize::MAX);
+        for id in self.members(class).take(scan) {
+            let found = self.node(id).end - self.node(id).start;
+            if found == size {
+                return Some(id);
+            }
+            if found > size && found < best_size {
+                (best, best_size) = (Some(id), found);
+            }
+        }
+        best.or_else(|| self.classes.first_from(class + 1).map(|class| self.lists[class]))
+    }
+
+    #[inline]
+    fn members(&self, class: usize) -> impl Iterator<Item = u32> {
+        let some = |id| (id != NONE).then_some(id);
+        successors(some(self.lists[class]), move |&id| some(self.node(id).next))
+    }
+
+    fn carve_free(&mut self, free: u32, range: Range<usize>, state: State) -> u32 {
+        self.unlist(free);
+        let (front, id, back) = self.carve(free, range, state);
+        [front, back].into_iter().flatten().for_each(|rest| self.list(rest));
+        id
+    }
+
+    /// Gives `range` a node of its own in `state`. Returns it between the remainders, if any.
+    fn carve(
+        &mut self,
+        id: u32,
+        range: Range<usize>,
+        state: State,
+    ) -> (Option<u32>, u32, Option<u32>) {
+        let node = *self.node(id);
+        let front =
+            (node.start < range.start).then(|| self.split_front(id, range.start, node.state));
+        if range.end < node.end {
+            return (front, self.split_front(id, range.end, state), Some(id));
+        }
+        self.node_mut(id).state = state;
+        (front, id, None)
+    }
+
+    /// Makes a new node, in `state`, of the addresses of `id` that lie below `at`.
+    #[inline]
+    fn split_front(&mut self, id: u32, at: usize, state: State) -> u32 {
+        if self.vacant == NONE {
+            self.add_vacant_nodes();
+        }
+        let (front, node) = (self.vacant, *self.node(id));
+        self.vacant = self.node(front).next;
+        *self.node_mut(front) = Node { end: at, above: id, state, ..node };
+        self.node_mut(node.below).above = front;
+        let node = self.node_mut(id);
+        (node.start, node.below) = (at, front);
+        front
+    }
+
+    #[cold]
+    fn add_vacant_nodes(&mut self) {
+        let (first, template) = (self.nodes.len() as u32, self.nodes[0]);
+        let end = first.saturating_mul(2).max(64);
+        self.nodes.extend((first..end).map(|id| Node { next: (id + 1) % end, ..template }));
+        self.vacant = first;
+    }
+
+    #[inline]
+    fn absorb_above(&mut self, id: u32) {
+        let above = self.node(id).above;
+        self.node_mut(id).end = self.node(above).end;
+        self.remove(above);
+    }
+
+    /// Takes a node out of the chain. A neighbour already covers its addresses.
+    #[inline]
+    fn remove(&mut self, id: u32) {
+        let Node { below, above, .. } = *self.node(id);
+        self.node_mut(below).above = above;
+        self.node_mut(above).below = below;
+        self.node_mut(id).next = self.vacant;
+        self.vacant = id;
+    }
+
+    #[inline]
+    fn list(&mut self, id: u32) {
+        let class = size_class::of(self.node(id).end - self.node(id).start);
+        let next = std::mem::replace(&mut self.lists[class], id);
+        self.node_mut(next).previous = id;
+        let node = self.node_mut(id);
+        (node.previous, node.next, node.class) = (NONE, next, class as u16);
+        self.classes.insert(class);
+    }
+
+    #[inline]
+    fn unlist(&mut self, id: u32) {
+        let Node { previous, next, class, .. } = *self.node(id);
+        self.node_mut(next).previous = previous;
+        if previous != NONE {
+            self.node_mut(previous).next = next;
+            return;
+        }
+        self.lists[class as usize] = next;
+        if next == NONE {
+            self.classes.remove(class as usize);
+        }
+    }
+
+    /// Moves a free node whose size has changed to the right list.
+    #[inline]
+    fn relist(&mut self, id: u32) {
+        let node = self.node(id);
+        if size_class::of(node.end - node.start) != node.class as usize {
+            self.unlist(id);
+            self.list(id);
+        }
+    }
+
+    #[inline]
+    fn range(&self, id: u32) -> Range<usize> {
+        self.node(id).start..self.node(id).end
+    }
+
+    #[inline]
+    fn node(&self, id: u32) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    #[inline]
+    fn node_mut(&mut self, id: u32) -> &mut Node {
+        &mut self.nodes[id as usize]
+    }
+
+    /// Asserts the type's invariants, and returns the runs of addresses that are the heap's.
+    #[cfg(any(test, feature = "audit"))]
+    pub(super) fn audit(&self) -> Vec<Range<usize>> {
+        let chain: Vec<_> = successors(Some(self.gaps[&0]), |&id| {
+            Some(self.node(id).above).filter(|&id| id != NONE)
+        })
+        .collect();
+        for pair in chain.windows(2) {
+            let (low, high) = (self.node(pair[0]), self.node(pair[1]));
+            assert!(low.start < low.end && low.end == high.start && high.below == pair[0]);
+            assert!(
+                low.state == State::Used || low.state != high.state,
+                "neighbours were not merged"
+            );
+        }
+        let in_state =
+            |state| chain.iter().copied().filter(move |&id| self.node(id).state == state);
+        for id in in_state(State::Free) {
+            assert!(self.members(size_class::of(self.range(id).len())).any(|member| member == id));
+        }
+        assert_eq!(self.free_nodes(0).count(), in_state(State::Free).count());
+        assert_eq!(self.gaps, in_state(State::Gap).map(|id| (self.node(id).start, id)).collect());
+        let gaps: Vec<_> = in_state(State::Gap).map(|id| self.range(id)).collect();
+        gaps.windows(2).map(|pair| pair[0].end..pair[1].start).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests;

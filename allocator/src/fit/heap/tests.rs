@@ -1,0 +1,82 @@
+use proptest::prelude::*;
+
+use super::super::UNIT;
+use super::*;
+
+fn heap_of(units: Range<usize>) -> Heap {
+    let mut heap = Heap::new();
+    heap.give(units.start * UNIT..units.end * UNIT);
+    heap
+}
+
+#[test]
+fn an_exact_fit_is_found_in_its_own_class() {
+    let mut heap = heap_of(8..1009);
+    assert_eq!(heap.allocate(1002 * UNIT), None);
+    assert_eq!(heap.allocate(1001 * UNIT).map(|(_, start)| start), Some(8 * UNIT));
+}
+
+#[test]
+fn a_thorough_search_finds_what_a_hit_passes_over() {
+    let mut heap = heap_of(8..1009);
+    (1..=SCAN).for_each(|n| heap.give(n * 2000 * UNIT..(n * 2000 + 1000) * UNIT));
+    let size = 1001 * UNIT;
+    assert_eq!(heap.allocate(size), None);
+    assert_eq!(heap.allocate_aligned(size, UNIT, size).map(|(_, start)| start), Some(8 * UNIT));
+}
+
+/// The model: the state of each unit.
+const UNITS: usize = 600;
+
+fn longest_free_run(model: &[State]) -> usize {
+    model.split(|&state| state != State::Free).map(<[_]>::len).max().unwrap_or(0)
+}
+
+proptest! {
+    #[test]
+    fn random_operations_agree_with_a_table_of_units(
+        operations in prop::collection::vec((0..6, 1..UNITS, 1..90usize), 1..300),
+    ) {
+        let (mut heap, mut model, mut used) = (Heap::new(), vec![State::Gap; UNITS], Vec::new());
+        for (operation, at, len) in operations {
+            let run_of = |state| at..at + model[at..].iter().take(len).take_while(|&&s| s == state).count();
+            let bytes = |units: &Range<usize>| units.start * UNIT..units.end * UNIT;
+            let (gap, free) = (run_of(State::Gap), run_of(State::Free));
+            let mut placed = None;
+            match operation {
+                0 if !gap.is_empty() => {
+                    heap.give(bytes(&gap));
+                    model[gap].fill(State::Free);
+                }
+                1 if !free.is_empty() && len % 2 == 0 => {
+                    heap.take(bytes(&free));
+                    model[free].fill(State::Gap);
+                }
+                1 if !free.is_empty() => placed = Some((heap.claim(bytes(&free)), free)),
+                2 => placed = heap.allocate(len * UNIT).map(|(block, start)| (block, start / UNIT..start / UNIT + len)),
+                3 => match heap.allocate_aligned(len * UNIT, 4 * UNIT, (len + 3) * UNIT) {
+                    Some((block, start)) => {
+                        prop_assert_eq!(start % (4 * UNIT), 0);
+                        placed = Some((block, start / UNIT..start / UNIT + len));
+                    }
+                    None => prop_assert!(longest_free_run(&model) < len + 3),
+                },
+                4 | 5 if !used.is_empty() => {
+                    let (block, units): (_, Range<usize>) = used.swap_remove(at % used.len());
+                    prop_assert_eq!(heap.free(block).0, bytes(&units));
+                    model[units].fill(State::Free);
+                }
+                _ => {}
+            }
+            if let Some((block, units)) = placed {
+                prop_assert!(model[units.clone()].iter().all(|&state| state == State::Free));
+                model[units.clone()].fill(State::Used);
+                used.push((block, units));
+            }
+            let count = |state| model.iter().filter(|&&s| s == state).count() * UNIT;
+            let owned: usize = heap.audit().iter().map(Range::len).sum();
+            prop_assert_eq!(owned, count(State::Free) + count(State::Used));
+            prop_assert_eq!(heap.free_ranges(0).map(|range| range.len()).sum::<usize>(), count(State::Free));
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! GPU virtual memory on any vendor's device, and an allocator that moves idle pages to where they
+//! are needed. It holds hardly more than is live, and answers in tens of nanoseconds.
+//!
+//! ```
+//! use pageloom::{Allocator, ErrorKind};
+//!
+//! let device = pageloom::open_device(0)?; // a GPU if there is one, else host memory
+//! let allocator = Allocator::builder(&device).cap_bytes(1 << 30).build()?;
+//! let (prefill, decode) = (device.create_stream()?, device.create_stream()?);
+//!
+//! let scratch = allocator.allocate(800 << 20, &prefill)?;
+//! drop(scratch); // freed in the order of `prefill`; nobody waits
+//! let cache = allocator.allocate(900 << 20, &decode)?; // takes those pages over
+//!
+//! let error = allocator.allocate(200 << 20, &decode).unwrap_err();
+//! assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+//! assert_eq!(allocator.stats().live_bytes, cache.len()); // the failure changed nothing
+//! # Ok::<(), pageloom::Error>(())
+//! ```
+//!
+//! # Three levels
+//!
+//! - [`Allocator`] hands out blocks in stream order. A live block's address and pages never change.
+//! - [`ExpandableSegment`] is one range of addresses, whose parts you map and unmap yourself.
+//! - [`hal`] has the driver's own operations, behind safe owners:
+//!
+//! ```
+//! use pageloom::hal::{Access, PhysicalMemory, Reservation};
+//!
+//! let device = pageloom::open_device(0)?;
+//! let page = device.granularity().recommended;
+//! let addresses = Reservation::new(&device, 1024 * page)?; // costs no memory
+//! let memory = PhysicalMemory::new(&device, page)?; // has no address yet
+//!
+//! let mut here = addresses.map(0, &memory, Access::ReadWrite)?;
+//! here.write(0, b"weft")?;
+//! here.unmap()?;
+//!
+//! let there = addresses.map(7 * page, &memory, Access::Read)?;
+//! assert_eq!(there.read_to_vec(0..4)?, b"weft"); // a new address, and nothing was copied
+//! # Ok::<(), pageloom::Error>(())
+//! ```
+//!
+//! Every type is generic over the backend, with [`AnyBackend`] as the default.
+
+mod allocation;
+mod allocator;
+mod fit;
+mod lane;
+mod pool;
+mod segment;
+mod settings;
+mod stats;
+
+pub use allocation::Allocation;
+pub use allocator::Allocator;
+pub use pageloom_backends as backends;
+pub use pageloom_hal as hal;
+pub use pageloom_hal::{Address, Error, ErrorKind, Result};
+pub use segment::{ExpandableSegment, SegmentBuilder};
+pub use settings::AllocatorBuilder;
+pub use stats::Stats;
+
+use backends::{AnyBackend, Choice};
+
+/// An open device. See [`hal::Device`].
+pub type Device<B = AnyBackend> = hal::Device<B>;
+
+/// A queue of work on a device. See [`hal::Stream`].
+pub type Stream<B = AnyBackend> = hal::Stream<B>;
+
+/// What an [`Allocator`] needs of a backend. Every type with these two traits has it.
+pub trait AllocatorBackend: hal::VirtualMemoryBackend + hal::StreamBackend {}
+
+impl<B: hal::VirtualMemoryBackend + hal::StreamBackend> AllocatorBackend for B {}
+
+/// Opens a device of the backend that `PAGELOOM_BACKEND` names. By default that is the first GPU
+/// backend whose driver loads, or else the host's; [`Choice`] tells which, and why.
+pub fn open_device(index: u32) -> Result<Device> {
+    let choice = Choice::from_env()?;
+    tracing::info!(backend = %choice, "chose a backend");
+    Device::open(choice.backend, index)
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

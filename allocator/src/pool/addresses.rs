@@ -1,0 +1,173 @@
+//! The pool's segments, seen as one space of absolute addresses.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use pageloom_hal::{Device, Error, ErrorKind, PhysicalMemory, Result, VirtualMemoryBackend};
+
+use super::Ledger;
+use crate::ExpandableSegment;
+use crate::segment::{Borrowed, PageSource, check_peer, default_capacity};
+
+/// What a segment is for. They are dropped in this order, so a page's own mapping goes last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Zone {
+    /// Second addresses of pages.
+    Views,
+    /// The homes of pages that were created for small requests.
+    Small,
+    /// The homes of all other pages.
+    Large,
+}
+
+const SMALL_SEGMENT_BYTES: usize = 1 << 30;
+
+pub(super) struct Addresses<B: VirtualMemoryBackend> {
+    /// In order of zone, and then of age.
+    segments: Vec<(Zone, ExpandableSegment<B>)>,
+    peers: Vec<Device<B>>,
+    ledger: Arc<Ledger<B>>,
+    granule: usize,
+}
+
+fn base<B: VirtualMemoryBackend>(segment: &ExpandableSegment<B>) -> usize {
+    segment.address().0 as usize
+}
+
+impl<B: VirtualMemoryBackend> Addresses<B> {
+    pub(super) fn new(ledger: &Arc<Ledger<B>>, granule: usize) -> Self {
+        Self { segments: Vec::new(), peers: Vec::new(), ledger: Arc::clone(ledger), granule }
+    }
+
+    fn in_zone(&self, zone: Zone) -> impl Iterator<Item = &ExpandableSegment<B>> {
+        self.segments.iter().filter(move |(of, _)| *of == zone).map(|(_, segment)| segment)
+    }
+
+    pub(super) fn mapping_count(&self, zone: Zone) -> usize {
+        self.in_zone(zone).map(|segment| segment.pages().len()).sum()
+    }
+
+    pub(super) fn mapped_bytes(&self, zone: Zone) -> usize {
+        self.in_zone(zone).map(ExpandableSegment::mapped_bytes).sum()
+    }
+
+    pub(super) fn reserved_bytes(&self) -> usize {
+        self.segments.iter().map(|(_, segment)| segment.capacity_bytes()).sum()
+    }
+
+    /// The vacant runs of `zone`. A segment's last granule is never used, so that no block spans
+    /// two reservations that happen to be neighbours.
+    pub(super) fn holes(&self, zone: Zone) -> impl Iterator<Item = Range<usize>> {
+        self.in_zone(zone).flat_map(|segment| {
+            let holes = segment.holes(segment.capacity_bytes() - self.granule);
+            holes.into_iter().map(|hole| base(segment) + hole.start..base(segment) + hole.end)
+        })
+    }
+
+    /// The first vacant run of `zone` with room for `size` bytes, in a new segment if need be.
+    pub(super) fn find_hole(&mut self, zone: Zone, size: usize) -> Result<Range<usize>> {
+        let found = self.holes(zone).find(|hole| hole.len() >= size);
+        found.map_or_else(|| self.add_segment(zone, size), Ok)
+    }
+
+    /// Reserves a segment with room for `size` bytes. Where the driver refuses the usual
+    /// capacity, it asks for less.
+    fn add_segment(&mut self, zone: Zone, size: usize) -> Result<Range<usize>> {
+        let device = &self.ledger.device;
+        let (usual, source): (_, Arc<dyn PageSource<B>>) = match zone {
+            Zone::Views => (default_capacity(device), Arc::new(Borrowed)),
+            Zone::Small => (SMALL_SEGMENT_BYTES.min(default_capacity(device)), self.ledger.clone()),
+            Zone::Large => (default_capacity(device), self.ledger.clone()),
+        };
+        let least = size + self.granule;
+        let mut capacity = usual.max(least);
+        let mut segment = loop {
+            let builder = ExpandableSegment::builder(device).source(Arc::clone(&source));
+            match builder.page_bytes(self.granule).capacity_bytes(capacity).build() {
+                Err(error) if error.kind() == ErrorKind::OutOfAddressSpace && capacity > least => {
+                    capacity = least.max(capacity / 2);
+                }
+                result => break result?,
+            }
+        };
+        self.peers.iter().try_for_each(|peer| segment.add_peer(peer))?;
+        let hole = base(&segment)..base(&segment) + segment.capacity_bytes() - self.granule;
+        self.segments.insert(self.segments.partition_point(|(of, _)| *of <= zone), (zone, segment));
+        Ok(hole)
+    }
+
+    pub(super) fn free_empty_segments(&mut self) {
+        self.segments.retain(|(_, segment)| segment.pages().len() > 0);
+    }
+
+    /// The segment that has `address`, and the offset in it.
+    fn locate(&mut self, address: usize) -> Result<(&mut ExpandableSegment<B>, usize)> {
+        let mut offsets = self
+            .segments
+            .iter_mut()
+            .map(|(_, segment)| (address.wrapping_sub(base(segment)), segment));
+        let found = offsets.find(|(offset, segment)| *offset < segment.capacity_bytes());
+        found.map(|(offset, segment)| (segment, offset)).ok_or_else(|| not_ours(address))
+    }
+
+    /// Creates a page at each of `slots`, which lie in one hole, or at none.
+    pub(super) fn fill(&mut self, slots: &[Range<usize>]) -> Result<()> {
+        let Some(first) = slots.first() else { return Ok(()) };
+        let (segment, _) = self.locate(first.start)?;
+        let base = base(segment);
+        segment
+            .fill(&slots.iter().map(|slot| slot.start - base..slot.end - base).collect::<Vec<_>>())
+    }
+
+    pub(super) fn page_at(&mut self, address: usize) -> Result<PhysicalMemory<B>> {
+        let (segment, offset) = self.locate(address)?;
+        segment.page_at(offset).cloned().ok_or_else(|| not_ours(address))
+    }
+
+    /// Maps `page` at `address`. If that fails at a home, the page is released.
+    pub(super) fn attach(&mut self, address: usize, page: PhysicalMemory<B>) -> Result<()> {
+        self.locate(address).and_then(|(segment, offset)| segment.attach(offset, page))
+    }
+
+    /// Unmaps the page at `address`, and returns it. If that fails, it stays.
+    pub(super) fn detach(&mut self, address: usize) -> Result<PhysicalMemory<B>> {
+        self.locate(address).and_then(|(segment, offset)| segment.detach(offset))
+    }
+
+    /// Takes out a page that was never used at `slot`.
+    pub(super) fn roll_back(&mut self, slot: Range<usize>) {
+        if let Ok((segment, offset)) = self.locate(slot.start) {
+            segment.roll_back(offset..offset + slot.len());
+        }
+    }
+
+    pub(super) fn add_peer(&mut self, peer: &Device<B>) -> Result<()> {
+        if *peer == self.ledger.device || self.peers.contains(peer) {
+            return Ok(());
+        }
+        check_peer(&self.ledger.device, peer)?;
+        for done in 0..self.segments.len() {
+            if let Err(error) = self.segments[done].1.add_peer(peer) {
+                self.segments[..done].iter_mut().for_each(|(_, segment)| segment.remove_peer(peer));
+                return Err(error);
+            }
+        }
+        self.peers.push(peer.clone());
+        Ok(())
+    }
+
+    /// The addresses of each page's home, in order.
+    #[cfg(feature = "audit")]
+    pub(super) fn homes(&self) -> Vec<Range<usize>> {
+        let segments = self.in_zone(Zone::Small).chain(self.in_zone(Zone::Large));
+        let mut homes: Vec<_> = segments
+            .flat_map(|s| s.pages().map(|page| base(s) + page.start..base(s) + page.end))
+            .collect();
+        homes.sort_by_key(|home| home.start);
+        homes
+    }
+}
+
+fn not_ours(address: usize) -> Error {
+    Error::new(ErrorKind::Other, format!("the allocator has no page at {address:#x}"))
+}

@@ -1,0 +1,219 @@
+//! A request that no free block of its stream fits. The steps are in order of cost.
+
+use pageloom_hal::{Error, ErrorKind, Result};
+
+use super::Attempt;
+use super::addresses::Zone;
+use super::policy::Budget;
+use super::survey::{Piece, Readiness, runs, span};
+use super::world::World;
+use crate::AllocatorBackend;
+use crate::lane::{Class, Placed, Request};
+
+/// A step either serves the request, or leaves it to the next.
+pub(super) type Step = Result<Option<Placed>>;
+
+pub(super) struct Miss<'w, 'a, B: AllocatorBackend> {
+    pub world: &'w mut World<'a, B>,
+    /// The asking stream's lane.
+    pub own: usize,
+    pub request: Request,
+    pub budget: Budget,
+    /// The driver's last word that it is out of memory or of addresses.
+    pub refusal: Option<Error>,
+}
+
+/// Returns from the function if the step has served the request.
+macro_rules! done_if {
+    ($step:expr) => {
+        if let Some(placed) = $step {
+            return Ok(Some(placed));
+        }
+    };
+}
+
+impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
+    pub(super) fn new(world: &'w mut World<'a, B>, own: usize, request: Request) -> Self {
+        Self { world, own, request, budget: Budget { total: 0, slack: 0 }, refusal: None }
+    }
+
+    pub(super) fn serve(mut self) -> Result<Attempt<Placed, B>> {
+        let len = self.request.len;
+        if self.request.padded() > self.world.store.ledger.cap_bytes {
+            return Err(self.world.out_of_memory(len, None));
+        }
+        if let Some(placed) = self.place()? {
+            self.world.count_live(self.own, len);
+            let in_use = self.world.live_bytes() + self.world.deferred_bytes();
+            self.world.store.policy.note_in_use(in_use);
+            return Ok(Attempt::Done(placed));
+        }
+        let wait = self.could_fit().then(|| self.world.wait_on_host(Some(self.own))).flatten();
+        wait.ok_or_else(|| self.world.out_of_memory(len, self.refusal))
+    }
+
+    fn place(&mut self) -> Step {
+        done_if!(self.search());
+        self.world.refresh(Some(self.own))?;
+        self.adopt_abandoned_pages()?;
+        done_if!(self.search());
+
+        self.world.store.stats.miss_count += 1;
+        let in_use = self.world.live_bytes() + self.world.deferred_bytes() + self.request.size();
+        self.budget = self.world.store.policy.budget(in_use);
+        done_if!(self.place_on(Readiness::Ordered)?);
+
+        // The cap, or the device, is full.
+        done_if!(self.search_the_other_arena());
+        if self.could_fit() && self.world.may_wait_on_device(self.own, self.own) {
+            done_if!(self.place_on(Readiness::Fenced)?);
+            while self.wait_for_a_deferred_block()? {
+                done_if!(self.search());
+                done_if!(self.place_on(Readiness::Fenced)?);
+            }
+        }
+        if self.refusal.as_ref().is_some_and(|error| error.kind() == ErrorKind::OutOfAddressSpace) {
+            // Idle pages stand between the vacant addresses that are left.
+            self.world.release_idle_pages()?;
+            return self.place_on(Readiness::Ordered);
+        }
+        Ok(None)
+    }
+
+    /// Tries every way to serve the request with new pages and those that are at most `readiness`.
+    fn place_on(&mut self, readiness: Readiness) -> Step {
+        let mut pieces = self.world.survey(Some(self.own));
+        pieces.retain(|piece| piece.readiness <= readiness);
+        if self.request.class() == Class::Small {
+            return self.place_small(&pieces);
+        }
+        // A few idle small pages are left alone if possible: they will be wanted again.
+        let small_bytes: usize =
+            pieces.iter().filter(|piece| piece.page.small).map(Piece::size).sum();
+        if (1..=self.budget.slack).contains(&small_bytes) {
+            let large: Vec<_> = pieces.iter().filter(|piece| !piece.page.small).copied().collect();
+            done_if!(self.place_large(&large)?);
+        }
+        self.place_large(&pieces)
+    }
+
+    fn place_large(&mut self, pieces: &[Piece]) -> Step {
+        done_if!(self.join(pieces)?);
+        done_if!(self.reuse_view(pieces)?);
+        done_if!(self.unless_refused(|miss| miss.grow_if_cheap(pieces))?);
+        if self.world.store.policy.settings.aliasing {
+            done_if!(self.unless_refused(|miss| miss.stitch(pieces))?);
+        }
+        self.unless_refused(|miss| miss.move_pages(pieces))
+    }
+
+    /// Any one page holds a small request. A large one is taken only if small ones are not few,
+    /// since a small block would pin all of it.
+    fn place_small(&mut self, pieces: &[Piece]) -> Step {
+        let pages = pieces.iter().filter(|piece| piece.is_page);
+        let best = pages.min_by_key(|piece| {
+            (!piece.page.small, piece.readiness > Readiness::Ordered, piece.size())
+        });
+        let store = &self.world.store;
+        let affordable = || {
+            self.is_within_budget(store.policy.settings.granule)
+                || store.addresses.mapped_bytes(Zone::Small) < self.budget.slack
+        };
+        if best.is_none_or(|piece| !piece.page.small && affordable()) {
+            done_if!(self.unless_refused(Self::grow_small)?);
+        }
+        best.map_or(Ok(None), |piece| self.take_over(std::slice::from_ref(piece)))
+    }
+
+    /// Takes over a run of idle pages that is long enough where it lies.
+    fn join(&mut self, pieces: &[Piece]) -> Step {
+        let size = self.request.padded();
+        let Some(run) = runs(pieces).filter(|run| span(run) >= size).min_by_key(|run| span(run))
+        else {
+            return Ok(None);
+        };
+        let end = run[0].page.start + size;
+        self.take_over(&run[..run.partition_point(|piece| piece.page.start < end)])
+    }
+
+    /// Moves `pieces` to the request's arena, where they make a free block that fits.
+    pub(super) fn take_over(&mut self, pieces: &[Piece]) -> Step {
+        self.world.hand_over(pieces, self.own, self.request.class())?;
+        Ok(self.search())
+    }
+
+    pub(super) fn search(&mut self) -> Option<Placed> {
+        self.world.lanes[self.own].search(self.request.class(), self.request)
+    }
+
+    fn search_the_other_arena(&mut self) -> Option<Placed> {
+        let other = if self.request.class() == Class::Small { Class::Large } else { Class::Small };
+        self.world.lanes[self.own].search(other, self.request)
+    }
+
+    /// Empties the lanes of streams that are gone, so that they can be forgotten.
+    fn adopt_abandoned_pages(&mut self) -> Result<()> {
+        let abandoned = |lane| lane != self.own && self.world.is_abandoned(lane);
+        let abandoned: Vec<_> =
+            (0..self.world.lanes.len()).filter(|&lane| abandoned(lane)).collect();
+        if abandoned.is_empty() {
+            return Ok(());
+        }
+        let mut pieces = self.world.survey(None);
+        pieces.retain(|piece| {
+            abandoned.contains(&piece.lane) && piece.readiness == Readiness::Passed
+        });
+        let (small, large): (Vec<_>, Vec<_>) =
+            pieces.into_iter().partition(|piece| piece.page.small);
+
+        self.world.hand_over(&small, self.own, Class::Small)?;
+        self.world.hand_over(&large, self.own, Class::Large)
+    }
+
+    fn wait_for_a_deferred_block(&mut self) -> Result<bool> {
+        for lane in 0..self.world.lanes.len() {
+            let has_any = self.world.lanes[lane].deferred_markers().next().is_some();
+            if has_any
+                && self.world.may_wait_on_device(lane, self.own)
+                && self.world.lanes[lane].wait_for_a_deferred_block()?
+            {
+                self.world.store.stats.device_wait_count += 1;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether the request would fit if all that is not live were free. If not, no wait helps.
+    fn could_fit(&self) -> bool {
+        self.world.live_bytes() + self.request.size()
+            <= self.world.store.ledger.held_bytes() + self.world.room()
+    }
+
+    pub(super) fn is_within_budget(&self, new_bytes: usize) -> bool {
+        let pages = self
+            .world
+            .lanes
+            .iter()
+            .flat_map(|lane| lane.arenas())
+            .flat_map(|(_, arena)| arena.pages());
+        pages.map(|page| page.size()).sum::<usize>() + new_bytes <= self.budget.total
+    }
+
+    /// Runs a step. If the driver runs out of something, a later step may need less of it.
+    fn unless_refused(&mut self, step: impl FnOnce(&mut Self) -> Step) -> Step {
+        match step(self) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::OutOfMemory | ErrorKind::OutOfAddressSpace
+                ) =>
+            {
+                self.world.store.device_is_tight |= error.kind() == ErrorKind::OutOfMemory;
+                self.refusal = Some(error);
+                Ok(None)
+            }
+            result => result,
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! When to create pages rather than move them, and how large. It goes by counts, never by clocks,
+//! so a replay always gives the same result.
+
+use crate::lane::Class;
+use crate::settings::Settings;
+
+/// A page that a block only begins or ends in is partly wasted, and each page costs driver calls.
+/// So pages grow with the job: about 1/512 of it, but up to `STARTING_PAGE` as much as 1/16.
+const FOOTPRINT_PER_PAGE: usize = 512;
+const FOOTPRINT_PER_STARTING_PAGE: usize = 16;
+const STARTING_PAGE: usize = 16 << 20;
+const LARGEST_PAGE: usize = 128 << 20;
+
+/// The same for the pages of small requests, and their own footprint.
+const FOOTPRINT_PER_SMALL_PAGE: usize = 64;
+
+/// The slack grows each time that every page was moved this often, on average.
+const MOVES_PER_PAGE: usize = 16;
+
+pub(super) struct Policy {
+    pub settings: Settings,
+    slack: f64,
+    /// The most bytes that were in use at a miss since the last trim.
+    peak_bytes: usize,
+    recent_moves: usize,
+}
+
+impl Policy {
+    pub(super) fn new(settings: Settings) -> Self {
+        Self { slack: settings.slack, settings, peak_bytes: 0, recent_moves: 0 }
+    }
+
+    pub(super) fn restart(&mut self) {
+        *self = Self::new(self.settings.clone());
+    }
+
+    pub(super) fn note_in_use(&mut self, bytes: usize) {
+        self.peak_bytes = self.peak_bytes.max(bytes);
+    }
+
+    pub(super) fn note_moves(&mut self, count: usize, page_count: usize) {
+        self.recent_moves += count;
+        if self.recent_moves > MOVES_PER_PAGE * page_count.max(64) {
+            self.recent_moves = 0;
+            let raised = (self.slack * 1.5).max(0.005).min(self.settings.max_slack);
+            self.slack = self.slack.max(raised);
+        }
+    }
+
+    /// The peak if `in_use` bytes are, and the slack on top of it.
+    pub(super) fn budget(&self, in_use: usize) -> Budget {
+        let peak = self.peak_bytes.max(in_use);
+        let slack = (peak as f64 * self.slack) as usize;
+        Budget { total: peak.saturating_add(slack), slack }
+    }
+
+    /// The size of new pages for `class`, when all its pages will come to `footprint` bytes.
+    pub(super) fn page_bytes(&self, class: Class, footprint: usize) -> usize {
+        let wanted = match (class, self.settings.page_bytes) {
+            (Class::Large, Some(fixed)) => return fixed,
+            (Class::Large, None) => (footprint / FOOTPRINT_PER_PAGE)
+                .max(STARTING_PAGE.min(footprint / FOOTPRINT_PER_STARTING_PAGE)),
+            (Class::Small, _) => footprint / FOOTPRINT_PER_SMALL_PAGE,
+        };
+        (1 << wanted.clamp(1, LARGEST_PAGE).ilog2()).max(self.settings.granule)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Budget {
+    /// New pages are preferred while all pages come to no more than this.
+    pub total: usize,
+    /// The part of it that is slack.
+    pub slack: usize,
+}

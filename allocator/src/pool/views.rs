@@ -1,0 +1,129 @@
+//! Views: pages whose homes are apart, mapped once more side by side.
+//!
+//! A block in a view always starts in its first page, so it uses a prefix of the view. Therefore
+//! once a page's last use has passed, so has that of the view's addresses from this page on.
+
+use std::ops::Range;
+
+use pageloom_hal::{Result, VirtualMemoryBackend};
+
+use super::addresses::{Addresses, Zone};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ViewId(u32);
+
+pub(super) struct View {
+    pub id: ViewId,
+    pub address: usize,
+    pub size: usize,
+    /// The home of each page, in the view's order.
+    pub homes: Vec<Range<usize>>,
+    last_used: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Views {
+    /// Oldest first. A request takes the first that it can use, so a new view changes no choice
+    /// that was made before it, and a job that repeats itself needs no further ones.
+    views: Vec<View>,
+    clock: u64,
+    last_id: u32,
+}
+
+impl Views {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &View> {
+        self.views.iter()
+    }
+
+    pub(super) fn mark_used(&mut self, id: ViewId) {
+        self.clock += 1;
+        let clock = self.clock;
+        self.views.iter_mut().filter(|view| view.id == id).for_each(|view| view.last_used = clock);
+    }
+
+    /// Maps the pages at `homes` side by side, all or none.
+    pub(super) fn create<B: VirtualMemoryBackend>(
+        &mut self,
+        homes: Vec<Range<usize>>,
+        addresses: &mut Addresses<B>,
+    ) -> Result<(ViewId, usize)> {
+        let size = homes.iter().map(Range::len).sum();
+        let address = addresses.find_hole(Zone::Views, size)?.start;
+        let mut slots: Vec<Range<usize>> = Vec::new();
+        for home in &homes {
+            let start = slots.last().map_or(address, |slot| slot.end);
+            if let Err(error) =
+                addresses.page_at(home.start).and_then(|page| addresses.attach(start, page))
+            {
+                slots.into_iter().for_each(|slot| addresses.roll_back(slot));
+                return Err(error);
+            }
+            slots.push(start..start + home.len());
+        }
+        let id = self.unused_id();
+        self.views.push(View { id, address, size, homes, last_used: self.clock });
+        Ok((id, address))
+    }
+
+    fn unused_id(&mut self) -> ViewId {
+        loop {
+            self.last_id = self.last_id.wrapping_add(1);
+            if self.views.iter().all(|view| view.id.0 != self.last_id) {
+                return ViewId(self.last_id);
+            }
+        }
+    }
+
+    /// Unmaps every spare mapping of the page at `home`, whose last use has passed.
+    pub(super) fn forget_page<B: VirtualMemoryBackend>(
+        &mut self,
+        home: usize,
+        addresses: &mut Addresses<B>,
+    ) -> Result<()> {
+        let shortened = self.views.iter_mut().try_for_each(|view| {
+            let index = view.homes.iter().position(|page| page.start == home);
+            index.map_or(Ok(()), |index| view.truncate(index, addresses))
+        });
+        self.views.retain(|view| !view.homes.is_empty());
+        shortened
+    }
+
+    /// Unmaps views that are not `in_use`, least recently used first, until `keep` mappings are left.
+    pub(super) fn evict<B: VirtualMemoryBackend>(
+        &mut self,
+        keep: usize,
+        in_use: impl Fn(ViewId) -> bool,
+        addresses: &mut Addresses<B>,
+    ) -> Result<()> {
+        if addresses.mapping_count(Zone::Views) <= keep {
+            return Ok(());
+        }
+        let mut unused: Vec<_> = self.views.iter_mut().filter(|view| !in_use(view.id)).collect();
+        unused.sort_by_key(|view| view.last_used);
+        let evicted = unused.into_iter().try_for_each(|view| {
+            if addresses.mapping_count(Zone::Views) <= keep {
+                Ok(())
+            } else {
+                view.truncate(0, addresses)
+            }
+        });
+        self.views.retain(|view| !view.homes.is_empty());
+        evicted
+    }
+}
+
+impl View {
+    /// Unmaps from the end until `page_count` pages are left.
+    fn truncate<B: VirtualMemoryBackend>(
+        &mut self,
+        page_count: usize,
+        addresses: &mut Addresses<B>,
+    ) -> Result<()> {
+        while let Some(last) = self.homes[page_count..].last() {
+            addresses.detach(self.address + self.size - last.len())?;
+            self.size -= last.len();
+            self.homes.pop();
+        }
+        Ok(())
+    }
+}

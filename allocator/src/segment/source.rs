@@ -1,0 +1,35 @@
+//! Where a segment's pages come from.
+
+use pageloom_hal::{Device, PhysicalMemory, Result, VirtualMemoryBackend};
+
+pub(crate) trait PageSource<B: VirtualMemoryBackend>: Send + Sync {
+    /// A page of `size` bytes that is mapped nowhere, and that no work uses.
+    fn take(&self, size: usize) -> Result<PhysicalMemory<B>>;
+
+    /// Takes back a page that the segment has unmapped.
+    fn give_back(&self, page: PhysicalMemory<B>) -> Result<()>;
+}
+
+/// The driver itself.
+impl<B: VirtualMemoryBackend> PageSource<B> for Device<B> {
+    fn take(&self, size: usize) -> Result<PhysicalMemory<B>> {
+        PhysicalMemory::new(self, size)
+    }
+
+    fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {
+        page.release()
+    }
+}
+
+/// For a segment that only shows pages that are another's: it has none, and lets go of them.
+pub(crate) struct Borrowed;
+
+impl<B: VirtualMemoryBackend> PageSource<B> for Borrowed {
+    fn take(&self, _size: usize) -> Result<PhysicalMemory<B>> {
+        Err(pageloom_hal::Error::invalid("the segment has no pages of its own"))
+    }
+
+    fn give_back(&self, _page: PhysicalMemory<B>) -> Result<()> {
+        Ok(())
+    }
+}

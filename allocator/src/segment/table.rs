@@ -1,0 +1,135 @@
+//! Changes to a segment's table, a page at a time. The allocator uses them with pages of any size.
+
+use std::ops::Range;
+
+use pageloom_hal::{
+    Access, Device, Error, ErrorKind, Mapping, PhysicalMemory, Result, VirtualMemoryBackend,
+};
+
+use super::ExpandableSegment;
+
+impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
+    /// Lets `peer` read and write every page, whether mapped before or after.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] if `peer` cannot reach this device's memory, or the driver's
+    /// error. The peer then has no access.
+    pub fn add_peer(&mut self, peer: &Device<B>) -> Result<()> {
+        if peer == self.device() || self.peers.contains(peer) {
+            return Ok(());
+        }
+        check_peer(self.device(), peer)?;
+        self.peers.push(peer.clone());
+        let granted =
+            self.table.values_mut().try_for_each(|page| page.set_access(peer, Access::ReadWrite));
+        granted.inspect_err(|_| self.remove_peer(peer))
+    }
+
+    pub(crate) fn remove_peer(&mut self, peer: &Device<B>) {
+        self.peers.retain(|other| other != peer);
+        for page in self.table.values_mut() {
+            // Access that cannot be taken away does no harm.
+            let _ = page.set_access(peer, Access::None);
+        }
+    }
+
+    /// The offsets of each page, in order.
+    pub(crate) fn pages(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
+        self.table.iter().map(|(&offset, page)| offset..offset + page.size())
+    }
+
+    pub(crate) fn page_at(&self, offset: usize) -> Option<&PhysicalMemory<B>> {
+        self.table.get(&offset).map(Mapping::memory)
+    }
+
+    /// The runs of offsets below `end` at which pages can be put, in order.
+    pub(crate) fn holes(&self, end: usize) -> Vec<Range<usize>> {
+        let mut taken = self.mapped_runs();
+        taken.extend(self.lost.iter().cloned());
+        taken.push(end..end);
+        taken.sort_by_key(|run| run.start);
+        let mut from = 0;
+        let holes = taken.into_iter().map(|run| std::mem::replace(&mut from, run.end)..run.start);
+        holes.filter(|hole| !hole.is_empty()).collect()
+    }
+
+    /// Puts a page from the source at each of the vacant `slots`, or at none.
+    pub(crate) fn fill(&mut self, slots: &[Range<usize>]) -> Result<()> {
+        for (done, slot) in slots.iter().enumerate() {
+            if let Err(error) =
+                self.source.take(slot.len()).and_then(|page| self.attach(slot.start, page))
+            {
+                slots[..done].iter().rev().for_each(|slot| self.roll_back(slot.clone()));
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Maps `page` at `offset`, for this device and its peers. If that fails, the source gets it.
+    pub(crate) fn attach(&mut self, offset: usize, page: PhysicalMemory<B>) -> Result<()> {
+        let slot = offset..offset + page.size();
+        let mapped =
+            self.reservation.map(offset, &page, Access::ReadWrite).and_then(|mut mapping| {
+                self.peers
+                    .iter()
+                    .try_for_each(|peer| mapping.set_access(peer, Access::ReadWrite))?;
+                Ok(mapping)
+            });
+        match mapped {
+            Ok(mapping) => {
+                self.table.insert(offset, mapping);
+                Ok(())
+            }
+            Err(error) => {
+                self.abandon(slot, page);
+                Err(error)
+            }
+        }
+    }
+
+    /// Unmaps the page at `offset`, and returns it. If that fails, it stays.
+    pub(crate) fn detach(&mut self, offset: usize) -> Result<PhysicalMemory<B>> {
+        let mapping =
+            self.table.remove(&offset).ok_or_else(|| Error::invalid("no page starts there"))?;
+        let page = mapping.memory().clone();
+        mapping.try_unmap().map(|()| page).map_err(|(mapping, error)| {
+            self.table.insert(offset, mapping);
+            error
+        })
+    }
+
+    /// Unmaps the page at `offset`, and gives it to the source.
+    pub(crate) fn vacate(&mut self, offset: usize) -> Result<()> {
+        let page = self.detach(offset)?;
+        self.source.give_back(page)
+    }
+
+    /// Takes out a page that was never used. One that cannot be unmapped leaves the table even so.
+    pub(crate) fn roll_back(&mut self, slot: Range<usize>) {
+        if let Some(mapping) = self.table.remove(&slot.start) {
+            let page = mapping.memory().clone();
+            drop(mapping);
+            self.abandon(slot, page);
+        }
+    }
+
+    fn abandon(&mut self, slot: Range<usize>, page: PhysicalMemory<B>) {
+        if !self.reservation.is_vacant(slot.clone()) && !self.lost.contains(&slot) {
+            self.lost.push(slot);
+        }
+        // The caller has the first error to report. A page that is not released stays counted.
+        let _ = self.source.give_back(page);
+    }
+}
+
+pub(crate) fn check_peer<B: VirtualMemoryBackend>(
+    device: &Device<B>,
+    peer: &Device<B>,
+) -> Result<()> {
+    if device.is_accessible_from(peer)? {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::Unsupported, format!("{peer} has no peer access to {device}")))
+}

@@ -1,0 +1,117 @@
+//! An allocator's settings.
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Bytes, Device, Error, Result};
+
+use crate::{Allocator, AllocatorBackend};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub cap_bytes: usize,
+    pub slack: f64,
+    pub max_slack: f64,
+    pub page_bytes: Option<usize>,
+    pub aliasing: bool,
+    pub max_spare_mappings: usize,
+    pub waits: bool,
+    /// The smallest page, of which every page is a multiple.
+    pub granule: usize,
+}
+
+/// The settings of an [`Allocator`].
+#[derive(Debug)]
+#[must_use]
+pub struct AllocatorBuilder<B: AllocatorBackend = AnyBackend> {
+    device: Device<B>,
+    settings: Settings,
+}
+
+impl<B: AllocatorBackend> AllocatorBuilder<B> {
+    pub(crate) fn new(device: &Device<B>) -> Self {
+        let settings = Settings {
+            cap_bytes: device.total_bytes(),
+            slack: 0.01,
+            max_slack: 0.1,
+            page_bytes: None,
+            aliasing: device.capabilities().aliasing,
+            max_spare_mappings: 16_384,
+            waits: true,
+            granule: device.granularity().recommended.max(2 << 20),
+        };
+        Self { device: device.clone(), settings }
+    }
+
+    /// The most physical memory that it may hold. The default, and the upper limit, is the
+    /// device's size.
+    pub fn cap_bytes(mut self, bytes: usize) -> Self {
+        self.settings.cap_bytes = bytes.min(self.device.total_bytes());
+        self
+    }
+
+    /// It creates pages rather than move any while it holds less than `1 + slack` times the peak
+    /// of live bytes. The default is 0.01.
+    pub fn slack(mut self, slack: f64) -> Self {
+        self.settings.slack = slack;
+        self
+    }
+
+    /// How far the slack may grow while moves do not die down. The default is 0.1.
+    pub fn max_slack(mut self, max_slack: f64) -> Self {
+        self.settings.max_slack = max_slack;
+        self
+    }
+
+    /// Fixes the size of the pages behind requests over 1 MiB: a multiple of 2 MiB and of the
+    /// device's granularity. By default they grow with the job, from 2 to 128 MiB.
+    pub fn page_bytes(mut self, bytes: usize) -> Self {
+        self.settings.page_bytes = Some(bytes);
+        self
+    }
+
+    /// Whether a moved page may keep its old address too. By default it does where the device can.
+    pub fn aliasing(mut self, aliasing: bool) -> Self {
+        self.settings.aliasing = aliasing && self.device.capabilities().aliasing;
+        self
+    }
+
+    /// How many mappings it keeps besides each page's own, not counting those that blocks or
+    /// queued work still use. The default is 16,384.
+    pub fn max_spare_mappings(mut self, count: usize) -> Self {
+        self.settings.max_spare_mappings = count;
+        self
+    }
+
+    /// Whether a request that would run out of memory may wait for freed pages instead, on the
+    /// device or on the host. The default is that it may. Forbid it if your kernels wait for each
+    /// other, since the extra wait could deadlock them.
+    pub fn waits(mut self, allowed: bool) -> Self {
+        self.settings.waits = allowed;
+        self
+    }
+
+    /// Makes the allocator. It holds nothing until the first request.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) names a setting that is out of range.
+    pub fn build(self) -> Result<Allocator<B>> {
+        let Settings { slack, max_slack, page_bytes, granule, .. } = self.settings;
+        for (name, value) in [("slack", slack), ("max_slack", max_slack)] {
+            if !(value.is_finite() && value >= 0.0) {
+                return Err(Error::invalid(format!(
+                    "{name} must be a number from zero up, not {value}"
+                )));
+            }
+        }
+        if let Some(bytes) =
+            page_bytes.filter(|&bytes| bytes == 0 || !bytes.is_multiple_of(granule))
+        {
+            let message = format!(
+                "page_bytes must be a positive multiple of {}, not {bytes}",
+                Bytes(granule)
+            );
+            return Err(Error::invalid(message));
+        }
+        Ok(Allocator::with_settings(self.device, self.settings))
+    }
+}

@@ -1,0 +1,35 @@
+//! What an allocator reports.
+
+/// An allocator's figures at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The bytes asked for by blocks that were not freed.
+    pub live_bytes: usize,
+    /// The most that `live_bytes` has been.
+    pub peak_live_bytes: usize,
+    /// How many blocks were not freed.
+    pub live_block_count: usize,
+    /// The bytes of freed blocks that wait for another stream that used them.
+    pub deferred_bytes: usize,
+    /// All physical memory: live, idle, lent to segments, or leaked after a driver's error.
+    pub held_bytes: usize,
+    /// The most that `held_bytes` has been.
+    pub peak_held_bytes: usize,
+    /// The most that `held_bytes` may be.
+    pub cap_bytes: usize,
+    /// How many pages make up `held_bytes`.
+    pub page_count: usize,
+    /// The addresses that are reserved.
+    pub reserved_bytes: usize,
+    /// How many mappings there are besides each page's own.
+    pub spare_mapping_count: usize,
+    /// How many requests no free block of their stream fitted.
+    pub miss_count: u64,
+    /// How often a page was mapped at a new address.
+    pub moved_page_count: u64,
+    /// How often a stream was made to wait, on the device, for another.
+    pub device_wait_count: u64,
+    /// How often a request blocked until a fence had passed.
+    pub host_wait_count: u64,
+}
