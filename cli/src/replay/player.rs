@@ -1,0 +1,126 @@
+//! Drives an allocator through a trace.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use pageloom::backends::HostBackend;
+use pageloom::{Allocation, Allocator, Stream};
+
+use super::verify::Verifier;
+use crate::failure::Failure;
+use crate::trace::{Action, Event, Trace};
+
+/// The progress bar moves this seldom, so that it costs the timing nothing.
+const EVENTS_PER_STEP: usize = 4096;
+/// A run that is shorter than this shows no progress.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+pub struct Pass {
+    pub seconds: f64,
+    pub driver_calls: u64,
+}
+
+pub struct Player<'a> {
+    allocator: &'a Allocator,
+    trace: &'a Trace,
+    streams: Vec<Stream>,
+    blocks: Vec<Option<Allocation>>,
+    verifier: Option<Verifier>,
+    clock: Option<HostBackend>,
+    progress: ProgressBar,
+}
+
+impl<'a> Player<'a> {
+    pub fn new(
+        allocator: &'a Allocator,
+        trace: &'a Trace,
+        verify: bool,
+        clock: Option<HostBackend>,
+        passes: u32,
+    ) -> Result<Self, Failure> {
+        let device = allocator.device();
+        let progress = ProgressBar::hidden();
+        progress.set_length(trace.events.len() as u64 * u64::from(passes));
+        if let Ok(style) =
+            ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} events, {eta} left")
+        {
+            progress.set_style(style);
+        }
+        Ok(Self {
+            allocator,
+            trace,
+            streams: (0..trace.stream_count)
+                .map(|_| device.create_stream())
+                .collect::<Result<_, _>>()?,
+            blocks: (0..trace.slot_count).map(|_| None).collect(),
+            verifier: verify.then(|| Verifier::new(device, trace.slot_count)),
+            clock,
+            progress,
+        })
+    }
+
+    /// Replays every event once. The wait for the device at the end is not timed.
+    pub fn play_pass(&mut self) -> Result<Pass, Failure> {
+        let device = self.allocator.device();
+        let (calls_before, start) = (device.driver_calls(), Instant::now());
+        for events in self.trace.events.chunks(EVENTS_PER_STEP) {
+            if self.verifier.is_none() && self.clock.is_none() {
+                events.iter().try_for_each(|event| self.play(event))?;
+            } else {
+                events.iter().try_for_each(|event| self.play_with_work(event))?;
+            }
+            self.show_progress(events.len());
+        }
+        let pass = Pass {
+            seconds: start.elapsed().as_secs_f64(),
+            driver_calls: device.driver_calls() - calls_before,
+        };
+        device.synchronize()?;
+        self.verifier.as_mut().map_or(Ok(()), Verifier::collect)?;
+        Ok(pass)
+    }
+
+    #[inline(always)]
+    fn play(&mut self, event: &Event) -> Result<(), Failure> {
+        let (block, stream) =
+            (&mut self.blocks[event.slot as usize], &self.streams[event.stream as usize]);
+        let at_line = |error: pageloom::Error| error.context(format_args!("line {}", event.line));
+        match event.action {
+            Action::Allocate => {
+                *block = Some(self.allocator.allocate(event.len, stream).map_err(at_line)?)
+            }
+            Action::Free => *block = None,
+            Action::FreeElsewhere => {
+                block.take().map_or(Ok(()), |block| block.free_on(stream)).map_err(at_line)?
+            }
+        }
+        Ok(())
+    }
+
+    fn play_with_work(&mut self, event: &Event) -> Result<(), Failure> {
+        let slot = event.slot as usize;
+        if let (Some(verifier), Some(block)) = (&mut self.verifier, &self.blocks[slot]) {
+            verifier.check(slot, block)?;
+        }
+        self.play(event)?;
+        if let (Some(verifier), Some(block)) = (&mut self.verifier, &self.blocks[slot]) {
+            verifier.mark(slot, block, event.line)?;
+        }
+        self.clock.iter().for_each(HostBackend::tick);
+        self.verifier.as_mut().map_or(Ok(()), Verifier::collect)
+    }
+
+    fn show_progress(&self, events: usize) {
+        self.progress.inc(events as u64);
+        if self.progress.is_hidden() && self.progress.elapsed() > PATIENCE {
+            // This target stays hidden unless it is a terminal.
+            self.progress.set_draw_target(ProgressDrawTarget::stderr());
+        }
+    }
+}
+
+impl Drop for Player<'_> {
+    fn drop(&mut self) {
+        self.progress.finish_and_clear();
+    }
+}
