@@ -71,13 +71,13 @@ impl<B: AllocatorBackend> Miss<'_, '_, B> {
         )
     }
 
-    /// Fills the best window with new pages, if that is within the budget or too little is idle
-    /// elsewhere to be worth moving.
+    /// Fills the best window with new pages, if that is within the budget or leaves too little
+    /// idle to be worth moving.
     pub(super) fn grow_if_cheap(&mut self, pieces: &[Piece]) -> Step {
         let window = self.window(pieces, 0)?;
-        let idle_elsewhere =
-            page_bytes(pieces) - page_bytes(window.below) - page_bytes(window.above);
-        if idle_elsewhere > self.budget.slack / 2 && !self.is_within_budget(window.need) {
+        let idle_afterwards =
+            (page_bytes(pieces) + window.need).saturating_sub(self.request.padded());
+        if idle_afterwards > self.budget.slack / 2 && !self.is_within_budget(window.need) {
             return Ok(None);
         }
         let Some(sizes) = self.plan_pages(Class::Large, window.need, window.hole_bytes()) else {
