@@ -50,7 +50,8 @@ impl Policy {
     /// The peak if `in_use` bytes are, and the slack on top of it.
     pub(super) fn budget(&self, in_use: usize) -> Budget {
         let peak = self.peak_bytes.max(in_use);
-        let slack = (peak as f64 * self.slack) as usize;
+        // A job of a few pages has more than that in rounding alone.
+let slack = ((peak as f64 * self.slack) as usize).max(2 * self.settings.granule);
         Budget { total: peak.saturating_add(slack), slack }
     }
 

@@ -1,0 +1,90 @@
+//! What the tests share.
+
+mod spy;
+
+use pageloom::backends::{HostBackend, HostBuilder};
+use pageloom::hal::{Device, Stream};
+use pageloom::{Allocation, Allocator, AllocatorBackend, AllocatorBuilder};
+
+pub use spy::{Call, Outstanding, Spy};
+
+/// A mebibyte.
+pub const MIB: usize = 1 << 20;
+
+/// A watched device of the host backend.
+pub struct Rig {
+    /// The backend behind the spy.
+    pub host: HostBackend,
+    /// Sees, and can fail, every call.
+    pub spy: Spy,
+    /// Device 0.
+    pub device: Device<Spy>,
+}
+
+impl Rig {
+    /// With the default settings, but for aliasing.
+    pub fn new(aliasing: bool) -> Self {
+        Self::with(HostBackend::builder().aliasing(aliasing))
+    }
+
+    /// With any settings.
+    pub fn with(settings: HostBuilder) -> Self {
+        let host = settings.build().unwrap();
+        let spy = Spy::new(&host);
+        Self { device: Device::open(spy.clone(), 0).unwrap(), host, spy }
+    }
+
+    /// An allocator with pages of 2 MiB, so that a test can count them.
+    pub fn allocator(&self, cap_mib: usize) -> AllocatorBuilder<Spy> {
+        Allocator::builder(&self.device).cap_bytes(cap_mib * MIB).page_bytes(2 * MIB)
+    }
+
+    /// A stream whose work is held back.
+    pub fn held_stream(&self) -> Stream<Spy> {
+        let stream = self.device.create_stream().unwrap();
+        self.host.hold(stream.handle());
+        stream
+    }
+}
+
+/// Allocates `count` blocks of `len` bytes and frees every other one, the first included. What is
+/// idle is then scattered between the blocks that this returns.
+pub fn scatter<B: AllocatorBackend>(
+    allocator: &Allocator<B>,
+    stream: &Stream<B>,
+    count: usize,
+    len: usize,
+) -> Vec<Allocation<B>> {
+    let blocks: Vec<_> = (0..count).map(|_| allocator.allocate(len, stream).unwrap()).collect();
+    blocks.into_iter().skip(1).step_by(2).collect()
+}
+
+/// The offsets at which `sign` writes: each MiB, and the end.
+fn signed_offsets(len: usize) -> impl Iterator<Item = usize> {
+    (0..len.saturating_sub(16)).step_by(MIB).chain(len.checked_sub(8))
+}
+
+fn signature(tag: u64, offset: usize) -> [u8; 8] {
+    (tag << 40 | offset as u64).to_le_bytes()
+}
+
+/// Writes `tag` all over a block.
+pub fn sign<B: AllocatorBackend + pageloom::hal::CopyBackend>(block: &mut Allocation<B>, tag: u64) {
+    signed_offsets(block.len())
+        .for_each(|offset| block.write(offset, &signature(tag, offset)).unwrap());
+}
+
+/// Asserts that a block holds what `sign` wrote.
+#[track_caller]
+pub fn assert_signed<B: AllocatorBackend + pageloom::hal::CopyBackend>(
+    block: &Allocation<B>,
+    tag: u64,
+) {
+    for offset in signed_offsets(block.len()) {
+        assert_eq!(
+            block.read_to_vec(offset..offset + 8).unwrap(),
+            signature(tag, offset),
+            "{block:?} at {offset}"
+        );
+    }
+}

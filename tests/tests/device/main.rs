@@ -1,0 +1,91 @@
+//! The tests that hold on any device: the conformance suite, the segment's and the allocator's.
+//!
+//! They run on each backend, and are skipped, with the reason, on one that does not load. If
+//! `PAGELOOM_BACKEND` names one, they run on that alone, and it is a failure if it does not load.
+
+mod allocator;
+mod kernels;
+mod segment;
+
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use pageloom::backends::{AnyBackend, BackendKind, HostBackend};
+use pageloom::hal::conformance::{self, Outcome};
+use pageloom::{Device, Result};
+
+/// A test that can skip itself.
+type Test = Box<dyn FnOnce(&Device) -> Result<Completion, Failed> + Send>;
+
+macro_rules! tests {
+    ($($name:ident),* $(,)?) => {
+        pub fn tests() -> Vec<(&'static str, crate::Test)> {
+            vec![$((stringify!($name), Box::new(|device| {
+                $name(device)?;
+                Ok(libtest_mimic::Completion::Completed)
+            }))),*]
+        }
+    };
+}
+use tests;
+
+fn conformance_tests() -> Vec<(&'static str, Test)> {
+    let test = |case: conformance::Case<AnyBackend>| -> (_, Test) {
+        let name = case.name();
+        let run = move |device: &Device| match case.run(device) {
+            Outcome::Passed => Ok(Completion::Completed),
+            Outcome::Skipped(reason) => Ok(Completion::ignored_with(reason)),
+            Outcome::Failed(why) => Err(why.into()),
+        };
+        (name, Box::new(run))
+    };
+    conformance::cases().into_iter().map(test).collect()
+}
+
+fn rows(kind: BackendKind) -> Vec<(String, Result<AnyBackend>)> {
+    let host = |aliasing| {
+        HostBackend::builder().device_count(2).aliasing(aliasing).build().map(Into::into)
+    };
+    match kind {
+        BackendKind::Host => {
+            vec![("host".into(), host(true)), ("host_without_aliasing".into(), host(false))]
+        }
+        _ => vec![(kind.name().replace('-', "_"), kind.load())],
+    }
+}
+
+fn main() -> std::process::ExitCode {
+    let named: Option<BackendKind> = std::env::var("PAGELOOM_BACKEND")
+        .ok()
+        .filter(|name| !["", "auto"].contains(&&**name))
+        .map(|name| name.parse().unwrap());
+    let mut trials = Vec::new();
+    for &kind in BackendKind::ALL.iter().filter(|&&kind| named.is_none_or(|named| named == kind)) {
+        for (row, backend) in rows(kind) {
+            let mut suites = vec![
+                ("conformance", conformance_tests()),
+                ("segment", segment::tests()),
+                ("allocator", allocator::tests()),
+            ];
+            if kind == BackendKind::Cuda {
+                suites.push(("kernels", kernels::tests()));
+            }
+            for (suite, (name, test)) in suites
+                .into_iter()
+                .flat_map(|(suite, tests)| tests.into_iter().map(move |test| (suite, test)))
+            {
+                let backend = backend.clone();
+                trials.push(Trial::ignorable_test(format!("{row}::{suite}::{name}"), move || {
+                    match backend {
+                        Err(error) if named.is_none() => {
+                            Ok(Completion::ignored_with(format!("skipped: {error}")))
+                        }
+                        backend => test(&Device::open(backend?, 0)?),
+                    }
+                }));
+            }
+        }
+    }
+    let mut arguments = Arguments::from_args();
+    // Some tests read the device's free memory, and some capture a graph.
+    arguments.test_threads = Some(1);
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

@@ -1,0 +1,8 @@
+//! The tests that need the host backend: held-back work, injected faults, and the process's life.
+
+mod backend;
+mod faults;
+mod model;
+mod ordering;
+mod policy;
+mod process;

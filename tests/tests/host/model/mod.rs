@@ -1,0 +1,85 @@
+//! Random operations on several held-back streams, against a model of who may touch which byte.
+//!
+//! The seed is fixed. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` try others, and more.
+
+mod order;
+mod run;
+
+use std::cell::Cell;
+
+use pageloom_tests::MIB;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use run::{Operation, Run, STREAMS, Setup};
+
+fn setup(aliasing: bool) -> impl Strategy<Value = Setup> {
+    let sizes = (
+        prop::sample::select(vec![48, 96, 4096]),
+        prop::sample::select(vec![2, 2, 8]),
+        prop::sample::select(vec![0, 12, 1000]),
+    );
+    (sizes, 1..=STREAMS, prop::bool::weighted(0.3), prop::bool::weighted(0.85)).prop_map(
+        move |((cap_mib, page_mib, max_spares), streams, borrowed, waits)| Setup {
+            aliasing,
+            cap_mib,
+            page_mib,
+            max_spares,
+            streams,
+            borrowed,
+            waits,
+        },
+    )
+}
+
+fn operation() -> impl Strategy<Value = Operation> {
+    let len = prop_oneof![1 => 0..5000usize, 2 => 0..MIB, 4 => MIB..7 * MIB, 3 => (1..12usize).prop_map(|pages| pages * 2 * MIB), 1 => MIB..40 * MIB];
+    let alignment = prop_oneof![12 => Just(512usize), 1 => Just(64 << 10), 1 => Just(4 * MIB)];
+    let (stream, block) = (0..STREAMS, 0..1000usize);
+    prop_oneof![
+        20 => (stream.clone(), len, alignment).prop_map(|(stream, len, alignment)| Operation::Allocate { stream, len, alignment }),
+        17 => block.clone().prop_map(|block| Operation::Free { block }),
+        4 => (block, stream.clone()).prop_map(|(block, stream)| Operation::UseOn { block, stream }),
+        6 => (stream.clone(), 1..40u64).prop_map(|(stream, count)| Operation::Advance { stream, count }),
+        1 => stream.prop_map(|stream| Operation::Replace { stream }),
+        1 => Just(Operation::Trim),
+        1 => Just(Operation::FailNextRecord),
+    ]
+}
+
+fn check(aliasing: bool) {
+    let mut config = Config { failure_persistence: None, ..Config::default() };
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(u64::from(aliasing));
+    }
+    let totals: [Cell<u64>; 3] = Default::default();
+    let cases = (setup(aliasing), prop::collection::vec(operation(), 0..250));
+    let result = TestRunner::new(config).run(&cases, |(setup, operations)| {
+        let mut run = Run::new(setup);
+        operations.into_iter().for_each(|operation| run.apply(operation));
+        let stats = run.finish();
+        for (total, count) in totals.iter().zip([
+            stats.moved_page_count,
+            stats.device_wait_count,
+            stats.host_wait_count,
+        ]) {
+            total.set(total.get() + count);
+        }
+        Ok(())
+    });
+    result.unwrap_or_else(|failure| panic!("{failure}"));
+    assert!(
+        totals.iter().all(|total| total.get() > 0),
+        "the cases never moved or never waited: {totals:?}"
+    );
+}
+
+#[test]
+fn random_operations_keep_stream_order_with_aliasing() {
+    check(true);
+}
+
+#[test]
+fn random_operations_keep_stream_order_without_aliasing() {
+    check(false);
+}

@@ -1,0 +1,130 @@
+//! The model: each use of memory that has not run, and what each stream is ordered after.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use pageloom::backends::HostBackend;
+use pageloom::hal::{Address, Device, Fence, FenceHandle, MemoryHandle, Stream, StreamHandle};
+use pageloom_tests::{Call, Outstanding};
+
+/// A block's bytes, by address and by physical page.
+#[derive(Clone, Debug)]
+pub struct Footprint {
+    pub addresses: Range<u64>,
+    /// Each page, with its size, its address and the offsets in it.
+    pub pages: Vec<(MemoryHandle, usize, Address, Range<u64>)>,
+}
+
+fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+impl Footprint {
+    pub fn new(address: Address, len: usize, now: &Outstanding) -> Self {
+        let addresses = address.0..address.0 + len.max(1) as u64;
+        let mut pages = Vec::new();
+        for (&start, &(size, memory)) in &now.mappings {
+            let (from, to) = (addresses.start.max(start.0), addresses.end.min((start + size).0));
+            pages.extend((from < to).then(|| (memory, size, start, from - start.0..to - start.0)));
+        }
+        let mapped: u64 = pages.iter().map(|(.., bytes)| bytes.end - bytes.start).sum();
+        assert_eq!(mapped, addresses.end - addresses.start, "a block is not wholly mapped");
+        Self { addresses, pages }
+    }
+
+    fn shared_pages<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (bool, bool)> {
+        let pairs =
+            self.pages.iter().flat_map(|ours| other.pages.iter().map(move |theirs| (ours, theirs)));
+        pairs.filter(|(a, b)| a.0 == b.0).map(|(a, b)| (a.2 == b.2, overlap(&a.3, &b.3)))
+    }
+
+    pub fn shares_bytes_with(&self, other: &Self) -> bool {
+        overlap(&self.addresses, &other.addresses)
+            || self.shared_pages(other).any(|(_, same_bytes)| same_bytes)
+    }
+
+    pub fn reaches_a_page_by_another_address_than(&self, other: &Self) -> bool {
+        self.shared_pages(other).any(|(same_address, _)| !same_address)
+    }
+}
+
+/// For each stream, the number of its last use that is ordered before some point.
+type Clock = HashMap<StreamHandle, u64>;
+
+struct Use {
+    footprint: Footprint,
+    stream: StreamHandle,
+    number: u64,
+    /// Recorded behind the spy's back.
+    done: Fence<HostBackend>,
+}
+
+pub struct Order {
+    device: Device<HostBackend>,
+    uses: Vec<Use>,
+    streams: HashMap<StreamHandle, Clock>,
+    fences: HashMap<FenceHandle, Clock>,
+    pub violations: Vec<String>,
+}
+
+impl Order {
+    pub fn new(host: &HostBackend) -> Self {
+        let device = Device::open(host.clone(), 0).unwrap();
+        Self {
+            device,
+            uses: Vec::new(),
+            streams: HashMap::new(),
+            fences: HashMap::new(),
+            violations: Vec::new(),
+        }
+    }
+
+    /// Notes that work on `footprint` was just queued on `stream`.
+    pub fn add_use(&mut self, footprint: &Footprint, stream: StreamHandle) {
+        let number = self.streams.entry(stream).or_default().entry(stream).or_default();
+        *number += 1;
+        // SAFETY: the stream is alive during this call.
+        let done = unsafe { Stream::from_raw(&self.device, stream) }.unwrap().record().unwrap();
+        self.uses.push(Use { footprint: footprint.clone(), stream, number: *number, done });
+    }
+
+    /// Checks that `stream` may be given `footprint`.
+    pub fn hand_out(&mut self, footprint: &Footprint, stream: StreamHandle) {
+        self.uses.retain(|earlier| !earlier.done.has_passed().unwrap());
+        let clock = self.streams.entry(stream).or_default();
+        for earlier in
+            self.uses.iter().filter(|earlier| earlier.footprint.shares_bytes_with(footprint))
+        {
+            if clock.get(&earlier.stream).is_none_or(|&seen| seen < earlier.number) {
+                self.violations.push(format!(
+                    "{footprint:x?} was handed out before the fence of {:x?}",
+                    earlier.footprint
+                ));
+            }
+        }
+    }
+
+    pub fn see(&mut self, call: Call) {
+        match call {
+            Call::Record { fence, stream } => {
+                self.fences.insert(fence, self.streams.get(&stream).cloned().unwrap_or_default());
+            }
+            Call::WaitOnStream { fence, stream } => {
+                for (&other, &number) in self.fences.get(&fence).into_iter().flatten() {
+                    let seen = self.streams.entry(stream).or_default().entry(other).or_default();
+                    *seen = number.max(*seen);
+                }
+            }
+            Call::Unmap { address, size } => {
+                let touches = |queued: &&Use| {
+                    overlap(&queued.footprint.addresses, &(address.0..(address + size).0))
+                };
+                if self.uses.iter().filter(touches).any(|queued| !queued.done.has_passed().unwrap())
+                {
+                    self.violations.push(format!("{address} was unmapped before its fence"));
+                }
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Stream order, a case at a time, with work held back.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use pageloom::ErrorKind;
+use pageloom::hal::{Rows, Stream, StreamBackend};
+use pageloom_tests::{Call, MIB, Outstanding, Rig, Spy, scatter};
+
+fn count(calls: &[Call], wanted: impl Fn(&Call) -> bool) -> usize {
+    calls.iter().filter(|call| wanted(call)).count()
+}
+
+fn records(rig: &Rig) -> usize {
+    count(&rig.spy.take_calls(), |call| matches!(call, Call::Record { .. }))
+}
+
+#[test]
+fn one_durable_stream_with_aliasing_records_no_fence_at_a_free() {
+    for (aliasing, streams, fences) in [(true, 1, 0), (false, 1, 1), (true, 2, 1)] {
+        let rig = Rig::new(aliasing);
+        let (allocator, streams): (_, Vec<_>) =
+            (rig.allocator(64).build().unwrap(), (0..streams).map(|_| rig.held_stream()).collect());
+        let mut blocks: Vec<_> = streams
+            .iter()
+            .flat_map(|stream| [MIB, MIB].map(|len| allocator.allocate(len, stream).unwrap()))
+            .collect();
+        rig.spy.take_calls();
+        blocks.pop();
+        assert_eq!(records(&rig), 0, "the page is still half live");
+        blocks.pop();
+        assert_eq!(records(&rig), fences);
+    }
+}
+
+#[test]
+fn another_stream_grows_rather_than_waits_and_takes_what_has_passed() {
+    let rig = Rig::new(true);
+    let (allocator, [a, b]) =
+        (rig.allocator(64).build().unwrap(), [rig.held_stream(), rig.held_stream()]);
+    let address = allocator.allocate(8 * MIB, &a).unwrap().address();
+    let _early = allocator.allocate(8 * MIB, &b).unwrap();
+    assert_eq!(allocator.stats().held_bytes, 16 * MIB);
+    rig.host.resume(a.handle());
+    assert_eq!(allocator.allocate(8 * MIB, &b).unwrap().address(), address);
+    assert_eq!(allocator.stats().device_wait_count, 0);
+}
+
+#[test]
+fn far_ahead_at_the_cap_with_aliasing_the_host_never_waits() {
+    let rig = Rig::new(true);
+    let (allocator, streams) =
+        (rig.allocator(32).build().unwrap(), [rig.held_stream(), rig.held_stream()]);
+    for stream in streams.iter().cycle().take(500) {
+        let _kept = scatter(&allocator, stream, 4, 8 * MIB);
+        let _rest = [14 * MIB, 100].map(|len| allocator.allocate(len, stream).unwrap());
+    }
+    let stats = allocator.stats();
+    assert_eq!((stats.host_wait_count, stats.device_wait_count >= 499), (0, true));
+    assert!(rig.spy.outstanding().fences <= 2 * 130, "fences pile up");
+}
+
+#[test]
+fn the_host_waits_only_to_unmap_and_holds_no_lock_meanwhile() {
+    let rig = Rig::new(false);
+    let (allocator, stream) = (rig.allocator(16).build().unwrap(), rig.held_stream());
+    let _kept = scatter(&allocator, &stream, 4, 4 * MIB);
+    let (other, (answer, answers)) = (allocator.clone(), mpsc::channel());
+    rig.spy.set_hook(move |call| {
+        if call == Call::WaitOnHost {
+            let (other, (done, is_done)) = (other.clone(), mpsc::channel());
+            std::thread::spawn(move || done.send(other.stats()));
+            answer.send(is_done.recv_timeout(Duration::from_secs(60)).is_ok()).unwrap();
+        }
+        Ok(())
+    });
+    let _whole = allocator.allocate(8 * MIB, &stream).unwrap();
+    rig.spy.clear_hook();
+    assert_eq!(answers.try_iter().collect::<Vec<_>>(), [true, true]);
+}
+
+#[test]
+fn forbidden_waits_end_in_out_of_memory_until_the_fence_passes() {
+    let rig = Rig::new(true);
+    let (allocator, [a, b]) =
+        (rig.allocator(8).waits(false).build().unwrap(), [rig.held_stream(), rig.held_stream()]);
+    drop(allocator.allocate(8 * MIB, &a).unwrap());
+    let error = allocator.allocate(8 * MIB, &b).unwrap_err();
+    assert!(error.to_string().contains("8 MiB waits on a fence"), "{error}");
+    assert_eq!(allocator.trim().unwrap(), 0);
+    rig.host.resume(a.handle());
+    let _taken = allocator.allocate(8 * MIB, &b).unwrap();
+    assert_eq!(
+        count(&rig.spy.take_calls(), |call| matches!(
+            call,
+            Call::WaitOnHost | Call::WaitOnStream { .. }
+        )),
+        0
+    );
+}
+
+#[test]
+fn a_slow_copy_on_a_recorded_stream_stays_intact() {
+    for cap in [4, 64] {
+        let rig = Rig::new(true);
+        let (allocator, own, slow) = (
+            rig.allocator(cap).build().unwrap(),
+            rig.device.create_stream().unwrap(),
+            rig.held_stream(),
+        );
+        let (mut block, mut copied) = (allocator.allocate(4 * MIB, &own).unwrap(), [0; 3]);
+        block.write(0, b"old").unwrap();
+        // SAFETY: the stream is recorded next, and is synchronised before `copied` is read.
+        unsafe { slow.copy_to_host(copied.as_mut_ptr(), Rows::one(block.address(), 3)) }.unwrap();
+        block.record_stream(&slow).unwrap();
+        drop(block);
+        assert_eq!((allocator.stats().live_bytes, allocator.stats().deferred_bytes), (0, 4 * MIB));
+
+        allocator.allocate(4 * MIB, &own).unwrap().write(0, b"new").unwrap();
+        slow.synchronize().unwrap();
+        assert_eq!((&copied, allocator.stats().device_wait_count), (b"old", u64::from(cap == 4)));
+    }
+}
+
+#[test]
+fn a_destroyed_streams_pages_are_taken_behind_its_fence() {
+    let rig = Rig::new(true);
+    let (allocator, handle) =
+        (rig.allocator(8).build().unwrap(), rig.host.create_stream(0).unwrap());
+    rig.host.hold(handle);
+    // SAFETY: the stream is destroyed after its block is freed and its wrapper dropped.
+    unsafe {
+        drop(allocator.allocate(8 * MIB, &Stream::from_raw(&rig.device, handle).unwrap()).unwrap());
+        rig.host.destroy_stream(0, handle).unwrap();
+    }
+    let taker = rig.device.create_stream().unwrap();
+    let _block = allocator.allocate(8 * MIB, &taker).unwrap();
+    assert!(!taker.record().unwrap().has_passed().unwrap());
+}
+
+#[test]
+fn a_free_on_another_thread_than_a_per_thread_streams_waits_for_the_device() {
+    let rig = Rig::new(true);
+    let allocator = rig.allocator(8).build().unwrap();
+    // SAFETY: on the host backend any handle is a stream.
+    let per_thread = unsafe { Stream::from_raw_static(&rig.device, Spy::PER_THREAD) }.unwrap();
+    let block = allocator.allocate(8 * MIB, &per_thread).unwrap();
+    rig.spy.take_calls();
+    std::thread::spawn(move || drop(block)).join().unwrap();
+    let _taken = allocator.allocate(8 * MIB, &rig.held_stream()).unwrap();
+    assert_eq!(rig.spy.take_calls(), [Call::SynchronizeDevice]);
+}
+
+#[test]
+fn a_capturing_stream_gets_no_fence_and_no_wait() {
+    let rig = Rig::new(true);
+    let (allocator, [capturing, other]) =
+        (rig.allocator(8).build().unwrap(), [rig.held_stream(), rig.held_stream()]);
+    drop(allocator.allocate(8 * MIB, &capturing).unwrap());
+    rig.spy.set_capturing(capturing.handle(), true);
+    rig.spy.take_calls();
+    assert_eq!(allocator.allocate(8 * MIB, &other).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(rig.spy.take_calls(), []);
+    rig.spy.set_capturing(capturing.handle(), false);
+    assert_eq!(allocator.allocate(8 * MIB, &other).unwrap().len(), 8 * MIB);
+}
+
+#[test]
+fn the_last_drop_waits_for_queued_work() {
+    let rig = Rig::new(true);
+    let stream = rig.held_stream();
+    let block = rig.allocator(8).build().unwrap().allocate(MIB, &stream).unwrap();
+    // SAFETY: the block is freed in the stream's order.
+    unsafe { stream.copy_to_device(Rows::one(block.address(), 4), b"late".as_ptr()) }.unwrap();
+    drop(block);
+    stream.synchronize().expect("the copy ran while its page was mapped");
+    drop(stream);
+    assert_eq!(rig.spy.outstanding(), Outstanding::default());
+}
