@@ -13,12 +13,13 @@ pub(super) struct Deferred<B: AllocatorBackend> {
 }
 
 impl<B: AllocatorBackend> Deferred<B> {
+    /// Afterwards the first marker, which a host waits for next, is one that had not passed.
     fn has_passed(&mut self) -> Result<bool> {
-        while let Some(marker) = self.markers.last() {
+        while let Some(marker) = self.markers.first() {
             if !marker.has_passed()? {
                 return Ok(false);
             }
-            self.markers.pop();
+            self.markers.swap_remove(0);
         }
         Ok(true)
     }

@@ -51,7 +51,7 @@ impl Policy {
     pub(super) fn budget(&self, in_use: usize) -> Budget {
         let peak = self.peak_bytes.max(in_use);
         // A job of a few pages has more than that in rounding alone.
-let slack = ((peak as f64 * self.slack) as usize).max(2 * self.settings.granule);
+        let slack = ((peak as f64 * self.slack) as usize).max(2 * self.settings.granule);
         Budget { total: peak.saturating_add(slack), slack }
     }
 

@@ -26,7 +26,7 @@ impl<B: AllocatorBackend> World<'_, B> {
 
     fn release(&mut self, piece: &Piece) -> Result<()> {
         let memory = self.evict_page(piece)?;
-        self.store.ledger.give_back(memory)
+        self.store.ledger.give_back(memory).map_err(|error| error.context("a page was leaked"))
     }
 
     fn passed_pages(&self) -> Vec<Piece> {
@@ -35,13 +35,16 @@ impl<B: AllocatorBackend> World<'_, B> {
         pieces
     }
 
-    /// Gives back every page, view and segment that nothing uses. Returns the pages' bytes.
+    /// Gives back every page, view and segment that nothing uses, and returns the pages' bytes.
+    /// One that the driver refuses does not keep the others.
     pub(super) fn release_idle_pages(&mut self) -> Result<usize> {
-        self.evict_views(0)?;
+        let mut result = self.evict_views(0);
         let pages = self.passed_pages();
-        pages.iter().rev().try_for_each(|piece| self.release(piece))?;
+        for piece in pages.iter().rev() {
+            result = result.and(self.release(piece));
+        }
         self.store.addresses.free_empty_segments();
-        Ok(page_bytes(&pages))
+        result.map(|()| page_bytes(&pages))
     }
 
     /// A page of `size` bytes for a segment: an idle one, or a new one in place of idle ones.

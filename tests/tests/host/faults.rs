@@ -48,8 +48,8 @@ fn a_peer_that_cannot_be_added_gets_no_page() {
     segment.map(0..3 * PAGE).unwrap();
     let access = |segment: &ExpandableSegment<Spy>, accessor| {
         [0, 1, 2].map(|page| {
-// SAFETY: each address starts a mapping.
-unsafe { rig.host.get_access(0, segment.address() + page * PAGE, accessor) }.unwrap()
+            // SAFETY: each address starts a mapping.
+            unsafe { rig.host.get_access(0, segment.address() + page * PAGE, accessor) }.unwrap()
         })
     };
     rig.spy.fail(ErrorKind::Other, |number, _| number == 2);
@@ -120,7 +120,12 @@ fn a_failure_at_each_call_of_a_miss_or_a_trim_harms_no_block() {
             (0..).zip(&kept).for_each(|(tag, block)| assert_signed(block, tag));
             allocator.audit().unwrap();
             drop((kept, next));
-            allocator.trim().unwrap();
+            if let Err(error) = allocator.trim() {
+                assert!(
+                    for_good && error.to_string().contains("leaked"),
+                    "only a failed rollback leaks: {error}"
+                );
+            }
             assert_eq!(
                 allocator.stats().page_count,
                 rig.spy.outstanding().memories,
