@@ -1,9 +1,11 @@
 //! One type for every backend.
 
+use std::os::fd::{BorrowedFd, OwnedFd};
+
 use pageloom_hal::{
     Access, Address, Backend, BackendId, CopyBackend, DeviceInfo, FenceHandle, Granularity,
-    MemoryHandle, MemoryOptions, Result, Rows, StreamBackend, StreamHandle, StreamInfo,
-    VirtualMemoryBackend,
+    MemoryHandle, MemoryKind, MemoryOptions, PlainBackend, Result, Rows, StreamBackend,
+    StreamHandle, StreamInfo, VirtualMemoryBackend,
 };
 
 #[cfg(feature = "cuda")]
@@ -56,6 +58,19 @@ mod signatures {
         ) -> Result<()>;
         unsafe fn get_access(&self, device: u32, address: Address, accessor: u32)
         -> Result<Access>;
+        unsafe fn export(&self, device: u32, memory: MemoryHandle) -> Result<OwnedFd>;
+        unsafe fn import(
+            &self,
+            device: u32,
+            descriptor: BorrowedFd<'_>,
+            size: usize,
+        ) -> Result<MemoryHandle>;
+    }
+
+    #[enum_dispatch::enum_dispatch]
+    unsafe trait PlainBackend {
+        unsafe fn allocate(&self, device: u32, kind: MemoryKind, size: usize) -> Result<Address>;
+        unsafe fn deallocate(&self, device: u32, kind: MemoryKind, address: Address) -> Result<()>;
     }
 
     #[enum_dispatch::enum_dispatch]
@@ -112,7 +127,13 @@ mod signatures {
 }
 
 /// Any backend that was compiled in. Clones are cheap, and share it.
-#[enum_dispatch::enum_dispatch(Backend, VirtualMemoryBackend, StreamBackend, CopyBackend)]
+#[enum_dispatch::enum_dispatch(
+    Backend,
+    VirtualMemoryBackend,
+    StreamBackend,
+    CopyBackend,
+    PlainBackend
+)]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum AnyBackend {

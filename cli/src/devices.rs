@@ -35,6 +35,7 @@ fn describe(backend: &AnyBackend, index: u32) -> Result<String> {
         ("aliasing", has.aliasing),
         ("enforced read-only", has.enforced_read_only),
         ("host pages", has.host_pages),
+        ("export", has.export),
     ];
     let capabilities =
         capabilities.map(|(name, has)| format!("{name} {}", if has { "yes" } else { "no" }));

@@ -3,9 +3,11 @@
 //! No method has a default body: an enum that dispatches these traits would run the default, and
 //! silently skip the backend's own.
 
+use std::os::fd::{BorrowedFd, OwnedFd};
+
 use crate::{
-    Access, Address, BackendId, DeviceInfo, FenceHandle, Granularity, MemoryHandle, MemoryOptions,
-    Result, Rows, StreamHandle, StreamInfo,
+    Access, Address, BackendId, DeviceInfo, FenceHandle, Granularity, MemoryHandle, MemoryKind,
+    MemoryOptions, Result, Rows, StreamHandle, StreamInfo,
 };
 
 /// A driver and its devices, which are numbered from zero.
@@ -48,7 +50,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
 /// # Safety
 ///
 /// Reservations never overlap each other or other memory of the process, physical memory is
-/// shared with nothing else, and a mapping with access reaches exactly its physical memory.
+/// shared with nothing but its imports, and a mapping with access reaches exactly its physical memory.
 pub unsafe trait VirtualMemoryBackend: Backend {
     /// The granularity of physical memory, or a reservation, of `size` bytes.
     fn granularity(&self, device: u32, size: usize) -> Result<Granularity>;
@@ -84,7 +86,7 @@ pub unsafe trait VirtualMemoryBackend: Backend {
     ///
     /// # Safety
     ///
-    /// `memory` came from `create`, was not released, and is mapped nowhere.
+    /// `memory` came from `create` or `import`, was not released, and is mapped nowhere.
     unsafe fn release(&self, device: u32, memory: MemoryHandle) -> Result<()>;
 
     /// Maps all of `memory` at `address`. Every device starts with [`Access::None`].
@@ -134,6 +136,48 @@ pub unsafe trait VirtualMemoryBackend: Backend {
     ///
     /// `address` is the start of a mapping, and `accessor` is as for `set_access`.
     unsafe fn get_access(&self, device: u32, address: Address, accessor: u32) -> Result<Access>;
+
+    /// A new descriptor, close-on-exec, that keeps `memory` alive for another process to import.
+    ///
+    /// # Safety
+    ///
+    /// `memory` is alive, and was created [exportable](MemoryOptions::exportable).
+    unsafe fn export(&self, device: u32, memory: MemoryHandle) -> Result<OwnedFd>;
+
+    /// A handle of the memory behind `descriptor`, which may be closed afterwards.
+    ///
+    /// # Safety
+    ///
+    /// The device has [`export`](crate::Capabilities::export). `descriptor` came from `export` on
+    /// this kind of backend and the same physical device, for memory of `size` bytes.
+    unsafe fn import(
+        &self,
+        device: u32,
+        descriptor: BorrowedFd<'_>,
+        size: usize,
+    ) -> Result<MemoryHandle>;
+}
+
+/// The driver's ordinary allocations, which need no virtual memory.
+///
+/// # Safety
+///
+/// An allocation overlaps no other memory of the process, and the device can read and write it.
+/// So can the host, at the same address, unless it is [`MemoryKind::Device`].
+pub unsafe trait PlainBackend: Backend {
+    /// Allocates `size` bytes with unspecified contents, at a multiple of 256.
+    ///
+    /// # Safety
+    ///
+    /// `size` is from 1 to 2^46.
+    unsafe fn allocate(&self, device: u32, kind: MemoryKind, size: usize) -> Result<Address>;
+
+    /// Frees an allocation. It may wait for the device's work, and may not.
+    ///
+    /// # Safety
+    ///
+    /// `address` is a live allocation of that device and kind, and no queued work touches it.
+    unsafe fn deallocate(&self, device: u32, kind: MemoryKind, address: Address) -> Result<()>;
 }
 
 /// Streams, which run their work in order, and fences, which mark a point in a stream.

@@ -34,13 +34,7 @@ impl<B: VirtualMemoryBackend> Device<B> {
     /// [`ErrorKind::InvalidArgument`] if there is no such device, and [`ErrorKind::Unsupported`]
     /// if it has no virtual memory.
     pub fn open(backend: B, index: u32) -> Result<Self> {
-        let (name, count) = (backend.name(), backend.device_count());
-        if index >= count {
-            let message = format!("there is no {name} device {index}: the backend has {count}");
-            return Err(Error::invalid(message));
-        }
-        Self::open_and_probe(Arc::new(backend), index)
-            .map_err(|error| error.context(format_args!("cannot open {name} device {index}")))
+        Self::open_with(backend, index, Self::open_and_probe)
     }
 
     fn open_and_probe(backend: Arc<B>, index: u32) -> Result<Self> {
@@ -50,18 +44,7 @@ impl<B: VirtualMemoryBackend> Device<B> {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let granularity = backend.granularity(index, TYPICAL_PAGE_BYTES)?;
-        let process = ProcessGuard::current();
-        let device = |info| {
-            Self(Arc::new(Inner {
-                backend: Arc::clone(&backend),
-                backend_id: backend.id(),
-                index,
-                info,
-                granularity,
-                process,
-                driver_calls: AtomicU64::new(0),
-            }))
-        };
+        let device = |info| Self::described(&backend, index, info, granularity);
         info.capabilities = probe::capabilities(&device(info.clone()))?;
         Ok(device(info))
     }
@@ -73,6 +56,10 @@ impl<B: VirtualMemoryBackend> Device<B> {
 
     /// The granularity of a page or reservation of `size` bytes, which can be finer for small ones.
     pub fn granularity_for(&self, size: usize) -> Result<Granularity> {
+        if !self.capabilities().virtual_memory {
+            let message = format!("{self} was opened without virtual memory");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         self.call(|backend, index| backend.granularity(index, size))
     }
 
@@ -90,6 +77,42 @@ impl<B: VirtualMemoryBackend> Device<B> {
 }
 
 impl<B: Backend> Device<B> {
+    /// Opens the device `index` for streams, copies and plain allocations alone. This works where
+    /// [`open`](Self::open) finds no virtual memory. Every capability reads false.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] if there is no such device.
+    pub fn open_plain(backend: B, index: u32) -> Result<Self> {
+        Self::open_with(backend, index, |backend, index| {
+            let info = DeviceInfo { capabilities: Capabilities::default(), ..backend.open(index)? };
+            let unit = Granularity { minimum: TYPICAL_PAGE_BYTES, recommended: TYPICAL_PAGE_BYTES };
+            Ok(Self::described(&backend, index, info, unit))
+        })
+    }
+
+    fn open_with(backend: B, index: u32, open: fn(Arc<B>, u32) -> Result<Self>) -> Result<Self> {
+        let (name, count) = (backend.name(), backend.device_count());
+        if index >= count {
+            let message = format!("there is no {name} device {index}: the backend has {count}");
+            return Err(Error::invalid(message));
+        }
+        open(Arc::new(backend), index)
+            .map_err(|error| error.context(format_args!("cannot open {name} device {index}")))
+    }
+
+    fn described(backend: &Arc<B>, index: u32, info: DeviceInfo, granularity: Granularity) -> Self {
+        Self(Arc::new(Inner {
+            backend: Arc::clone(backend),
+            backend_id: backend.id(),
+            index,
+            info,
+            granularity,
+            process: ProcessGuard::current(),
+            driver_calls: AtomicU64::new(0),
+        }))
+    }
+
     /// The backend that it belongs to.
     pub fn backend(&self) -> &B {
         &self.0.backend
@@ -135,8 +158,8 @@ impl<B: Backend> Device<B> {
         self.0.backend_id == other.0.backend_id
     }
 
-    /// How many calls to reserve, free, create, release, map, unmap and set access the owners
-    /// have made through this value and its clones.
+    /// How many calls that change memory or addresses the owners have made through this value and
+    /// its clones. Those for streams, fences and copies do not count.
     pub fn driver_calls(&self) -> u64 {
         self.0.driver_calls.load(Ordering::Relaxed)
     }

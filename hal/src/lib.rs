@@ -6,12 +6,12 @@
 //!
 //! # Two layers
 //!
-//! - **The traits** ([`Backend`], [`VirtualMemoryBackend`], [`StreamBackend`], [`CopyBackend`])
-//!   are thin and mostly `unsafe`. Their contract is the strictest of all drivers' rules, so a
-//!   backend need not check its arguments.
+//! - **The traits** ([`Backend`], [`VirtualMemoryBackend`], [`StreamBackend`], [`CopyBackend`],
+//!   [`PlainBackend`]) are thin and mostly `unsafe`. Their contract is the strictest of all drivers'
+//!   rules, so a backend need not check its arguments.
 //! - **The owners** ([`Device`], [`Reservation`], [`PhysicalMemory`], [`Mapping`], [`Stream`],
-//!   [`Fence`]) check that contract, once, for every backend. They keep each other alive, so
-//!   they can be dropped in any order, and never panic in `Drop`.
+//!   [`Fence`], [`PlainMemory`]) check that contract, once, for every backend. They keep each other
+//!   alive, so they can be dropped in any order, and never panic in `Drop`.
 //!
 //! Drivers differ. Code above this crate asks for [`Capabilities`], never for a vendor.
 //!
@@ -32,23 +32,25 @@ mod error;
 mod fence;
 mod mapping;
 mod memory;
+mod plain;
 mod probe;
 mod process;
 mod reservation;
 mod stream;
 mod types;
 
-pub use backend::{Backend, CopyBackend, StreamBackend, VirtualMemoryBackend};
+pub use backend::{Backend, CopyBackend, PlainBackend, StreamBackend, VirtualMemoryBackend};
 pub use copy::Rows;
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use fence::Fence;
 pub use mapping::Mapping;
 pub use memory::PhysicalMemory;
+pub use plain::PlainMemory;
 pub use process::ProcessGuard;
 pub use reservation::Reservation;
 pub use stream::Stream;
 pub use types::{
     Access, Address, BackendId, Bytes, Capabilities, DeviceInfo, FenceHandle, Granularity,
-    Location, MemoryHandle, MemoryOptions, StreamHandle, StreamInfo,
+    Location, MemoryHandle, MemoryKind, MemoryOptions, StreamHandle, StreamInfo,
 };

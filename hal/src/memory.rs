@@ -1,6 +1,7 @@
 //! The owner of physical memory.
 
 use std::fmt;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -20,6 +21,7 @@ struct Inner<B: VirtualMemoryBackend> {
     handle: MemoryHandle,
     size: usize,
     granularity: usize,
+    exportable: bool,
     /// Kept only where the device cannot alias.
     mapped: AtomicBool,
     released: bool,
@@ -47,6 +49,9 @@ impl<B: VirtualMemoryBackend> PhysicalMemory<B> {
             let message = format!("{device} cannot create pages in the host's memory");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
+        if options.exportable {
+            check_export(device)?;
+        }
         if options.location == Location::Device && size > device.total_bytes() {
             let (size, total) = (Bytes(size), Bytes(device.total_bytes()));
             let message = format!("cannot create {size}: {device} has {total} in all");
@@ -54,8 +59,57 @@ impl<B: VirtualMemoryBackend> PhysicalMemory<B> {
         }
         // SAFETY: the size and the capability were checked above.
         let handle = device.counted_call(|b, index| unsafe { b.create(index, size, options) })?;
-        let (device, mapped) = (device.clone(), AtomicBool::new(false));
-        Ok(Self(Arc::new(Inner { device, handle, size, granularity, mapped, released: false })))
+        Ok(Self::own(device, handle, size, granularity, options.exportable))
+    }
+
+    /// Opens memory that another process has [exported](Self::export). The descriptor may be
+    /// closed afterwards.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] if the device lacks the capability.
+    ///
+    /// # Safety
+    ///
+    /// `descriptor` was exported by the same kind of backend, on the same physical device, for
+    /// memory of `size` bytes.
+    pub unsafe fn import(
+        device: &Device<B>,
+        descriptor: BorrowedFd<'_>,
+        size: usize,
+    ) -> Result<Self> {
+        let granularity = device.check_whole("import", size)?;
+        check_export(device)?;
+        // SAFETY: the caller's promise, and the capability was checked above.
+        let handle =
+            device.counted_call(|b, index| unsafe { b.import(index, descriptor, size) })?;
+        Ok(Self::own(device, handle, size, granularity, false))
+    }
+
+    fn own(
+        device: &Device<B>,
+        handle: MemoryHandle,
+        size: usize,
+        granularity: usize,
+        exportable: bool,
+    ) -> Self {
+        let (device, mapped, released) = (device.clone(), AtomicBool::new(false), false);
+        Self(Arc::new(Inner { device, handle, size, granularity, exportable, mapped, released }))
+    }
+
+    /// A descriptor, close-on-exec, for another process to [import](Self::import). The memory
+    /// lives until its descriptors are closed and its imports released too.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] unless it was created
+    /// [exportable](MemoryOptions::exportable).
+    pub fn export(&self) -> Result<OwnedFd> {
+        if !self.0.exportable {
+            return Err(Error::invalid("cannot export memory that was not created exportable"));
+        }
+        // SAFETY: we own the memory, and it is exportable.
+        self.device().counted_call(|backend, index| unsafe { backend.export(index, self.0.handle) })
     }
 
     /// The device that it was created for.
@@ -103,6 +157,15 @@ impl<B: VirtualMemoryBackend> PhysicalMemory<B> {
     pub(crate) fn end_mapping(&self) {
         self.0.mapped.store(false, Ordering::Release);
     }
+}
+
+fn check_export<B: VirtualMemoryBackend>(device: &Device<B>) -> Result<()> {
+    if device.capabilities().export {
+        return Ok(());
+    }
+    let message =
+        format!("{device} lacks the capability `export`, to share memory between processes");
+    Err(Error::new(ErrorKind::Unsupported, message))
 }
 
 impl<B: VirtualMemoryBackend> Inner<B> {

@@ -22,5 +22,9 @@ pub(crate) fn capabilities<B: VirtualMemoryBackend>(device: &Device<B>) -> Resul
     let on_host = MemoryOptions::default().location(Location::Host);
     found.host_pages = found.host_pages
         && PhysicalMemory::with_options(device, page, on_host).is_ok_and(|memory| maps(&memory));
+    let exportable = MemoryOptions::default().exportable(true);
+    found.export = found.export
+        && PhysicalMemory::with_options(device, page, exportable)
+            .is_ok_and(|memory| maps(&memory) && memory.export().is_ok());
     Ok(found)
 }

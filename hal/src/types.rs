@@ -91,6 +91,8 @@ pub enum Location {
 pub struct MemoryOptions {
     /// Where it lies.
     pub location: Location,
+    /// It can be exported to another process. Needs [`Capabilities::export`].
+    pub exportable: bool,
 }
 
 impl MemoryOptions {
@@ -99,6 +101,36 @@ impl MemoryOptions {
     pub fn location(mut self, location: Location) -> Self {
         self.location = location;
         self
+    }
+
+    /// These options, for memory that can be exported or not.
+    #[must_use]
+    pub fn exportable(mut self, exportable: bool) -> Self {
+        self.exportable = exportable;
+        self
+    }
+}
+
+/// Who can use an allocation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// The device's own memory.
+    #[default]
+    Device,
+    /// The host's memory, pinned so that the device can use it too.
+    Host,
+    /// Memory that the driver moves to whichever of the two uses it. CUDA calls it managed.
+    Shared,
+}
+
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Device => "device memory",
+            Self::Host => "pinned host memory",
+            Self::Shared => "shared memory",
+        })
     }
 }
 
@@ -114,6 +146,8 @@ pub struct Capabilities {
     pub enforced_read_only: bool,
     /// Physical memory can be created at [`Location::Host`].
     pub host_pages: bool,
+    /// Physical memory can be exported to another process, as a file descriptor.
+    pub export: bool,
 }
 
 /// A backend's description of a device.

@@ -1,13 +1,14 @@
 //! A backend, written outside Pageloom's crates, that watches the host backend and can fail it.
 
 use std::collections::{BTreeMap, HashSet};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pageloom::backends::HostBackend;
 use pageloom::hal::{
     Access, Address, Backend, BackendId, CopyBackend, DeviceInfo, Error, ErrorKind, FenceHandle,
-    Granularity, MemoryHandle, MemoryOptions, Result, Rows, StreamBackend, StreamHandle,
-    StreamInfo, VirtualMemoryBackend,
+    Granularity, MemoryHandle, MemoryKind, MemoryOptions, PlainBackend, Result, Rows,
+    StreamBackend, StreamHandle, StreamInfo, VirtualMemoryBackend,
 };
 
 /// A call that is about to be made.
@@ -21,6 +22,10 @@ pub enum Call {
     Map,
     Unmap { address: Address, size: usize },
     SetAccess,
+    Export,
+    Import,
+    Allocate { size: usize },
+    Deallocate,
     Record { fence: FenceHandle, stream: StreamHandle },
     Query,
     WaitOnStream { fence: FenceHandle, stream: StreamHandle },
@@ -34,6 +39,7 @@ pub enum Call {
 pub struct Outstanding {
     pub reserved_bytes: usize,
     pub memories: usize,
+    pub plain: usize,
     pub mappings: BTreeMap<Address, (usize, MemoryHandle)>,
     pub streams: usize,
     pub fences: usize,
@@ -217,6 +223,35 @@ unsafe impl VirtualMemoryBackend for Spy {
     unsafe fn get_access(&self, device: u32, address: Address, accessor: u32) -> Result<Access> {
         // SAFETY: the caller's promise.
         unsafe { self.host.get_access(device, address, accessor) }
+    }
+    unsafe fn export(&self, device: u32, memory: MemoryHandle) -> Result<OwnedFd> {
+        self.see(Call::Export)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.host.export(device, memory) }
+    }
+    unsafe fn import(
+        &self,
+        device: u32,
+        descriptor: BorrowedFd<'_>,
+        size: usize,
+    ) -> Result<MemoryHandle> {
+        self.see(Call::Import)?;
+        // SAFETY: the caller's promise.
+        self.count(unsafe { self.host.import(device, descriptor, size) }, |all| all.memories += 1)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl PlainBackend for Spy {
+    unsafe fn allocate(&self, device: u32, kind: MemoryKind, size: usize) -> Result<Address> {
+        self.see(Call::Allocate { size })?;
+        // SAFETY: the caller's promise.
+        self.count(unsafe { self.host.allocate(device, kind, size) }, |all| all.plain += 1)
+    }
+    unsafe fn deallocate(&self, device: u32, kind: MemoryKind, address: Address) -> Result<()> {
+        self.see(Call::Deallocate)?;
+        // SAFETY: the caller's promise.
+        self.count(unsafe { self.host.deallocate(device, kind, address) }, |all| all.plain -= 1)
     }
 }
 

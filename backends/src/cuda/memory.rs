@@ -1,8 +1,11 @@
-//! The virtual memory calls. None of them needs a current context.
+//! The virtual memory calls. Few of them need a current context.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use cudarc::driver::sys::{
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags as GranularityKind,
-    CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
+    CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
 };
 use pageloom_hal::{
     Access, Address, Error, ErrorKind, Granularity, Location, MemoryHandle, MemoryOptions, Result,
@@ -15,6 +18,9 @@ use super::error::{INVALID_VALUE, OUT_OF_MEMORY, cu};
 /// `CU_MEM_LOCATION_TYPE_DEVICE` and `CU_MEM_LOCATION_TYPE_HOST_NUMA`.
 const ON_DEVICE: i32 = 1;
 const ON_HOST_NODE: i32 = 3;
+
+const DESCRIPTOR: CUmemAllocationHandleType =
+    CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// The fields of `CUmemLocation` differ between versions of the bindings. Its layout does not.
 fn location(kind: i32, id: u32) -> CUmemLocation {
@@ -42,7 +48,9 @@ impl Properties {
             _ => [ON_DEVICE, device as i32],
         };
         let kind = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        Self { kind, handle_types: 0, location, win32_metadata: 0, flags: [0; 8] }
+        // `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR` is 1.
+        let handle_types = options.exportable.into();
+        Self { kind, handle_types, location, win32_metadata: 0, flags: [0; 8] }
     }
 
     fn as_ptr(&self) -> *const CUmemAllocationProp {
@@ -153,5 +161,34 @@ unsafe impl VirtualMemoryBackend for CudaBackend {
             1 => Access::Read,
             _ => Access::None,
         })
+    }
+
+    unsafe fn export(&self, _device: u32, memory: MemoryHandle) -> Result<OwnedFd> {
+        let mut number = -1;
+        let out = std::ptr::from_mut(&mut number).cast();
+        // SAFETY: the caller passes an exportable handle. The driver writes one new descriptor,
+        // which is the caller's to close.
+        let descriptor = unsafe {
+            cu!(cuMemExportToShareableHandle(out, memory.0, DESCRIPTOR, 0))?;
+            OwnedFd::from_raw_fd(number)
+        };
+        rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::CLOEXEC).map_err(|errno| {
+            Error::driver(ErrorKind::Other, "fcntl", errno.raw_os_error().into(), errno)
+        })?;
+        Ok(descriptor)
+    }
+
+    unsafe fn import(
+        &self,
+        device: u32,
+        descriptor: BorrowedFd<'_>,
+        _size: usize,
+    ) -> Result<MemoryHandle> {
+        let (number, mut handle) = (descriptor.as_raw_fd() as *mut c_void, 0);
+        // SAFETY: the driver takes the descriptor in place of a pointer, and writes one handle.
+        self.in_context(device, || unsafe {
+            cu!(cuMemImportFromShareableHandle(&mut handle, number, DESCRIPTOR))
+        })?;
+        Ok(MemoryHandle(handle))
     }
 }

@@ -5,6 +5,7 @@ mod copy;
 mod error;
 mod loader;
 mod memory;
+mod plain;
 mod stream;
 
 use std::ffi::{CStr, c_int};
@@ -122,6 +123,7 @@ unsafe impl Backend for CudaBackend {
             claims.enforced_read_only = true;
             // Before 12.2 the driver refuses them, which the probe finds out.
             claims.host_pages = true;
+            claims.export = true;
         }
         Ok(DeviceInfo::new(name, total_bytes, claims))
     }

@@ -1,7 +1,10 @@
-//! The virtual memory calls.
+//! The calls for virtual memory and for plain allocations.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use pageloom_hal::{
-    Access, Address, Granularity, MemoryHandle, MemoryOptions, Result, VirtualMemoryBackend,
+    Access, Address, Granularity, MemoryHandle, MemoryKind, MemoryOptions, PlainBackend, Result,
+    VirtualMemoryBackend,
 };
 
 use super::HostBackend;
@@ -28,7 +31,7 @@ unsafe impl VirtualMemoryBackend for HostBackend {
         size: usize,
         options: MemoryOptions,
     ) -> Result<MemoryHandle> {
-        self.state(device)?.pages.create(device, size, options.location)
+        self.state(device)?.pages.create(device, size, options)
     }
 
     unsafe fn release(&self, device: u32, memory: MemoryHandle) -> Result<()> {
@@ -66,5 +69,30 @@ unsafe impl VirtualMemoryBackend for HostBackend {
     unsafe fn get_access(&self, device: u32, address: Address, accessor: u32) -> Result<Access> {
         self.check_device(accessor)?;
         self.state(device)?.pages.access(address, accessor)
+    }
+
+    unsafe fn export(&self, device: u32, memory: MemoryHandle) -> Result<OwnedFd> {
+        self.state(device)?.pages.export(memory)
+    }
+
+    unsafe fn import(
+        &self,
+        device: u32,
+        descriptor: BorrowedFd<'_>,
+        size: usize,
+    ) -> Result<MemoryHandle> {
+        self.state(device)?.pages.import(descriptor, size)
+    }
+}
+
+// SAFETY: each allocation is an anonymous mapping of its own.
+unsafe impl PlainBackend for HostBackend {
+    unsafe fn allocate(&self, device: u32, kind: MemoryKind, size: usize) -> Result<Address> {
+        self.state(device)?.pages.allocate(device, kind, size)
+    }
+
+    unsafe fn deallocate(&self, device: u32, kind: MemoryKind, address: Address) -> Result<()> {
+        // SAFETY: the caller is done with the allocation.
+        unsafe { self.state(device)?.pages.deallocate(kind, address) }
     }
 }

@@ -63,6 +63,7 @@ pub struct HostBuilder {
     device_count: u32,
     granularity: usize,
     aliasing: bool,
+    virtual_memory: bool,
     lag: u64,
 }
 
@@ -89,6 +90,13 @@ impl HostBuilder {
     /// default is that it can.
     pub fn aliasing(mut self, aliasing: bool) -> Self {
         self.aliasing = aliasing;
+        self
+    }
+
+    /// Whether there is virtual memory. Without it, as on some virtual GPUs, the devices claim to
+    /// have it and then refuse every call.
+    pub fn virtual_memory(mut self, virtual_memory: bool) -> Self {
+        self.virtual_memory = virtual_memory;
         self
     }
 
@@ -131,6 +139,7 @@ impl HostBackend {
             device_count: 1,
             granularity: 2 << 20,
             aliasing: true,
+            virtual_memory: true,
             lag: 0,
         }
     }
@@ -204,6 +213,7 @@ unsafe impl Backend for HostBackend {
         capabilities.aliasing = self.0.settings.aliasing;
         capabilities.enforced_read_only = true;
         capabilities.host_pages = true;
+        capabilities.export = true;
         Ok(DeviceInfo::new("Host memory", self.0.settings.device_bytes, capabilities))
     }
 

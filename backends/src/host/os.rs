@@ -1,12 +1,15 @@
 //! The system calls: one sparse memory file for all pages, and `mmap` for their addresses.
 
 use std::ffi::c_void;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
 
 use pageloom_hal::{Access, Address, Error, ErrorKind, Result};
-use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, ftruncate, memfd_create};
-use rustix::io::Errno;
+use rustix::fs::{
+    FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fcntl_get_seals, fstat,
+    ftruncate, memfd_create,
+};
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 /// Turns an error number into an error, which is of `kind` if it says that something ran out.
@@ -28,7 +31,7 @@ fn pointer(address: Address) -> *mut c_void {
 
 const VACANT: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
-/// One file serves all pages, since a descriptor each would soon pass the process's limit.
+/// One file serves all pages but the exportable ones, since a descriptor each would soon pass the process's limit.
 /// Offsets are never reused: 63 bits of them do not run out.
 pub(super) struct PageFile {
     file: OwnedFd,
@@ -37,8 +40,33 @@ pub(super) struct PageFile {
 
 impl PageFile {
     pub(super) fn new() -> Result<Self> {
-        let file = memfd_create("pageloom", MemfdFlags::CLOEXEC);
+        let file = memfd_create("pageloom", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
         Ok(Self { file: file.map_err(failed("memfd_create", ErrorKind::OutOfMemory))?, len: 0 })
+    }
+
+    /// A file for one piece of memory. Its size is sealed, so no process can cut another's pages off.
+    pub(super) fn sealed(size: usize) -> Result<Self> {
+        let mut sealed = Self::new()?;
+        sealed.append(size)?;
+        fcntl_add_seals(&sealed.file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
+            .map_err(failed("fcntl", ErrorKind::Other))?;
+        Ok(sealed)
+    }
+
+    pub(super) fn import(descriptor: BorrowedFd<'_>, size: usize) -> Result<Self> {
+        let sealed =
+            fcntl_get_seals(descriptor).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        if !sealed || !fstat(descriptor).is_ok_and(|file| file.st_size as usize == size) {
+            return Err(Error::invalid(format!(
+                "the descriptor is not exported memory of {size} bytes"
+            )));
+        }
+        let file = fcntl_dupfd_cloexec(descriptor, 0).map_err(failed("fcntl", ErrorKind::Other))?;
+        Ok(Self { file, len: size as u64 })
+    }
+
+    pub(super) fn export(&self) -> Result<OwnedFd> {
+        fcntl_dupfd_cloexec(&self.file, 0).map_err(failed("fcntl", ErrorKind::Other))
     }
 
     /// Adds `size` bytes, which cost no RAM until they are touched, and returns their offset.
@@ -86,6 +114,14 @@ pub(super) fn reserve(size: usize, alignment: usize) -> Result<Address> {
         }
     }
     Ok(start + head)
+}
+
+/// Ordinary memory, which costs no RAM until it is touched.
+pub(super) fn allocate(size: usize) -> Result<Address> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel chooses the addresses, so nothing is replaced.
+    let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, VACANT) };
+    Ok(Address(start.map_err(failed("mmap", ErrorKind::OutOfMemory))?.expose_provenance() as u64))
 }
 
 /// # Safety

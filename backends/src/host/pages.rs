@@ -1,8 +1,12 @@
 //! The record of reservations, physical memory and mappings, which checks every call against it.
 
 use std::collections::{BTreeMap, HashMap};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
-use pageloom_hal::{Access, Address, Bytes, Error, ErrorKind, Location, MemoryHandle, Result};
+use pageloom_hal::{
+    Access, Address, Bytes, Error, ErrorKind, Location, MemoryHandle, MemoryKind, MemoryOptions,
+    Result,
+};
 
 use super::HostBuilder;
 use super::os::{self, PageFile};
@@ -12,12 +16,22 @@ pub(super) struct Pages {
     file: PageFile,
     held_bytes: Vec<usize>,
     reservations: BTreeMap<Address, usize>,
-    /// A handle is one more than the memory's offset in the file.
     memories: HashMap<MemoryHandle, Memory>,
+    last_handle: u64,
     mappings: BTreeMap<Address, Mapping>,
+    /// The size, kind and device of each plain allocation.
+    plain: BTreeMap<Address, (usize, MemoryKind, u32)>,
+}
+
+enum Backing {
+    /// This offset in the common file.
+    Offset(u64),
+    /// A file of its own, which other processes may have too.
+    File(PageFile),
 }
 
 struct Memory {
+    backing: Backing,
     size: usize,
     /// The device whose size it counts against.
     charged: Option<u32>,
@@ -45,7 +59,9 @@ impl Pages {
             held_bytes: vec![0; settings.device_count as usize],
             reservations: BTreeMap::new(),
             memories: HashMap::new(),
+            last_handle: 0,
             mappings: BTreeMap::new(),
+            plain: BTreeMap::new(),
         })
     }
 
@@ -76,27 +92,78 @@ impl Pages {
         &mut self,
         device: u32,
         size: usize,
-        location: Location,
+        options: MemoryOptions,
     ) -> Result<MemoryHandle> {
         self.require_whole(size)?;
-        let charged = (location == Location::Device).then_some(device);
-        if charged.is_some() && size > self.free_bytes(device) {
-            let (size, free) = (Bytes(size), Bytes(self.free_bytes(device)));
-            let message = format!("cannot create {size}: host device {device} has {free} free");
-            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        let charged = (options.location == Location::Device).then_some(device);
+        charged.map_or(Ok(()), |device| self.require_room(device, size))?;
+        let backing = match options.exportable {
+            true => Backing::File(PageFile::sealed(size)?),
+            false => Backing::Offset(self.file.append(size)?),
+        };
+        Ok(self.add(Memory { backing, size, charged, mapping_count: 0 }))
+    }
+
+    pub(super) fn export(&self, handle: MemoryHandle) -> Result<OwnedFd> {
+        match self.memories.get(&handle).map(|memory| &memory.backing) {
+            Some(Backing::File(file)) => file.export(),
+            _ => Err(Error::invalid("the handle names no exportable memory")),
         }
-        let handle = MemoryHandle(self.file.append(size)? + 1);
-        self.memories.insert(handle, Memory { size, charged, mapping_count: 0 });
-        if let Some(device) = charged {
-            self.held_bytes[device as usize] += size;
+    }
+
+    pub(super) fn import(
+        &mut self,
+        descriptor: BorrowedFd<'_>,
+        size: usize,
+    ) -> Result<MemoryHandle> {
+        self.require_whole(size)?;
+        let backing = Backing::File(PageFile::import(descriptor, size)?);
+        Ok(self.add(Memory { backing, size, charged: None, mapping_count: 0 }))
+    }
+
+    fn add(&mut self, memory: Memory) -> MemoryHandle {
+        if let Some(device) = memory.charged {
+            self.held_bytes[device as usize] += memory.size;
         }
-        Ok(handle)
+        self.last_handle += 1;
+        self.memories.insert(MemoryHandle(self.last_handle), memory);
+        MemoryHandle(self.last_handle)
+    }
+
+    pub(super) fn allocate(
+        &mut self,
+        device: u32,
+        kind: MemoryKind,
+        size: usize,
+    ) -> Result<Address> {
+        let charge = if kind == MemoryKind::Device { size } else { 0 };
+        self.require_room(device, charge)?;
+        let address = os::allocate(size)?;
+        self.held_bytes[device as usize] += charge;
+        self.plain.insert(address, (size, kind, device));
+        Ok(address)
+    }
+
+    /// # Safety
+    ///
+    /// As for `unmap`.
+    pub(super) unsafe fn deallocate(&mut self, kind: MemoryKind, address: Address) -> Result<()> {
+        let found = self.plain.get(&address).filter(|found| found.1 == kind);
+        let &(size, _, device) = found
+            .ok_or_else(|| Error::invalid("the address is no plain allocation of that kind"))?;
+        // SAFETY: the range is an allocation of ours, and the caller answers for its users.
+        unsafe { os::free(address, size) }?;
+        self.plain.remove(&address);
+        self.held_bytes[device as usize] -= if kind == MemoryKind::Device { size } else { 0 };
+        Ok(())
     }
 
     pub(super) fn release(&mut self, handle: MemoryHandle) -> Result<()> {
         let memory = self.memories.get(&handle).ok_or_else(|| Error::invalid(NO_SUCH_MEMORY))?;
         require(memory.mapping_count == 0, "the memory is still mapped")?;
-        self.file.discard(handle.0 - 1, memory.size)?;
+        if let Backing::Offset(offset) = memory.backing {
+            self.file.discard(offset, memory.size)?;
+        }
         if let Some(device) = memory.charged {
             self.held_bytes[device as usize] -= memory.size;
         }
@@ -128,8 +195,12 @@ impl Pages {
                 "the memory is already mapped, and aliasing is off",
             ));
         }
+        let (file, offset) = match &memory.backing {
+            Backing::Offset(offset) => (&self.file, *offset),
+            Backing::File(file) => (file, 0),
+        };
         // SAFETY: the range was just found to be a vacant part of a reservation.
-        unsafe { self.file.map(address, size, handle.0 - 1) }?;
+        unsafe { file.map(address, size, offset) }?;
         memory.mapping_count += 1;
         let access = vec![Access::None; self.held_bytes.len()];
         self.mappings.insert(address, Mapping { size, memory: handle, access });
@@ -185,6 +256,10 @@ impl Pages {
         needed: Access,
     ) -> bool {
         let end = address.0.saturating_add(len as u64);
+        let plain = self.plain.range(..=address).next_back();
+        if plain.is_some_and(|(&start, &(size, ..))| end <= (start + size).0) {
+            return true;
+        }
         while address.0 < end {
             match self.mapping_around(address) {
                 Some((start, mapping)) if mapping.access[device as usize] >= needed => {
@@ -211,7 +286,19 @@ impl Pages {
         last.is_none_or(|(&start, mapping)| start + mapping.size <= address)
     }
 
+    fn require_room(&self, device: u32, size: usize) -> Result<()> {
+        if size <= self.free_bytes(device) {
+            return Ok(());
+        }
+        let (size, free) = (Bytes(size), Bytes(self.free_bytes(device)));
+        let message = format!("cannot create {size}: host device {device} has {free} free");
+        Err(Error::new(ErrorKind::OutOfMemory, message))
+    }
+
     fn require_whole(&self, size: usize) -> Result<()> {
+        if !self.settings.virtual_memory {
+            return Err(Error::new(ErrorKind::Unsupported, "virtual memory is switched off"));
+        }
         let whole = size > 0 && size.is_multiple_of(self.settings.granularity);
         require(whole, "the size is not a positive multiple of the granularity")
     }

@@ -1,5 +1,7 @@
 //! Cases for addresses, physical memory and mappings.
 
+use std::os::fd::AsFd;
+
 use super::{Checked, Conforming, list_cases, needs, pattern, refused, same};
 use crate::ErrorKind::{InvalidArgument, OutOfAddressSpace, OutOfMemory, Unsupported};
 use crate::{Access, Device, Location, Mapping, MemoryOptions, PhysicalMemory, Reservation};
@@ -19,6 +21,8 @@ list_cases![
     an_alias_shares_its_bytes,
     a_second_mapping_needs_aliasing,
     host_pages_hold_bytes,
+    exported_memory_outlives_its_creator,
+    only_exportable_memory_is_exported,
     owners_can_be_dropped_in_any_order,
     a_fresh_thread_can_map,
     a_peer_reads_what_it_was_granted,
@@ -181,6 +185,28 @@ fn host_pages_hold_bytes<B: Conforming>(device: &Device<B>) -> Checked {
     let options = MemoryOptions::default().location(Location::Host);
     let memory = PhysicalMemory::with_options(device, page, options)?;
     holds_bytes(&mut addresses.map(0, &memory, Access::ReadWrite)?)
+}
+
+fn exported_memory_outlives_its_creator<B: Conforming>(device: &Device<B>) -> Checked {
+    needs(device.capabilities().export, "the device has no export")?;
+    let (addresses, page) = addresses(device)?;
+    let options = MemoryOptions::default().exportable(true);
+    let memory = PhysicalMemory::with_options(device, 2 * page, options)?;
+    addresses.map(0, &memory, Access::ReadWrite)?.write(page, b"sent")?;
+    let descriptor = memory.export()?;
+    memory.release()?;
+    // SAFETY: it was exported just above, with this size.
+    let imported = unsafe { PhysicalMemory::import(device, descriptor.as_fd(), 2 * page) }?;
+    drop(descriptor);
+    same(&addresses.map(0, &imported, Access::Read)?.read_to_vec(page..page + 4)?[..], b"sent")
+}
+
+fn only_exportable_memory_is_exported<B: Conforming>(device: &Device<B>) -> Checked {
+    let page = device.granularity().recommended;
+    refused(PhysicalMemory::new(device, page)?.export(), InvalidArgument)?;
+    let asked =
+        PhysicalMemory::with_options(device, page, MemoryOptions::default().exportable(true));
+    same(asked.err().map(|e| e.kind()), (!device.capabilities().export).then_some(Unsupported))
 }
 
 fn owners_can_be_dropped_in_any_order<B: Conforming>(device: &Device<B>) -> Checked {

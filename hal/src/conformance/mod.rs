@@ -16,17 +16,18 @@
 //! ```
 
 mod memory;
+mod plain;
 mod streams;
 
 use std::fmt::Debug;
 use std::panic::Location;
 
-use crate::{CopyBackend, Device, Error, ErrorKind, VirtualMemoryBackend};
+use crate::{CopyBackend, Device, Error, ErrorKind, PlainBackend, VirtualMemoryBackend};
 
 /// A backend that the suite can run on: one with every trait.
-pub trait Conforming: VirtualMemoryBackend + CopyBackend + Clone {}
+pub trait Conforming: VirtualMemoryBackend + CopyBackend + PlainBackend + Clone {}
 
-impl<B: VirtualMemoryBackend + CopyBackend + Clone> Conforming for B {}
+impl<B: VirtualMemoryBackend + CopyBackend + PlainBackend + Clone> Conforming for B {}
 
 /// How a case ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,6 +63,7 @@ impl<B: Conforming> Case<B> {
 pub fn cases<B: Conforming>() -> Vec<Case<B>> {
     let mut cases = memory::cases();
     cases.extend(streams::cases());
+    cases.extend(plain::cases());
     cases
 }
 
