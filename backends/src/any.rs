@@ -11,6 +11,10 @@ use pageloom_hal::{
 #[cfg(feature = "cuda")]
 use crate::CudaBackend;
 use crate::HostBackend;
+#[cfg(feature = "level-zero")]
+use crate::LevelZeroBackend;
+#[cfg(feature = "sycl")]
+use crate::SyclBackend;
 
 /// `enum_dispatch` cannot read a trait from another crate, so it reads these copies of the
 /// signatures, which must precede the enum. The impls that it writes are for the real traits.
@@ -140,6 +144,12 @@ pub enum AnyBackend {
     /// NVIDIA's driver.
     #[cfg(feature = "cuda")]
     Cuda(CudaBackend),
+    /// Intel's driver.
+    #[cfg(feature = "level-zero")]
+    LevelZero(LevelZeroBackend),
+    /// Intel's driver, through the runtime under SYCL.
+    #[cfg(feature = "sycl")]
+    Sycl(SyclBackend),
     /// The host's own memory.
     Host(HostBackend),
 }

@@ -16,18 +16,24 @@ const VARIABLE: &str = "PAGELOOM_BACKEND";
 pub enum BackendKind {
     /// `cuda`
     Cuda,
+    /// `level-zero`
+    LevelZero,
+    /// `sycl`
+    Sycl,
     /// `host`
     Host,
 }
 
 impl BackendKind {
     /// Every backend, in the order in which `auto` tries them.
-    pub const ALL: &[Self] = &[Self::Cuda, Self::Host];
+    pub const ALL: &[Self] = &[Self::Cuda, Self::LevelZero, Self::Sycl, Self::Host];
 
     /// Its name in `PAGELOOM_BACKEND`, which is also its cargo feature.
     pub fn name(self) -> &'static str {
         match self {
             Self::Cuda => "cuda",
+            Self::LevelZero => "level-zero",
+            Self::Sycl => "sycl",
             Self::Host => "host",
         }
     }
@@ -42,6 +48,10 @@ impl BackendKind {
         match self {
             #[cfg(feature = "cuda")]
             Self::Cuda => crate::CudaBackend::load().map(Into::into),
+            #[cfg(feature = "level-zero")]
+            Self::LevelZero => crate::LevelZeroBackend::load().map(Into::into),
+            #[cfg(feature = "sycl")]
+            Self::Sycl => crate::SyclBackend::load().map(Into::into),
             Self::Host if cfg!(feature = "host") => crate::HostBackend::shared().map(Into::into),
             _ => Err(Error::new(
                 ErrorKind::Unsupported,

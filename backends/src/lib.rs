@@ -19,9 +19,23 @@ mod choice;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod host;
+#[cfg(any(feature = "level-zero", feature = "sycl"))]
+mod intel;
+#[cfg(feature = "level-zero")]
+mod level_zero;
+#[cfg(any(feature = "cuda", feature = "level-zero", feature = "sycl"))]
+mod library;
+#[cfg(feature = "sycl")]
+mod sycl;
 
 pub use any::AnyBackend;
 pub use choice::{BackendKind, Choice};
 #[cfg(feature = "cuda")]
 pub use cuda::CudaBackend;
 pub use host::{HostBackend, HostBuilder};
+#[cfg(any(feature = "level-zero", feature = "sycl"))]
+pub use intel::AdoptedStream;
+#[cfg(feature = "level-zero")]
+pub use level_zero::LevelZeroBackend;
+#[cfg(feature = "sycl")]
+pub use sycl::{SyclBackend, SyclQueue};

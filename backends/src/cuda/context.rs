@@ -7,7 +7,7 @@ use pageloom_hal::Result;
 
 use super::error::cu;
 
-/// A retained primary context.
+/// A retained primary context, or one that the application keeps alive.
 pub(super) struct Context(CUcontext);
 
 // SAFETY: a context can be current on any number of threads at once.
@@ -23,6 +23,18 @@ impl Context {
         Ok(Self(context))
     }
 
+    /// Wraps the application's context, and tells its device.
+    ///
+    /// # Safety
+    ///
+    /// `context` is a context, and outlives this value.
+    pub(super) unsafe fn borrow(context: CUcontext) -> Result<(Self, CUdevice)> {
+        let (context, mut device) = (Self(context), 0);
+        // SAFETY: the driver writes one integer.
+        context.run(|| unsafe { cu!(cuCtxGetDevice(&mut device)) })?;
+        Ok((context, device))
+    }
+
     /// Runs `call` with this context current, and then restores the thread's own.
     pub(super) fn run<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut current = ptr::null_mut();
@@ -31,7 +43,7 @@ impl Context {
         if current == self.0 {
             return call();
         }
-        // SAFETY: the context is retained for good.
+        // SAFETY: the context outlives this value.
         unsafe { cu!(cuCtxPushCurrent_v2(self.0)) }?;
         let result = call();
         // SAFETY: this pops what was pushed above. It can fail only if the driver is gone, and

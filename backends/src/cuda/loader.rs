@@ -8,6 +8,7 @@ use libloading::Library;
 use pageloom_hal::{Error, ErrorKind, Result};
 
 use super::error::cu;
+use crate::library::not_found;
 
 /// The first and the last of the names that `cudarc` tries.
 const LIBRARIES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
@@ -17,6 +18,7 @@ const OLDEST_VERSION: i32 = 12_000;
 
 const FUNCTIONS: &[&str] = &[
     "cuCtxGetCurrent",
+    "cuCtxGetDevice",
     "cuCtxPopCurrent_v2",
     "cuCtxPushCurrent_v2",
     "cuCtxSynchronize",
@@ -113,11 +115,7 @@ pub(super) fn load() -> Result<Vec<CUdevice>> {
 fn open_library() -> Result<Library> {
     // SAFETY: the driver's initialisers are sound to run, as in any program linked to it.
     let [first, last] = LIBRARIES.map(|name| move || unsafe { Library::new(name) });
-    first().or_else(|_| last()).map_err(|error| {
-        let cause = std::error::Error::source(&error)
-            .map_or_else(|| error.to_string(), ToString::to_string);
-        Error::new(ErrorKind::DriverMissing, format!("no CUDA driver was found: {cause}"))
-    })
+    first().or_else(|_| last()).map_err(|error| not_found("CUDA driver", &error))
 }
 
 fn too_old(evidence: String) -> Error {

@@ -8,7 +8,7 @@ mod memory;
 mod plain;
 mod stream;
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_void};
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
@@ -21,7 +21,7 @@ use error::cu;
 /// The CUDA backend. It needs a driver for CUDA 12.0 or later.
 ///
 /// It works on each device's primary context, the one that the CUDA runtime, PyTorch and CuPy use,
-/// and retains it when the device is first opened.
+/// and retains it when the device is first opened. [`adopt`](Self::adopt) takes another context.
 #[derive(Clone)]
 pub struct CudaBackend(Arc<Driver>);
 
@@ -45,21 +45,46 @@ impl CudaBackend {
     /// old, or it has no device.
     pub fn load() -> Result<Self> {
         static LOADED: OnceLock<Result<CudaBackend>> = OnceLock::new();
-        let backend = LOADED.get_or_init(|| {
-            let devices = loader::load()?;
-            let devices = devices
-                .into_iter()
-                .map(|device| Slot { device, context: OnceLock::new() })
-                .collect();
-            Ok(Self(Arc::new(Driver {
-                id: BackendId::unique(),
-                process: ProcessGuard::current(),
-                devices,
-            })))
-        });
-        let backend = backend.clone()?;
+        let backend = LOADED.get_or_init(|| loader::load().map(Self::new)).clone()?;
         backend.0.process.check()?;
         Ok(backend)
+    }
+
+    /// A new backend that works in the application's `CUcontext`, and the index of that context's
+    /// device. It never destroys the context. Other devices keep their primary contexts.
+    ///
+    /// Wrap the context's streams with [`Stream::from_raw`](pageloom_hal::Stream::from_raw).
+    ///
+    /// # Errors
+    ///
+    /// As for [`load`](Self::load), and [`InvalidArgument`](pageloom_hal::ErrorKind::InvalidArgument)
+    /// if `context` is null.
+    ///
+    /// # Safety
+    ///
+    /// `context` is null, or a context that outlives the backend and all that is made from it.
+    pub unsafe fn adopt(context: *mut c_void) -> Result<(Self, u32)> {
+        if context.is_null() {
+            return Err(Error::invalid("cannot adopt a null CUDA context"));
+        }
+        let backend = Self::new(Self::load()?.0.devices.iter().map(|slot| slot.device));
+        // SAFETY: the caller's promise.
+        let (context, device) = unsafe { Context::borrow(context.cast()) }?;
+        let found = (0..).zip(&backend.0.devices).find(|(_, slot)| slot.device == device);
+        let (index, slot) =
+            found.ok_or_else(|| Error::invalid("the context is of no device of this driver"))?;
+        slot.context.get_or_init(|| context);
+        Ok((backend, index))
+    }
+
+    fn new(devices: impl IntoIterator<Item = sys::CUdevice>) -> Self {
+        let devices =
+            devices.into_iter().map(|device| Slot { device, context: OnceLock::new() }).collect();
+        Self(Arc::new(Driver {
+            id: BackendId::unique(),
+            process: ProcessGuard::current(),
+            devices,
+        }))
     }
 
     fn slot(&self, device: u32) -> Result<&Slot> {

@@ -1,0 +1,125 @@
+//! What the Level Zero and SYCL backends share.
+//!
+//! Unified Runtime is a thin layer over Level Zero, so both meet the same driver and its traps.
+//! Each supplies the bare calls, as a [`Runtime`]. The HAL's contract is made to hold here.
+
+mod adopted;
+mod call;
+mod context;
+mod copy;
+mod events;
+mod memory;
+mod queues;
+mod runtime;
+mod stream;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use pageloom_hal::{Backend, BackendId, DeviceInfo, Error, ProcessGuard, Result};
+
+pub use adopted::AdoptedStream;
+pub(crate) use call::{Code, call, list, made, text};
+pub(crate) use context::{Handle, LazyContext};
+use events::Events;
+use memory::AccessTable;
+use queues::Queues;
+pub(crate) use runtime::{EventHandle, Runtime};
+
+/// A backend for Intel's GPUs. Clones are cheap, and share it.
+pub struct Intel<R: Runtime>(Arc<Shared<R>>);
+
+struct Shared<R: Runtime> {
+    id: BackendId,
+    process: ProcessGuard,
+    runtime: R,
+    access: AccessTable,
+    queues: Queues,
+    events: Events,
+}
+
+impl<R: Runtime> Intel<R> {
+    pub(crate) fn new(runtime: R) -> Self {
+        Self(Arc::new(Shared {
+            id: BackendId::unique(),
+            process: ProcessGuard::current(),
+            runtime,
+            access: AccessTable::default(),
+            queues: Queues::default(),
+            events: Events::default(),
+        }))
+    }
+
+    /// The backend in `cell`, which the first call loads.
+    pub(crate) fn once(cell: &OnceLock<Result<Self>>, load: fn() -> Result<R>) -> Result<Self> {
+        let backend = cell.get_or_init(|| load().map(Self::new)).clone()?;
+        backend.0.process.check().map(|()| backend)
+    }
+
+    /// The runtime, if this process may still call it and it has `device`.
+    pub(crate) fn runtime(&self, device: u32) -> Result<&R> {
+        self.0.process.check()?;
+        if device >= self.device_count() {
+            return Err(Error::invalid(format!("there is no {} device {device}", R::NAME)));
+        }
+        Ok(&self.0.runtime)
+    }
+}
+
+/// Only an adopted backend is ever dropped. It leaves nothing in the application's context.
+impl<R: Runtime> Drop for Shared<R> {
+    fn drop(&mut self) {
+        let mut devices = 0..self.runtime.device_count();
+        // What the device may still be using is leaked.
+        if self.process.check().is_ok() && devices.all(|device| self.finish(device).is_ok()) {
+            self.queues.close_all(&self.runtime);
+            // SAFETY: all work has finished, and every owner of memory held a clone of the backend.
+            unsafe { self.runtime.close() };
+        }
+    }
+}
+
+// SAFETY: neither runtime keeps state in a thread, and the methods only ask.
+unsafe impl<R: Runtime> Backend for Intel<R> {
+    fn name(&self) -> &'static str {
+        R::NAME
+    }
+
+    fn id(&self) -> BackendId {
+        self.0.id
+    }
+
+    fn device_count(&self) -> u32 {
+        self.0.runtime.device_count()
+    }
+
+    fn open(&self, device: u32) -> Result<DeviceInfo> {
+        self.runtime(device)?.open(device)
+    }
+
+    fn free_bytes(&self, device: u32) -> Result<Option<usize>> {
+        Ok(self.runtime(device)?.free_bytes(device))
+    }
+
+    fn can_access_peer(&self, device: u32, peer: u32) -> Result<bool> {
+        let runtime = self.runtime(device.max(peer))?;
+        Ok(runtime.share_context(device, peer) && runtime.can_access_peer(device, peer)?)
+    }
+}
+
+impl<R: Runtime> Clone for Intel<R> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<R: Runtime> fmt::Debug for Intel<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Backend({}, {} devices)", R::NAME, self.device_count())
+    }
+}
+
+/// No lock here guards a change of several steps, so a panic leaves nothing half done.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,80 @@
+//! The bare calls that each of the two runtimes supplies.
+
+use std::ffi::c_void;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use pageloom_hal::{
+    Address, DeviceInfo, MemoryHandle, MemoryKind, MemoryOptions, Result, StreamHandle,
+};
+
+/// The runtime's handle of an event, which is signalled once.
+#[derive(Clone, Copy)]
+pub struct EventHandle(pub(crate) u64);
+
+/// Level Zero, or Unified Runtime over it. Every `device` is less than `device_count`.
+///
+/// An `unsafe` method has the conditions of the HAL's method of that name, unless it states its
+/// own. Besides, a queue is never passed by two threads at once.
+///
+/// # Safety
+///
+/// Each method is the driver's own call: none does less, or touches more.
+#[allow(clippy::missing_safety_doc)]
+pub unsafe trait Runtime: Send + Sync + 'static {
+    const NAME: &'static str;
+
+    fn device_count(&self) -> u32;
+    fn open(&self, device: u32) -> Result<DeviceInfo>;
+    fn free_bytes(&self, device: u32) -> Option<usize>;
+    /// Whether the two can use each other's events and addresses at all.
+    fn share_context(&self, device: u32, other: u32) -> bool;
+    fn can_access_peer(&self, device: u32, peer: u32) -> Result<bool>;
+    /// Gives back what the runtime still holds. It is the last call, and no work is queued.
+    unsafe fn close(&mut self);
+
+    fn page_size(&self, device: u32, size: usize) -> Result<usize>;
+    /// The result may be misaligned.
+    fn reserve(&self, device: u32, size: usize) -> Result<Address>;
+    unsafe fn free(&self, device: u32, address: Address, size: usize) -> Result<()>;
+    fn create(&self, device: u32, size: usize, options: MemoryOptions) -> Result<MemoryHandle>;
+    unsafe fn release(&self, device: u32, memory: MemoryHandle) -> Result<()>;
+    /// Maps for reading and writing. After a failure, the driver may still list the mapping.
+    unsafe fn map(&self, device: u32, at: Address, size: usize, memory: MemoryHandle)
+    -> Result<()>;
+    /// The range may also be vacant.
+    unsafe fn unmap(&self, device: u32, address: Address, size: usize) -> Result<()>;
+    /// Tells the driver that `peer` starts, or stops, using one whole mapping.
+    unsafe fn lend(&self, peer: u32, address: Address, size: usize, lent: bool) -> Result<()>;
+    unsafe fn export(&self, device: u32, memory: MemoryHandle) -> Result<OwnedFd>;
+    unsafe fn import(&self, device: u32, from: BorrowedFd<'_>, size: usize)
+    -> Result<MemoryHandle>;
+    fn allocate(&self, device: u32, kind: MemoryKind, size: usize, align: u32) -> Result<Address>;
+    unsafe fn deallocate(&self, device: u32, address: Address) -> Result<()>;
+
+    /// Creates a queue that runs its work in order.
+    fn create_queue(&self, device: u32) -> Result<StreamHandle>;
+    /// Whether the work on a live queue has finished. It does not block.
+    unsafe fn is_idle(&self, queue: StreamHandle) -> Result<bool>;
+    /// Destroys a queue that is idle.
+    unsafe fn destroy_queue(&self, queue: StreamHandle) -> Result<()>;
+    /// Queues a copy. Either side may be the host's.
+    unsafe fn copy(
+        &self,
+        queue: StreamHandle,
+        to: *mut c_void,
+        from: *const c_void,
+        len: usize,
+    ) -> Result<()>;
+    /// Queues a barrier behind the queue's work and behind `after`, a live event of the same
+    /// context. The barrier signals the event that this returns.
+    unsafe fn barrier(
+        &self,
+        device: u32,
+        queue: StreamHandle,
+        after: Option<EventHandle>,
+    ) -> Result<EventHandle>;
+    /// Whether a live event was signalled. With `wait`, it blocks until it is.
+    unsafe fn is_signalled(&self, event: EventHandle, wait: bool) -> Result<bool>;
+    /// Takes back an event that was signalled, and that no queue or thread waits for.
+    unsafe fn recycle(&self, device: u32, event: EventHandle) -> Result<()>;
+}

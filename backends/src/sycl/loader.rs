@@ -1,0 +1,102 @@
+//! Opens Unified Runtime, and finds its Level Zero adapter and that adapter's GPUs.
+
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
+use pageloom_hal::{Error, ErrorKind, Result};
+use unified_runtime_sys::*;
+
+use crate::intel::{Handle, call, list};
+use crate::library::not_found;
+
+/// The system knows an open library by this name too, wherever it came from. So if the application
+/// has loaded a runtime, this is the same one.
+const LIBRARY: &str = "libur_loader.so.0";
+
+/// The interface broke between 2025.2 and 2025.3, and both call themselves 0.12.0. Only the newer
+/// has this function.
+const MARK_OF_2025_3: &[u8] = b"urGetAdapterProcAddrTable";
+
+/// The loader and its adapter. Neither is ever released.
+pub(super) struct Loaded {
+    pub(super) api: UnifiedRuntime,
+    pub(super) adapter: Handle<ur_adapter_handle_t_>,
+    /// 1 or 2.
+    pub(super) adapter_version: u32,
+}
+
+/// Calls one of the runtime's `GetInfo` functions, which end in a size, a place for the value and
+/// a place for its size. The value's type is that of `$blank`.
+macro_rules! info {
+    ($api:expr, $name:ident($($argument:expr),*), $blank:expr) => {{
+        let mut value = $blank;
+        let (size, out) = (size_of_val(&value), std::ptr::from_mut(&mut value).cast());
+        $crate::intel::call!($api, $name($($argument,)* size, out, std::ptr::null_mut())).map(|()| value)
+    }};
+}
+pub(super) use info;
+
+pub(super) fn load() -> Result<&'static Loaded> {
+    static LOADED: OnceLock<Result<Loaded>> = OnceLock::new();
+    LOADED.get_or_init(|| start(open()?)).as_ref().map_err(Error::clone)
+}
+
+fn open() -> Result<UnifiedRuntime> {
+    let missing = |error| not_found("SYCL runtime", &error);
+    // SAFETY: the loader's initialisers are sound to run, as in any program linked to it. No
+    // function is called unless the mark shows that it has the signatures of the bindings.
+    unsafe {
+        let library = Library::open(Some(LIBRARY), RTLD_LAZY | RTLD_LOCAL | libc::RTLD_NODELETE)
+            .map_err(missing)?;
+        if library.get::<*const ()>(MARK_OF_2025_3).is_err() {
+            let message = format!(
+                "the SYCL runtime is too old: {LIBRARY} is from before oneAPI 2025.3, which \
+                 changed its interface"
+            );
+            return Err(Error::new(ErrorKind::DriverMissing, message));
+        }
+        UnifiedRuntime::from_library(library).map_err(missing)
+    }
+}
+
+fn start(api: UnifiedRuntime) -> Result<Loaded> {
+    // SAFETY: each call writes a count and at most that many handles, or one value of its type.
+    unsafe {
+        call!(api, urLoaderInit(0, null_mut()))?;
+        let adapters = list(null_mut(), |n, out| call!(api, urAdapterGet(*n, out, n)))?;
+        for adapter in adapters {
+            let backend =
+                info!(api, urAdapterGetInfo(adapter, UR_ADAPTER_INFO_BACKEND), UR_BACKEND_UNKNOWN)?;
+            if backend == UR_BACKEND_LEVEL_ZERO {
+                let version = info!(api, urAdapterGetInfo(adapter, UR_ADAPTER_INFO_VERSION), 0u32)?;
+                return Ok(Loaded { api, adapter: Handle(adapter), adapter_version: version });
+            }
+        }
+    }
+    let message = "the SYCL runtime has no Level Zero adapter that finds a driver";
+    Err(Error::new(ErrorKind::DriverMissing, message))
+}
+
+impl Loaded {
+    /// The GPUs of each platform that has any.
+    pub(super) fn platforms(&self) -> Result<Vec<Vec<ur_device_handle_t>>> {
+        let (api, adapter, kind) = (&self.api, self.adapter.0, UR_DEVICE_TYPE_GPU);
+        // SAFETY: each call writes a count, and at most that many handles.
+        let mut platforms: Vec<_> = unsafe {
+            let gpus =
+                |of| list(null_mut(), |n, out| call!(api, urDeviceGet(of, kind, *n, out, n)));
+            let platforms =
+                list(null_mut(), |n, out| call!(api, urPlatformGet(adapter, *n, out, n)))?;
+            platforms.into_iter().map(gpus).collect::<Result<_>>()?
+        };
+        platforms.retain(|gpus| !gpus.is_empty());
+        if platforms.is_empty() {
+            return Err(Error::new(
+                ErrorKind::DriverMissing,
+                "the SYCL runtime finds no Intel GPU",
+            ));
+        }
+        Ok(platforms)
+    }
+}

@@ -1,0 +1,105 @@
+//! Intel's GPUs through Unified Runtime, the layer that SYCL's virtual memory extension runs on.
+
+mod devices;
+mod error;
+mod loader;
+mod runtime;
+
+use std::ffi::c_void;
+use std::sync::OnceLock;
+
+use pageloom_hal::{Error, Result, StreamHandle};
+
+use crate::intel::{AdoptedStream, Intel, Runtime};
+use devices::SyclRuntime;
+
+/// The SYCL backend. It needs the runtime of oneAPI 2025.3 or later. Clones are cheap, and share it.
+///
+/// Its devices are the GPUs of the runtime's Level Zero adapter. A stream is an in-order queue,
+/// and its handle is the `ur_queue_handle_t`.
+pub type SyclBackend = Intel<SyclRuntime>;
+
+/// The Level Zero handles behind a `sycl::queue`.
+///
+/// This is `pageloom_sycl_queue` of `include/pageloom_sycl.hpp`, whose `pageloom::native_queue`
+/// fills it in. Its layout never changes.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct SyclQueue {
+    /// The `ze_context_handle_t`.
+    pub context: *mut c_void,
+    /// The `ze_device_handle_t`.
+    pub device: *mut c_void,
+    /// A `ze_command_list_handle_t` or a `ze_command_queue_handle_t`.
+    pub queue: *mut c_void,
+    /// 1 if `queue` is an immediate command list, and 0 if it is a command queue.
+    pub is_immediate_list: i32,
+}
+
+impl SyclQueue {
+    fn check(&self) -> Result<()> {
+        if [self.context, self.device, self.queue].iter().any(|handle| handle.is_null())
+            || !(0..=1).contains(&self.is_immediate_list)
+        {
+            return Err(Error::invalid(format!("cannot adopt {self:?}: it names no queue")));
+        }
+        Ok(())
+    }
+}
+
+impl SyclBackend {
+    /// Loads the runtime. Every call in a process gives the same backend, which creates one
+    /// context for each platform when a device of it is first opened.
+    ///
+    /// # Errors
+    ///
+    /// [`DriverMissing`](pageloom_hal::ErrorKind::DriverMissing) if there is no runtime, it is too
+    /// old, or it finds no Intel GPU.
+    pub fn load() -> Result<Self> {
+        static LOADED: OnceLock<Result<SyclBackend>> = OnceLock::new();
+        Self::once(&LOADED, SyclRuntime::load)
+    }
+
+    /// A new backend that works in the context of the application's queue, and never destroys it.
+    /// Its one device is the queue's.
+    ///
+    /// # Errors
+    ///
+    /// As for [`load`](Self::load), and [`InvalidArgument`](pageloom_hal::ErrorKind::InvalidArgument)
+    /// if a handle is null or the runtime does not know the device.
+    ///
+    /// # Safety
+    ///
+    /// The handles are null or a live queue's, whose context outlives the backend and all that is
+    /// made from it.
+    pub unsafe fn adopt(queue: &SyclQueue) -> Result<Self> {
+        queue.check()?;
+        // SAFETY: the caller's promise.
+        unsafe { SyclRuntime::adopt(queue) }.map(Self::new)
+    }
+
+    /// Makes the application's queue a stream of this backend's device.
+    ///
+    /// The stream covers the work that has reached the queue's Level Zero handle. Under the first
+    /// adapter, a `sycl::queue` can hold work back or send it elsewhere: see `docs/backends.md`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](pageloom_hal::ErrorKind::InvalidArgument) unless the backend was
+    /// [adopted](Self::adopt) from a queue of the same context and device.
+    ///
+    /// # Safety
+    ///
+    /// - The handles are null or a live in-order queue's, which outlives the result.
+    /// - Level Zero lets one thread use a queue at a time. So the application submits to it only
+    ///   while no other thread is in a call on the device, or on an allocator that knows the stream.
+    pub unsafe fn adopt_queue(&self, queue: &SyclQueue) -> Result<AdoptedStream> {
+        queue.check()?;
+        let release = |runtime: &SyclRuntime, wrapper: StreamHandle| {
+            // SAFETY: the wrapper is ours and idle. It does not own the application's queue.
+            let _ = unsafe { runtime.destroy_queue(wrapper) };
+        };
+        // SAFETY: the caller answers for the queue, and its wrapper lives until `release`.
+        unsafe { self.borrow_queue(0, self.runtime(0)?.wrap(queue)?, release) }
+    }
+}

@@ -1,0 +1,242 @@
+//! Unified Runtime's calls for memory, queues and events.
+
+use std::ffi::{c_char, c_void};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::{from_ref, null, null_mut};
+
+use pageloom_hal::{
+    Address, Capabilities, DeviceInfo, Error, ErrorKind, MemoryHandle, MemoryKind, MemoryOptions,
+    Result, StreamHandle,
+};
+use unified_runtime_sys::*;
+
+use super::devices::SyclRuntime;
+use super::loader::info;
+use crate::intel::{EventHandle, Runtime, call, made, text};
+
+fn no_descriptors() -> Error {
+    Error::new(ErrorKind::Unsupported, "the SYCL runtime cannot share memory as a descriptor")
+}
+
+// SAFETY: each method is the runtime's call of that meaning, in the device's context.
+unsafe impl Runtime for SyclRuntime {
+    const NAME: &'static str = "sycl";
+
+    fn device_count(&self) -> u32 {
+        self.devices.len() as u32
+    }
+
+    fn open(&self, device: u32) -> Result<DeviceInfo> {
+        self.context(device)?;
+        let (api, device, mut claims) = (self.api, self.device(device), Capabilities::default());
+        // SAFETY: each value has the type that the header gives for it.
+        unsafe {
+            let name =
+                info!(api, urDeviceGetInfo(device, UR_DEVICE_INFO_NAME), [0 as c_char; 512])?;
+            let total = info!(api, urDeviceGetInfo(device, UR_DEVICE_INFO_GLOBAL_MEM_SIZE), 0u64)?;
+            claims.virtual_memory =
+                info!(api, urDeviceGetInfo(device, UR_DEVICE_INFO_VIRTUAL_MEMORY_SUPPORT), 0u8)?
+                    != 0;
+            Ok(DeviceInfo::new(text(&name), total as usize, claims))
+        }
+    }
+
+    fn free_bytes(&self, device: u32) -> Option<usize> {
+        let (api, device) = (self.api, self.device(device));
+        // SAFETY: the value has 64 bits. The call fails if the driver has no management interface.
+        let free =
+            unsafe { info!(api, urDeviceGetInfo(device, UR_DEVICE_INFO_GLOBAL_MEM_FREE), 0u64) };
+        free.ok().map(|free| free as usize)
+    }
+
+    fn share_context(&self, device: u32, other: u32) -> bool {
+        self.platform(device) == self.platform(other)
+    }
+
+    fn can_access_peer(&self, device: u32, peer: u32) -> Result<bool> {
+        let (owner, accessor) = (self.device(device), self.device(peer));
+        let question = UR_EXP_PEER_INFO_UR_PEER_ACCESS_SUPPORT;
+        // SAFETY: the value is an `int`. The runtime takes the accessing device first.
+        unsafe { info!(self.api, urUsmP2PPeerAccessGetInfoExp(accessor, owner, question), 0i32) }
+            .map(|can| can != 0)
+    }
+
+    unsafe fn close(&mut self) {
+        if let Ok(wrapper) = self.context(0) {
+            // SAFETY: no call follows. The wrapper does not own the application's context.
+            let _ = unsafe { call!(self.api, urContextRelease(wrapper)) };
+        }
+    }
+
+    fn page_size(&self, device: u32, size: usize) -> Result<usize> {
+        let (context, device) = (self.context(device)?, self.device(device));
+        let minimum = UR_VIRTUAL_MEM_GRANULARITY_INFO_MINIMUM;
+        // SAFETY: the value is a size.
+        unsafe {
+            info!(self.api, urVirtualMemGranularityGetInfo(context, device, size, minimum), 0usize)
+        }
+    }
+
+    fn reserve(&self, device: u32, size: usize) -> Result<Address> {
+        let context = self.context(device)?;
+        // SAFETY: the driver chooses the addresses, and writes the first.
+        made(|out| unsafe { call!(self.api, urVirtualMemReserve(context, null(), size, out)) })
+            .map(|start| Address(start as u64))
+    }
+
+    unsafe fn free(&self, device: u32, address: Address, size: usize) -> Result<()> {
+        // SAFETY: the caller passes one whole, empty reservation.
+        unsafe { call!(self.api, urVirtualMemFree(self.context(device)?, address.0 as _, size)) }
+    }
+
+    /// No option applies: the device claims neither host pages nor export.
+    fn create(&self, device: u32, size: usize, _: MemoryOptions) -> Result<MemoryHandle> {
+        let (context, device) = (self.context(device)?, self.device(device));
+        // SAFETY: the runtime writes one handle.
+        made(|out| unsafe {
+            call!(self.api, urPhysicalMemCreate(context, device, size, null(), out))
+        })
+        .map(|memory| MemoryHandle(memory as u64))
+    }
+
+    unsafe fn release(&self, _device: u32, memory: MemoryHandle) -> Result<()> {
+        // SAFETY: the caller passes a live handle that is mapped nowhere.
+        unsafe { call!(self.api, urPhysicalMemRelease(memory.0 as _)) }
+    }
+
+    unsafe fn map(
+        &self,
+        device: u32,
+        at: Address,
+        size: usize,
+        memory: MemoryHandle,
+    ) -> Result<()> {
+        let (context, access) = (self.context(device)?, UR_VIRTUAL_MEM_ACCESS_FLAG_READ_WRITE.0);
+        // SAFETY: the caller passes a vacant range, and a live handle of that size.
+        unsafe {
+            call!(self.api, urVirtualMemMap(context, at.0 as _, size, memory.0 as _, 0, access))
+        }
+    }
+
+    unsafe fn unmap(&self, device: u32, address: Address, size: usize) -> Result<()> {
+        // SAFETY: the caller passes a vacant range, or one whole mapping that no work touches.
+        unsafe { call!(self.api, urVirtualMemUnmap(self.context(device)?, address.0 as _, size)) }
+    }
+
+    /// The runtime has no such call: a mapping belongs to the context, with all its devices.
+    unsafe fn lend(&self, _peer: u32, _address: Address, _size: usize, _lent: bool) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn export(&self, _device: u32, _memory: MemoryHandle) -> Result<OwnedFd> {
+        Err(no_descriptors())
+    }
+
+    unsafe fn import(&self, _device: u32, _: BorrowedFd<'_>, _size: usize) -> Result<MemoryHandle> {
+        Err(no_descriptors())
+    }
+
+    fn allocate(&self, device: u32, kind: MemoryKind, size: usize, align: u32) -> Result<Address> {
+        let (api, context, device) = (self.api, self.context(device)?, self.device(device));
+        let how = &ur_usm_desc_t { stype: UR_STRUCTURE_TYPE_USM_DESC, align, ..Default::default() };
+        let pool = null_mut();
+        // SAFETY: the runtime reads the description, and writes one address.
+        let start = made(|out| unsafe {
+            match kind {
+                MemoryKind::Host => call!(api, urUSMHostAlloc(context, how, pool, size, out)),
+                MemoryKind::Device => {
+                    call!(api, urUSMDeviceAlloc(context, device, how, pool, size, out))
+                }
+                MemoryKind::Shared => {
+                    call!(api, urUSMSharedAlloc(context, device, how, pool, size, out))
+                }
+                _ => Err(Error::new(ErrorKind::Unsupported, format!("SYCL has no {kind}"))),
+            }
+        });
+        Ok(Address(start?.expose_provenance() as u64))
+    }
+
+    unsafe fn deallocate(&self, device: u32, address: Address) -> Result<()> {
+        // SAFETY: the caller passes a live allocation that no work touches.
+        unsafe { call!(self.api, urUSMFree(self.context(device)?, address.0 as _)) }
+    }
+
+    fn create_queue(&self, device: u32) -> Result<StreamHandle> {
+        let (context, device) = (self.context(device)?, self.device(device));
+        let properties = &self.queue_properties(true);
+        // SAFETY: the runtime reads the properties, and writes one handle.
+        made(|out| unsafe { call!(self.api, urQueueCreate(context, device, properties, out)) })
+            .map(|queue| StreamHandle(queue as u64))
+    }
+
+    unsafe fn is_idle(&self, queue: StreamHandle) -> Result<bool> {
+        // SAFETY: the caller passes a live queue, and the value is a flag.
+        unsafe { info!(self.api, urQueueGetInfo(queue.0 as _, UR_QUEUE_INFO_EMPTY), 0u8) }
+            .map(|empty| empty != 0)
+    }
+
+    unsafe fn destroy_queue(&self, queue: StreamHandle) -> Result<()> {
+        // SAFETY: the caller passes a queue that it holds the one reference to. A failed release
+        // has given that reference up too, so it must not be tried again.
+        let _ = unsafe { call!(self.api, urQueueRelease(queue.0 as _)) };
+        Ok(())
+    }
+
+    unsafe fn copy(
+        &self,
+        queue: StreamHandle,
+        to: *mut c_void,
+        from: *const c_void,
+        len: usize,
+    ) -> Result<()> {
+        let (queue, blocking) = (queue.0 as _, false);
+        // SAFETY: the caller answers for the queue and both ranges.
+        unsafe {
+            call!(
+                self.api,
+                urEnqueueUSMMemcpy(queue, blocking, to, from, len, 0, null(), null_mut())
+            )?;
+            call!(self.api, urQueueFlush(queue))
+        }
+    }
+
+    unsafe fn barrier(
+        &self,
+        _device: u32,
+        queue: StreamHandle,
+        after: Option<EventHandle>,
+    ) -> Result<EventHandle> {
+        let (queue, after) = (queue.0 as _, after.map(|event| event.0 as ur_event_handle_t));
+        let (count, waits) = after.as_ref().map_or((0, null()), |event| (1, from_ref(event)));
+        // SAFETY: the caller answers for the queue and for `after`. The runtime writes one handle.
+        unsafe {
+            let event = made(|out| {
+                call!(self.api, urEnqueueEventsWaitWithBarrier(queue, count, waits, out))
+            })?;
+            // A wrapper of a command queue batches its work, and the application's would overtake it.
+            call!(self.api, urQueueFlush(queue)).map(|()| EventHandle(event as u64))
+        }
+    }
+
+    unsafe fn is_signalled(&self, event: EventHandle, wait: bool) -> Result<bool> {
+        let (api, event, question) =
+            (self.api, event.0 as _, UR_EVENT_INFO_COMMAND_EXECUTION_STATUS);
+        // SAFETY: the caller passes a live event, and the value is a status.
+        unsafe {
+            let status = || info!(api, urEventGetInfo(event, question), UR_EVENT_STATUS_QUEUED);
+            if !wait && status()? != UR_EVENT_STATUS_COMPLETE {
+                return Ok(false);
+            }
+            // The second adapter calls an event complete when the driver's query fails. Only a
+            // wait reports that failure.
+            call!(api, urEventWait(1, &event)).map(|()| true)
+        }
+    }
+
+    unsafe fn recycle(&self, _device: u32, event: EventHandle) -> Result<()> {
+        // SAFETY: the caller passes an event that nothing will signal or wait for. As with a
+        // queue, a release is never tried twice.
+        let _ = unsafe { call!(self.api, urEventRelease(event.0 as _)) };
+        Ok(())
+    }
+}
