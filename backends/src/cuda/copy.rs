@@ -2,16 +2,38 @@
 
 use std::ptr;
 
-use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype};
+use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype, CUstream};
 use pageloom_hal::{Address, CopyBackend, Result, Rows, StreamHandle};
 
 use super::CudaBackend;
-use super::error::cu;
+use super::context::beside_captures;
+use super::error::{INVALID_VALUE, cu};
 use super::stream::raw;
 
-/// Whether one two-dimensional copy can do it. The driver's largest pitch is just under 2 GiB.
-fn fits_one_call(rows: Rows) -> bool {
-    rows.count > 1 && rows.stride <= 1 << 30
+/// Queues `rows` with one call of `together` if the driver takes that, or else with a call of `row`
+/// for each, which gets the row's place in the packed bytes and its address.
+fn copy_rows(
+    rows: Rows,
+    stream: CUstream,
+    together: impl FnOnce() -> Result<()>,
+    row: impl Fn(usize, Address) -> Result<()>,
+) -> Result<()> {
+    // The driver's largest pitch is just under 2 GiB, and it may refuse rows in several mappings.
+    if rows.count > 1 && rows.stride <= 1 << 30 {
+        match together() {
+            Err(error) if error.code() == Some(INVALID_VALUE) => {}
+            queued => return queued,
+        }
+    }
+    rows.starts().enumerate().try_for_each(|(index, at)| {
+        row(index * rows.row_bytes, at).inspect_err(|_| {
+            // After an error the caller may free its buffer, so no row may still be on its way.
+            if index > 0 {
+                // SAFETY: the stream has just taken a row.
+                let _ = beside_captures(|| unsafe { cu!(cuStreamSynchronize(stream)) });
+            }
+        })
+    })
 }
 
 /// A copy of `rows` to themselves. The caller replaces one side with the host's.
@@ -54,11 +76,9 @@ unsafe impl CopyBackend for CudaBackend {
         };
         // SAFETY: the caller answers for the stream, the rows, and as many packed bytes at `from`.
         self.in_context(device, || unsafe {
-            if fits_one_call(to) {
-                return cu!(cuMemcpy2DAsync_v2(&copy, stream));
-            }
-            (to.starts().enumerate()).try_for_each(|(row, at)| {
-                cu!(cuMemcpyHtoDAsync_v2(at.0, from.add(row * len).cast(), len, stream))
+            let together = || cu!(cuMemcpy2DAsync_v2(&copy, stream));
+            copy_rows(to, stream, together, |packed, at| {
+                cu!(cuMemcpyHtoDAsync_v2(at.0, from.add(packed).cast(), len, stream))
             })
         })
     }
@@ -79,11 +99,9 @@ unsafe impl CopyBackend for CudaBackend {
         };
         // SAFETY: the caller answers for the stream, the rows, and as many packed bytes at `to`.
         self.in_context(device, || unsafe {
-            if fits_one_call(from) {
-                return cu!(cuMemcpy2DAsync_v2(&copy, stream));
-            }
-            (from.starts().enumerate()).try_for_each(|(row, at)| {
-                cu!(cuMemcpyDtoHAsync_v2(to.add(row * len).cast(), at.0, len, stream))
+            let together = || cu!(cuMemcpy2DAsync_v2(&copy, stream));
+            copy_rows(from, stream, together, |packed, at| {
+                cu!(cuMemcpyDtoHAsync_v2(to.add(packed).cast(), at.0, len, stream))
             })
         })
     }

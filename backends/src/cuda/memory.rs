@@ -1,4 +1,4 @@
-//! The virtual memory calls. Few of them need a current context.
+//! The virtual memory calls. Those that are known to need no current context go without.
 
 use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -78,7 +78,8 @@ unsafe impl VirtualMemoryBackend for CudaBackend {
     unsafe fn reserve(&self, device: u32, size: usize) -> Result<Address> {
         let (alignment, mut address) = (self.granularity(device, size)?.recommended, 0);
         // SAFETY: the driver writes one address.
-        match unsafe { cu!(cuMemAddressReserve(&mut address, size, alignment, 0, 0)) } {
+        let reserve = || unsafe { cu!(cuMemAddressReserve(&mut address, size, alignment, 0, 0)) };
+        match self.in_context(device, reserve) {
             Ok(()) => Ok(Address(address)),
             // The size is whole, so an invalid value is one that is too large.
             Err(error) => Err(match error.code() {
@@ -93,9 +94,9 @@ unsafe impl VirtualMemoryBackend for CudaBackend {
         }
     }
 
-    unsafe fn free(&self, _device: u32, address: Address, size: usize) -> Result<()> {
+    unsafe fn free(&self, device: u32, address: Address, size: usize) -> Result<()> {
         // SAFETY: the caller passes one whole, empty reservation.
-        unsafe { cu!(cuMemAddressFree(address.0, size)) }
+        self.in_context(device, || unsafe { cu!(cuMemAddressFree(address.0, size)) })
     }
 
     unsafe fn create(
@@ -163,15 +164,14 @@ unsafe impl VirtualMemoryBackend for CudaBackend {
         })
     }
 
-    unsafe fn export(&self, _device: u32, memory: MemoryHandle) -> Result<OwnedFd> {
-        let mut number = -1;
-        let out = std::ptr::from_mut(&mut number).cast();
+    unsafe fn export(&self, device: u32, memory: MemoryHandle) -> Result<OwnedFd> {
+        let mut number = -1i32;
         // SAFETY: the caller passes an exportable handle. The driver writes one new descriptor,
         // which is the caller's to close.
-        let descriptor = unsafe {
-            cu!(cuMemExportToShareableHandle(out, memory.0, DESCRIPTOR, 0))?;
-            OwnedFd::from_raw_fd(number)
-        };
+        let descriptor = self.in_context(device, || unsafe {
+            cu!(cuMemExportToShareableHandle((&raw mut number).cast(), memory.0, DESCRIPTOR, 0))?;
+            Ok(OwnedFd::from_raw_fd(number))
+        })?;
         rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::CLOEXEC).map_err(|errno| {
             Error::driver(ErrorKind::Other, "fcntl", errno.raw_os_error().into(), errno)
         })?;
