@@ -2,10 +2,15 @@
 //!
 //! They run on each backend, and are skipped, with the reason, on one that does not load. If
 //! `PAGELOOM_BACKEND` names one, they run on that alone, and it is a failure if it does not load.
+//! On a stand-in driver, a test also fails if it leaks or misuses anything.
 
 mod allocator;
+mod cuda;
+mod faults;
 mod kernels;
+mod raw;
 mod segment;
+mod stand_in;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use pageloom::backends::{AnyBackend, BackendKind, HostBackend};
@@ -52,6 +57,30 @@ fn rows(kind: BackendKind) -> Vec<(String, Result<AnyBackend>)> {
     }
 }
 
+fn suites(kind: BackendKind) -> Vec<(&'static str, Vec<(&'static str, Test)>)> {
+    let mut suites = vec![
+        ("conformance", conformance_tests()),
+        ("segment", segment::tests()),
+        ("allocator", allocator::tests()),
+    ];
+    if kind != BackendKind::Host {
+        suites.push(("faults", stand_in::only(faults::tests())));
+    }
+    if kind == BackendKind::Cuda {
+        suites.push(("application", cuda::application::tests()));
+        suites.push(("kernels", stand_in::never(kernels::tests())));
+    }
+    suites
+}
+
+/// The questions that a real driver and its stand-in must answer alike. They open no device.
+fn probes(kind: BackendKind) -> Vec<(&'static str, raw::Probe)> {
+    match kind {
+        BackendKind::Cuda => cuda::driver::probes(),
+        _ => Vec::new(),
+    }
+}
+
 fn main() -> std::process::ExitCode {
     let named: Option<BackendKind> = std::env::var("PAGELOOM_BACKEND")
         .ok()
@@ -60,27 +89,26 @@ fn main() -> std::process::ExitCode {
     let mut trials = Vec::new();
     for &kind in BackendKind::ALL.iter().filter(|&&kind| named.is_none_or(|named| named == kind)) {
         for (row, backend) in rows(kind) {
-            let mut suites = vec![
-                ("conformance", conformance_tests()),
-                ("segment", segment::tests()),
-                ("allocator", allocator::tests()),
-            ];
-            if kind == BackendKind::Cuda {
-                suites.push(("kernels", kernels::tests()));
-            }
-            for (suite, (name, test)) in suites
-                .into_iter()
-                .flat_map(|(suite, tests)| tests.into_iter().map(move |test| (suite, test)))
-            {
+            let mut add = |suite, name, run: Box<dyn FnOnce(AnyBackend) -> _ + Send>| {
                 let backend = backend.clone();
                 trials.push(Trial::ignorable_test(format!("{row}::{suite}::{name}"), move || {
                     match backend {
                         Err(error) if named.is_none() => {
                             Ok(Completion::ignored_with(format!("skipped: {error}")))
                         }
-                        backend => test(&Device::open(backend?, 0)?),
+                        backend => run(backend?),
                     }
                 }));
+            };
+            for (suite, tests) in suites(kind) {
+                for (name, test) in tests {
+                    let run = |backend| stand_in::leaves_nothing(&Device::open(backend, 0)?, test);
+                    add(suite, name, Box::new(run));
+                }
+            }
+            // Last, since they misuse the driver.
+            for (name, probe) in probes(kind) {
+                add("driver", name, Box::new(move |_| raw::Answers::of(probe)));
             }
         }
     }

@@ -1,0 +1,49 @@
+//! The devices behind a stand-in, and the clock that their work is late by.
+
+use pageloom_backends::HostBackend;
+use pageloom_hal::{Device, Result};
+
+use crate::{Pages, Settings, control, counts};
+
+/// A queue of work on a [`Machine`].
+pub type Stream = pageloom_hal::Stream<HostBackend>;
+/// A point in a [`Stream`].
+pub type Fence = pageloom_hal::Fence<HostBackend>;
+
+/// A host backend, and what was made on it.
+pub struct Machine {
+    /// What the environment asked for.
+    pub settings: Settings,
+    /// Its addresses and memory.
+    pub pages: Pages,
+    /// One for each device.
+    pub devices: Vec<Device<HostBackend>>,
+    host: HostBackend,
+}
+
+impl Machine {
+    /// Starts the devices, or says on standard error why it cannot. With `overcommit`, memory can
+    /// be created beyond their size.
+    pub fn start(granularity: usize, overcommit: bool) -> Option<Self> {
+        let start = || -> Result<Self> {
+            let settings = Settings::from_env()?;
+            let host = HostBackend::builder()
+                .device_count(settings.device_count)
+                .device_bytes(if overcommit { 1 << 44 } else { settings.device_bytes })
+                .granularity(granularity)
+                .lag(settings.lag)
+                .build()?;
+            let open = |index| Device::open_plain(host.clone(), index);
+            let devices = (0..settings.device_count).map(open).collect::<Result<_>>()?;
+            Ok(Self { settings, pages: Pages::new(&host), devices, host })
+        };
+        start().inspect_err(|error| counts::complain(error)).ok()
+    }
+
+    /// Lets the time of one call pass.
+    pub fn tick(&self) {
+        if !control::is_paused() {
+            self.host.tick();
+        }
+    }
+}
