@@ -40,7 +40,9 @@ impl<B: StreamBackend> Fence<B> {
         // SAFETY: we own the fence and have it to ourselves, and the stream was checked above.
         stream.call(|backend, index, stream| unsafe {
             backend.record_fence(index, self.handle, stream)
-        })
+        })?;
+        // Another thread may have begun a capture meanwhile, and the fence would never pass.
+        stream.check_not_capturing("record a fence on")
     }
 
     /// Whether it has passed.

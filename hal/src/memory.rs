@@ -127,6 +127,11 @@ impl<B: VirtualMemoryBackend> PhysicalMemory<B> {
         self.0.handle
     }
 
+    /// Whether this value has no clone and no mapping left.
+    pub fn is_last_clone(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
     /// Releases it now. Dropping does the same, but cannot report.
     ///
     /// # Errors

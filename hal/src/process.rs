@@ -38,6 +38,12 @@ impl ProcessGuard {
         Self(STATE.load(Ordering::Relaxed) & !EXITING)
     }
 
+    /// Whether this is a forked child of the process that it remembers.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        STATE.load(Ordering::Relaxed) & !EXITING != self.0
+    }
+
     /// Checks that the driver may still be called. It costs one load, and takes no lock.
     ///
     /// # Errors

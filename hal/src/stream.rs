@@ -46,7 +46,8 @@ impl<B: StreamBackend> Stream<B> {
     /// # Safety
     ///
     /// `handle` is a stream of `device`. It is alive whenever this value or a clone is passed to a
-    /// call, and until each block that was allocated or recorded on it has been freed.
+    /// call, and until each block that was allocated or recorded on that stream, through this
+    /// value or any other, has been freed.
     pub unsafe fn from_raw(device: &Device<B>, handle: StreamHandle) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { Self::wrap(device, handle, Tenure::Borrowed) }
