@@ -2,13 +2,15 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
-use pageloom_hal::{Address, CopyBackend, Error, Result, Stream};
+use pageloom_hal::{Address, CopyBackend, Device, Error, Result, Stream};
 
 use crate::AllocatorBackend;
-use crate::lane::{Lane, Place, Placed};
+use crate::lane::{Lane, Place, Placed, add_other};
+use crate::resource::{MemoryResource, Resource};
 
 /// A block of device memory, with unspecified contents at first. Its address never changes.
 ///
@@ -16,26 +18,48 @@ use crate::lane::{Lane, Place, Placed};
 /// queued there may go on using it. Before it is used on any other stream, order that stream after
 /// this one, and call [`record_stream`](Self::record_stream).
 ///
-/// It may outlive its allocator.
+/// It may outlive its allocator or [resource](crate::resource).
 pub struct Allocation<B: AllocatorBackend = AnyBackend> {
-    lane: Arc<Lane<B>>,
-    place: Place,
+    source: Source<B>,
     address: Address,
     len: usize,
     #[expect(clippy::box_collection, reason = "it is rare, and keeps an allocation small")]
     other_streams: Option<Box<Vec<Stream<B>>>>,
 }
 
+enum Source<B: AllocatorBackend> {
+    Lane(Arc<Lane<B>>, Place),
+    Resource(Box<Receipt<B>>),
+}
+
+/// What a resource must be told at the free.
+pub(crate) struct Receipt<B: AllocatorBackend> {
+    pub resource: Resource<B>,
+    pub stream: Stream<B>,
+    pub alignment: usize,
+}
+
+/// Checks that a block of `device` can be used on `stream`.
+pub(crate) fn check_other_stream<B: AllocatorBackend>(
+    device: &Device<B>,
+    stream: &Stream<B>,
+) -> Result<()> {
+    let theirs = stream.device();
+    if device.shares_backend_with(theirs) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("a block of {device} cannot be used by another backend's {theirs}")))
+}
+
 impl<B: AllocatorBackend> Allocation<B> {
     #[inline]
-    pub(crate) fn new(lane: Arc<Lane<B>>, placed: Placed, len: usize) -> Self {
-        Self {
-            lane,
-            place: placed.place,
-            address: Address(placed.address as u64),
-            len,
-            other_streams: None,
-        }
+    pub(crate) fn in_lane(lane: Arc<Lane<B>>, placed: Placed, len: usize) -> Self {
+        let (source, address) = (Source::Lane(lane, placed.place), Address(placed.address as u64));
+        Self { source, address, len, other_streams: None }
+    }
+
+    pub(crate) fn of_resource(receipt: Receipt<B>, address: Address, len: usize) -> Self {
+        Self { source: Source::Resource(Box::new(receipt)), address, len, other_streams: None }
     }
 
     /// Its first address, a multiple of 512.
@@ -57,7 +81,10 @@ impl<B: AllocatorBackend> Allocation<B> {
 
     /// The stream that it was allocated on.
     pub fn stream(&self) -> &Stream<B> {
-        &self.lane.stream
+        match &self.source {
+            Source::Lane(lane, _) => &lane.stream,
+            Source::Resource(receipt) => &receipt.stream,
+        }
     }
 
     /// Says that the block is also used on `stream`. After the free, it is then not reused until
@@ -67,18 +94,10 @@ impl<B: AllocatorBackend> Allocation<B> {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the stream is another backend's.
     pub fn record_stream(&mut self, stream: &Stream<B>) -> Result<()> {
-        let (ours, theirs) = (self.stream().device(), stream.device());
-        if !ours.shares_backend_with(theirs) {
-            return Err(Error::invalid(format!(
-                "a block of {ours} cannot be used by another backend's {theirs}"
-            )));
-        }
-        if stream != self.stream() {
-            let others = self.other_streams.get_or_insert_default();
-            if !others.contains(stream) {
-                others.push(stream.clone());
-            }
-        }
+        check_other_stream(self.stream().device(), stream)?;
+        let mut others = self.other_streams.take().unwrap_or_default();
+        add_other(&mut others, self.stream(), stream);
+        self.other_streams = Some(others);
         Ok(())
     }
 
@@ -129,11 +148,35 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
 impl<B: AllocatorBackend> Drop for Allocation<B> {
     #[inline]
     fn drop(&mut self) {
-        self.lane.free(
-            self.place,
-            self.len,
-            self.other_streams.as_deref().map_or(&[], Vec::as_slice),
-        );
+        let others = self.other_streams.as_deref().map_or(&[][..], Vec::as_slice);
+        match &self.source {
+            Source::Lane(lane, place) => {
+                let placed = Placed { place: *place, address: self.address.0 as usize };
+                lane.free(placed, self.len, others);
+            }
+            Source::Resource(receipt) => receipt.free(self.address, self.len, others),
+        }
+    }
+}
+
+impl<B: AllocatorBackend> Receipt<B> {
+    fn free(&self, address: Address, len: usize, others: &[Stream<B>]) {
+        let Self { resource, stream, alignment } = self;
+        let free = || {
+            // A resource takes one stream at a free. The block's own waits for any more.
+            let (last, rest) = others.split_last().unwrap_or((stream, &[]));
+            rest.iter().try_for_each(|other| stream.wait(&other.record()?))?;
+            // SAFETY: these are the arguments that the block was allocated with, and its owner is
+            // being dropped.
+            unsafe { resource.deallocate_raw(address, len, *alignment, last) }
+        };
+        let freed = catch_unwind(AssertUnwindSafe(free))
+            .unwrap_or_else(|_| Err(Error::invalid("its resource panicked")));
+        if let Err(error) = freed
+            && stream.device().process().check().is_ok()
+        {
+            tracing::warn!(%error, %address, "a block was leaked");
+        }
     }
 }
 

@@ -21,6 +21,7 @@
 //! # Three levels
 //!
 //! - [`Allocator`] hands out blocks in stream order. A live block's address and pages never change.
+//!   The [`resource`] module has other pools, and the trait that libraries are handed.
 //! - [`ExpandableSegment`] is one range of addresses, whose parts you map and unmap yourself.
 //! - [`hal`] has the driver's own operations, behind safe owners:
 //!
@@ -45,15 +46,23 @@
 
 mod allocation;
 mod allocator;
+mod conf;
+mod deferred;
 mod fit;
+mod index;
 mod lane;
+mod loans;
+mod marker;
+mod per_process;
 mod pool;
+pub mod resource;
 mod segment;
 mod settings;
 mod stats;
 
 pub use allocation::Allocation;
-pub use allocator::Allocator;
+pub use allocator::{Allocator, Capture, FixedPool, LiveBlock};
+pub use index::{Owner, owner_of};
 pub use pageloom_backends as backends;
 pub use pageloom_hal as hal;
 pub use pageloom_hal::{Address, Error, ErrorKind, Result};
@@ -69,17 +78,27 @@ pub type Device<B = AnyBackend> = hal::Device<B>;
 /// A queue of work on a device. See [`hal::Stream`].
 pub type Stream<B = AnyBackend> = hal::Stream<B>;
 
-/// What an [`Allocator`] needs of a backend. Every type with these two traits has it.
-pub trait AllocatorBackend: hal::VirtualMemoryBackend + hal::StreamBackend {}
+/// What an [`Allocator`] needs of a backend. Every type with these three traits has it.
+pub trait AllocatorBackend:
+    hal::VirtualMemoryBackend + hal::StreamBackend + hal::PlainBackend
+{
+}
 
-impl<B: hal::VirtualMemoryBackend + hal::StreamBackend> AllocatorBackend for B {}
+impl<B: hal::VirtualMemoryBackend + hal::StreamBackend + hal::PlainBackend> AllocatorBackend for B {}
 
 /// Opens a device of the backend that `PAGELOOM_BACKEND` names. By default that is the first GPU
 /// backend whose driver loads, or else the host's; [`Choice`] tells which, and why.
+///
+/// A device that has no virtual memory is [opened without it](hal::Device::open_plain).
 pub fn open_device(index: u32) -> Result<Device> {
     let choice = Choice::from_env()?;
     tracing::info!(backend = %choice, "chose a backend");
-    Device::open(choice.backend, index)
+    match Device::open(choice.backend.clone(), index) {
+        Err(error) if error.kind() == ErrorKind::Unsupported => {
+            Device::open_plain(choice.backend, index)
+        }
+        result => result,
+    }
 }
 
 #[cfg(doctest)]

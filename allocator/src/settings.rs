@@ -1,8 +1,12 @@
 //! An allocator's settings.
 
-use pageloom_backends::AnyBackend;
-use pageloom_hal::{Bytes, Device, Error, Result};
+use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Bytes, Device, Error, MemoryKind, Result};
+
+use crate::resource::{PlainResource, Resource};
 use crate::{Allocator, AllocatorBackend};
 
 #[derive(Clone, Debug)]
@@ -16,20 +20,16 @@ pub(crate) struct Settings {
     pub waits: bool,
     /// The smallest page, of which every page is a multiple.
     pub granule: usize,
+    /// Its memory comes from an upstream, and not from the driver's pages.
+    pub chunked: bool,
+    pub kind: MemoryKind,
 }
 
-/// The settings of an [`Allocator`].
-#[derive(Debug)]
-#[must_use]
-pub struct AllocatorBuilder<B: AllocatorBackend = AnyBackend> {
-    device: Device<B>,
-    settings: Settings,
-}
-
-impl<B: AllocatorBackend> AllocatorBuilder<B> {
-    pub(crate) fn new(device: &Device<B>) -> Self {
-        let settings = Settings {
-            cap_bytes: device.total_bytes(),
+impl Settings {
+    pub(crate) fn default_for<B: AllocatorBackend>(device: &Device<B>, kind: MemoryKind) -> Self {
+        Self {
+            // Only the driver knows how much of the host's memory it can pin.
+            cap_bytes: if kind == MemoryKind::Host { 1 << 46 } else { device.total_bytes() },
             slack: 0.01,
             max_slack: 0.1,
             page_bytes: None,
@@ -37,8 +37,23 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
             max_spare_mappings: 16_384,
             waits: true,
             granule: device.granularity().recommended.max(2 << 20),
-        };
-        Self { device: device.clone(), settings }
+            chunked: false,
+            kind,
+        }
+    }
+}
+
+/// The settings of an [`Allocator`].
+#[derive(Debug)]
+#[must_use]
+pub struct AllocatorBuilder<B: AllocatorBackend = AnyBackend> {
+    pub(crate) device: Device<B>,
+    settings: Settings,
+}
+
+impl<B: AllocatorBackend> AllocatorBuilder<B> {
+    pub(crate) fn new(device: &Device<B>) -> Self {
+        Self { device: device.clone(), settings: Settings::default_for(device, MemoryKind::Device) }
     }
 
     /// The most physical memory that it may hold. The default, and the upper limit, is the
@@ -91,6 +106,9 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
 
     /// Makes the allocator. It holds nothing until the first request.
     ///
+    /// On a device [without virtual memory](Device::open_plain) it is a pool over the driver's
+    /// plain allocations, and the first such allocator says so on standard error.
+    ///
     /// # Errors
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) names a setting that is out of range.
@@ -112,6 +130,20 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
             );
             return Err(Error::invalid(message));
         }
-        Ok(Allocator::with_settings(self.device, self.settings))
+        if self.device.capabilities().virtual_memory {
+            return Ok(Allocator::assemble(self.device, self.settings, None));
+        }
+        static SAID: AtomicBool = AtomicBool::new(false);
+        if !SAID.swap(true, Ordering::Relaxed) {
+            // Not a log event: most programs have no subscriber, and this one costs them memory.
+            let _ = writeln!(
+                std::io::stderr(),
+                "pageloom: {} has no virtual memory, so it gets a pool over plain allocations, \
+                 whose idle memory cannot move",
+                self.device
+            );
+        }
+        let plain = Resource::new(PlainResource::new(&self.device, MemoryKind::Device));
+        Allocator::over(plain, self.settings)
     }
 }

@@ -4,15 +4,16 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The bytes asked for by blocks that were not freed.
+    /// The bytes asked for by blocks that were not freed, and all bytes that segments, plain
+    /// allocations and whole mappings under its cap use.
     pub live_bytes: usize,
     /// The most that `live_bytes` has been.
     pub peak_live_bytes: usize,
     /// How many blocks were not freed.
     pub live_block_count: usize,
-    /// The bytes of freed blocks that wait for another stream that used them.
+    /// The bytes of freed blocks that wait for a stream, or a graph, that used them.
     pub deferred_bytes: usize,
-    /// All physical memory: live, idle, lent to segments, or leaked after a driver's error.
+    /// All physical memory: live, deferred, idle, or leaked after a driver's error.
     pub held_bytes: usize,
     /// The most that `held_bytes` has been.
     pub peak_held_bytes: usize,

@@ -1,18 +1,26 @@
 //! The allocator's public face, and its hit path.
 
+mod errands;
+mod fixed;
+mod raw;
+mod shared;
+
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use pageloom_backends::AnyBackend;
-use pageloom_hal::{Device, Error, PhysicalMemory, Result, Stream};
+use pageloom_hal::{Device, Error, MemoryKind, Result, Stream};
 
 use crate::fit::UNIT;
-use crate::lane::{self, Marker, Request, cache};
-use crate::pool::{Attempt, Ledger, Pool};
-use crate::segment::PageSource;
+use crate::lane::{self, Domain, Request, cache};
+use crate::loans::Loans;
+use crate::marker::Marker;
+use crate::pool::{Ledger, Pool, SMALLEST_PAGE, Served, Upstream};
+use crate::resource::{MemoryResource, Resource, ResourceId};
 use crate::settings::Settings;
 use crate::{Allocation, AllocatorBackend, AllocatorBuilder, Stats};
+pub use fixed::{Capture, FixedPool, LiveBlock};
+pub(crate) use raw::no_such_block;
 
 /// A stream-ordered allocator for one device. Clones share it, between threads too.
 ///
@@ -22,19 +30,19 @@ use crate::{Allocation, AllocatorBackend, AllocatorBuilder, Stats};
 /// Its pages are released when the last clone and the last block are gone. That last drop waits
 /// for the work that was queued before the frees.
 ///
-/// Do not use its blocks in a captured graph after they are freed: no fence covers a replay.
+/// No fence covers the replay of a captured graph, so a graph's temporaries need a [`FixedPool`].
 pub struct Allocator<B: AllocatorBackend = AnyBackend>(Arc<Shared<B>>);
 
 struct Shared<B: AllocatorBackend> {
-    /// Unique in the process.
-    serial: u64,
+    /// That of its ordinary blocks.
+    domain: Domain,
     device: Device<B>,
+    kind: MemoryKind,
     ledger: Arc<Ledger<B>>,
+    loans: Loans<B>,
+    upstream: Option<Upstream<B>>,
     pool: Arc<Mutex<Pool<B>>>,
 }
-
-/// No device's page is larger, so no more can be useful.
-const LARGEST_ALIGNMENT: usize = 1 << 30;
 
 impl<B: AllocatorBackend> Allocator<B> {
     /// An allocator with the default settings.
@@ -47,16 +55,30 @@ impl<B: AllocatorBackend> Allocator<B> {
         AllocatorBuilder::new(device)
     }
 
-    pub(crate) fn with_settings(device: Device<B>, settings: Settings) -> Self {
-        static SERIAL: AtomicU64 = AtomicU64::new(0);
+    pub(crate) fn assemble(
+        device: Device<B>,
+        settings: Settings,
+        upstream: Option<Upstream<B>>,
+    ) -> Self {
         let ledger = Arc::new(Ledger::new(&device, settings.cap_bytes));
-        let pool = Arc::new(Mutex::new(Pool::new(&ledger, settings)));
         Self(Arc::new(Shared {
-            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
+            domain: Domain { id: ResourceId::unique(), fixed: false },
+            kind: settings.kind,
+            loans: Loans::new(&ledger),
+            pool: Arc::new(Mutex::new(Pool::new(&ledger, settings))),
             device,
             ledger,
-            pool,
+            upstream,
         }))
+    }
+
+    /// An allocator whose memory is blocks of `resource`.
+    pub(crate) fn over(resource: Resource<B>, settings: Settings) -> Result<Self> {
+        let device = resource.device().clone();
+        let granule = if settings.cap_bytes < 1 << 20 { UNIT } else { SMALLEST_PAGE };
+        let settings = Settings { granule, chunked: true, aliasing: false, ..settings };
+        let upstream = Upstream { stream: device.create_stream()?, resource };
+        Ok(Self::assemble(device, settings, Some(upstream)))
     }
 
     /// The device whose memory it hands out.
@@ -73,63 +95,53 @@ impl<B: AllocatorBackend> Allocator<B> {
     /// No block has changed then, and the allocator can be used further.
     #[inline]
     pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
-        self.serve(Request { len, alignment: UNIT }, stream)
+        self.allocate_aligned(len, UNIT, stream)
     }
 
     /// As [`allocate`](Self::allocate), at a multiple of `alignment`, a power of two up to 1 GiB.
+    #[inline]
     pub fn allocate_aligned(
         &self,
         len: usize,
         alignment: usize,
         stream: &Stream<B>,
     ) -> Result<Allocation<B>> {
-        if !alignment.is_power_of_two() || alignment > LARGEST_ALIGNMENT {
-            return Err(Error::invalid(format!(
-                "an alignment of {alignment} is not a power of two up to 1 GiB"
-            )));
-        }
-        self.serve(Request { len, alignment: alignment.max(UNIT) }, stream)
+        let (lane, placed) =
+            self.serve(Request::new(len, alignment, false)?, self.0.domain, stream)?;
+        Ok(Allocation::in_lane(lane, placed, len))
     }
 
     #[inline]
-    fn serve(&self, request: Request, stream: &Stream<B>) -> Result<Allocation<B>> {
+    fn serve(&self, request: Request, domain: Domain, stream: &Stream<B>) -> Result<Served<B>> {
         self.device().process().check()?;
         if stream.device() == self.device()
-            && let Some(lane) = cache::get::<B>((self.0.serial, stream.id()))
+            && let Some(lane) = cache::get::<B>((domain.id.number(), stream.id()))
             && let Some(placed) = lane.hit(request)
         {
-            return Ok(Allocation::new(lane, placed, request.len));
+            return Ok((lane, placed));
         }
-        self.miss(request, stream)
+        self.miss(request, domain, stream)
     }
 
     #[cold]
-    fn miss(&self, request: Request, stream: &Stream<B>) -> Result<Allocation<B>> {
-        if stream.device() != self.device() {
-            let (ours, theirs) = (self.device(), stream.device());
-            return Err(Error::invalid(format!(
-                "an allocator of {ours} was given a stream of another, {theirs}"
-            )));
-        }
+    fn miss(&self, request: Request, domain: Domain, stream: &Stream<B>) -> Result<Served<B>> {
+        self.check_stream(stream)?;
         let (lane, placed) = self
-            .until_done(|pool| pool.serve(request, stream, &self.0.pool))
+            .until_done(|pool, tries| pool.serve(request, (domain, stream), &self.0.pool, tries))
             .inspect_err(|error| tracing::debug!(%error, "a request failed"))?;
-        cache::put((self.0.serial, stream.id()), &lane);
-        Ok(Allocation::new(lane, placed, request.len))
+        cache::put((domain.id.number(), stream.id()), &lane);
+        Ok((lane, placed))
     }
 
-    /// Repeats `attempt`. What it wants to wait for is waited for here, with no lock held.
-    fn until_done<T>(
-        &self,
-        mut attempt: impl FnMut(&mut Pool<B>) -> Result<Attempt<T, B>>,
-    ) -> Result<T> {
-        loop {
-            let outcome = attempt(&mut *self.pool()?)?;
-            match outcome {
-                Attempt::Done(value) => return Ok(value),
-                Attempt::WaitFor(marker) => marker.wait()?,
-            }
+    /// Checks that blocks can be allocated on `stream`.
+    pub(crate) fn check_stream(&self, stream: &Stream<B>) -> Result<()> {
+        let (ours, theirs) = (self.device(), stream.device());
+        if ours == theirs {
+            return ours.process().check();
         }
+        Err(Error::invalid(format!(
+            "an allocator of {ours} was given a stream of another, {theirs}"
+        )))
     }
 
     /// Gives every idle page back to the driver, and returns their bytes.
@@ -139,21 +151,44 @@ impl<B: AllocatorBackend> Allocator<B> {
     pub fn trim(&self) -> Result<usize> {
         let markers = self.pool()?.markers_behind_frees()?;
         markers.iter().try_for_each(Marker::wait)?;
-        self.pool()?.trim()
+        let pending = self.0.loans.pending_bytes(|_| true);
+        if self.may_synchronize()? {
+            self.0.loans.drain(|_| true)?;
+        }
+        let finished = pending.saturating_sub(self.0.loans.pending_bytes(|_| true));
+        let (pages, chunks) = self.pool()?.trim()?;
+        Ok(finished + pages + self.release_chunks(chunks)?)
+    }
+
+    /// Changes the most physical memory that it may hold, up to the device's size. If it holds
+    /// more, it [trims](Self::trim). Live blocks stay, whatever the cap.
+    pub fn set_cap_bytes(&self, bytes: usize) -> Result<()> {
+        self.0.ledger.set_cap_bytes(bytes.min(self.device().total_bytes()));
+        if self.0.ledger.held_bytes() > bytes {
+            self.trim()?;
+        }
+        Ok(())
     }
 
     /// Lets `peer` read and write every block, whether allocated before or after.
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if `peer` cannot reach this device's memory.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if `peer` cannot reach this device's memory,
+    /// or the device has no virtual memory.
     pub fn add_peer(&self, peer: &Device<B>) -> Result<()> {
+        if self.0.upstream.is_some() && peer != self.device() {
+            let message = format!("{} has no virtual memory, which a peer needs", self.device());
+            return Err(Error::new(crate::ErrorKind::Unsupported, message));
+        }
         self.pool()?.add_peer(peer)
     }
 
     /// Its figures now. In a forked child, which has no blocks of its own, they are zero.
     pub fn stats(&self) -> Stats {
-        self.pool().and_then(|mut pool| pool.stats()).unwrap_or_default()
+        let mut stats = self.pool().and_then(|mut pool| pool.stats()).unwrap_or_default();
+        stats.deferred_bytes += self.0.loans.pending_bytes(|_| true);
+        stats
     }
 
     /// Starts both peaks again from the present figures.
@@ -176,23 +211,13 @@ impl<B: AllocatorBackend> Allocator<B> {
     }
 }
 
-impl<B: AllocatorBackend> PageSource<B> for Allocator<B> {
-    fn take(&self, size: usize) -> Result<PhysicalMemory<B>> {
-        self.until_done(|pool| pool.lend(size))
-    }
-
-    fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {
-        self.0.ledger.give_back(page)
-    }
-}
-
 impl<B: AllocatorBackend> Drop for Shared<B> {
     fn drop(&mut self) {
         // The pool and its lanes hold each other. Blocks that are still live hold their lanes.
         let pool = self.device.process().check().and_then(|()| lane::lock(&self.pool));
-        let lanes = pool.map(|mut pool| pool.close());
+        let given_up = pool.map(|mut pool| pool.close());
         // A lane waits for its work when it is dropped, so the lock is released by now.
-        drop(lanes);
+        drop(given_up);
     }
 }
 
@@ -201,6 +226,15 @@ impl<B: AllocatorBackend> Clone for Allocator<B> {
         Self(Arc::clone(&self.0))
     }
 }
+
+/// Allocators are equal when one is a clone of the other.
+impl<B: AllocatorBackend> PartialEq for Allocator<B> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl<B: AllocatorBackend> Eq for Allocator<B> {}
 
 impl<B: AllocatorBackend> fmt::Debug for Allocator<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::Block;
 use super::heap::Heap;
+use super::{Block, Tenant};
 
 /// A page, known by its home address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,9 +14,24 @@ pub(crate) struct Page {
     pub epoch: u64,
     /// It was created for small requests.
     pub small: bool,
+    /// No block spans pages of two groups.
+    pub group: u32,
 }
 
 impl Page {
+    /// A page that no work has used.
+    pub(crate) fn new(Range { start, end }: Range<usize>) -> Self {
+        Self { start, end, epoch: 0, small: false, group: 0 }
+    }
+
+    pub(crate) fn range(&self) -> Range<usize> {
+        self.start..self.end
+    }
+
+    /// Whether a block can lie in both this page and `next`.
+    pub(crate) fn adjoins(&self, next: &Self) -> bool {
+        (self.end, self.group) == (next.start, next.group)
+    }
     pub(crate) fn size(&self) -> usize {
         self.end - self.start
     }
@@ -30,11 +45,12 @@ pub(crate) struct Arena {
     pages: Vec<Page>,
     /// No page is smaller.
     granule: usize,
+    page_bytes: usize,
 }
 
 impl Arena {
     pub(crate) fn new(granule: usize) -> Self {
-        Self { heap: Heap::new(), pages: Vec::new(), granule }
+        Self { heap: Heap::new(), pages: Vec::new(), granule, page_bytes: 0 }
     }
 
     #[inline]
@@ -49,6 +65,27 @@ impl Arena {
         padded: usize,
     ) -> Option<(Block, usize)> {
         self.heap.allocate_aligned(size, alignment, padded)
+    }
+
+    /// Lets `tenant` find a block, of which `len` bytes were asked for.
+    #[inline]
+    pub(crate) fn enter(&mut self, block: Block, len: usize, raw: bool) {
+        self.heap.enter(block, len, raw);
+    }
+
+    #[inline]
+    pub(crate) fn leave(&mut self, block: Block) {
+        self.heap.leave(block);
+    }
+
+    /// The live block around `address`. A right guess of its `size` finds it sooner.
+    #[inline]
+    pub(crate) fn tenant(&self, address: usize, size: usize) -> Option<(Block, Tenant)> {
+        self.heap.tenant(address, size)
+    }
+
+    pub(crate) fn tenants(&self) -> impl Iterator<Item = Tenant> {
+        self.heap.tenants()
     }
 
     /// Frees `block`. Given an epoch, it stamps the pages that this leaves idle, and says whether
@@ -74,15 +111,16 @@ impl Arena {
         self.pages.iter_mut().for_each(|page| page.epoch = epoch);
     }
 
-    /// Marks a run of idle pages as used.
-    pub(crate) fn claim(&mut self, range: Range<usize>) -> Block {
+    /// Marks the addresses `range` as used, if they are free.
+    pub(crate) fn claim(&mut self, range: Range<usize>) -> Option<Block> {
         self.heap.claim(range)
     }
 
     /// Adds a run of idle pages.
     pub(crate) fn give(&mut self, run: &[Page]) {
         let (Some(first), Some(last)) = (run.first(), run.last()) else { return };
-        self.heap.give(first.start..last.end);
+        self.heap.give(first.start..last.end, first.group);
+        self.page_bytes += last.end - first.start;
         let at = self.index_of(first.start);
         self.pages.splice(at..at, run.iter().copied());
     }
@@ -90,20 +128,25 @@ impl Arena {
     /// Removes a run of idle pages.
     pub(crate) fn take(&mut self, range: Range<usize>) {
         self.pages.drain(self.index_of(range.start)..self.index_of(range.end));
+        self.page_bytes -= range.len();
         self.heap.take(range);
     }
 
     /// Each free block that is large enough to hold a page, with the idle pages in it.
-    pub(crate) fn free_blocks(&self) -> impl Iterator<Item = (Range<usize>, &[Page])> {
-        self.heap.free_ranges(self.granule).map(|range| {
+    pub(crate) fn free_blocks(&self) -> impl Iterator<Item = (Page, &[Page])> {
+        self.heap.free_ranges(self.granule).map(|(range, group)| {
             let rest = &self.pages[self.index_of(range.start)..];
             let idle = &rest[..rest.partition_point(|page| page.end <= range.end)];
-            (range, idle)
+            (Page { group, ..Page::new(range) }, idle)
         })
     }
 
     pub(crate) fn pages(&self) -> &[Page] {
         &self.pages
+    }
+
+    pub(crate) fn page_bytes(&self) -> usize {
+        self.page_bytes
     }
 
     fn index_of(&self, address: usize) -> usize {
@@ -114,6 +157,7 @@ impl Arena {
     #[cfg(feature = "audit")]
     pub(crate) fn audit(&self) {
         let runs = self.pages.chunk_by(|low, high| low.end == high.start);
+        assert_eq!(self.page_bytes, self.pages.iter().map(Page::size).sum::<usize>());
         let covered: Vec<_> = runs.map(|run| run[0].start..run[run.len() - 1].end).collect();
         assert_eq!(covered, self.heap.audit());
     }

@@ -1,10 +1,13 @@
 //! A good-fit heap that splits and merges in constant time, in the manner of TLSF.
 
+mod live;
+
 use std::collections::BTreeMap;
 use std::iter::successors;
 use std::ops::Range;
 
 use super::size_class::{self, ClassSet};
+pub(crate) use live::Tenant;
 
 /// A block that is in use. Only the heap that made it can free it, and only once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +23,10 @@ const SCAN: usize = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     Used,
+    /// Used, and in the table of live blocks.
+    Owned,
+    /// The same, for a [raw](Tenant::raw) block.
+    Raw,
     Free,
     /// Addresses that are not this heap's.
     Gap,
@@ -32,15 +39,19 @@ struct Node {
     /// The neighbours by address.
     below: u32,
     above: u32,
-    /// The neighbours in a free list. `next` also chains the vacant nodes.
+    /// The neighbours in a free list, or in the table of live blocks. `next` also chains the
+    /// vacant nodes.
     previous: u32,
     next: u32,
-    /// The free list that it is in.
+    /// No block spans two groups.
+    group: u32,
+    /// The free list that it is in or, if it is live, the bytes that were not asked for.
     class: u16,
     state: State,
 }
 
-/// All addresses, as a chain of nodes. No two free nodes, and no two gaps, are neighbours.
+/// All addresses, as a chain of nodes. No two gaps, and no two free nodes of one group, are
+/// neighbours.
 ///
 /// ```text
 /// by address   gap - used - free - used - free - gap - free - gap
@@ -56,6 +67,10 @@ pub(super) struct Heap {
     classes: ClassSet,
     /// Each gap, by its start.
     gaps: BTreeMap<usize, u32>,
+    /// The first live block of each chain.
+    buckets: Vec<u32>,
+    /// Bit `n` is set once a live block had level `n`.
+    levels: u64,
 }
 
 impl Heap {
@@ -68,6 +83,7 @@ impl Heap {
             above,
             previous,
             next,
+            group: 0,
             class: 0,
             state: State::Gap,
         };
@@ -77,6 +93,8 @@ impl Heap {
             lists: Box::new([NONE; size_class::COUNT]),
             classes: ClassSet::default(),
             gaps: BTreeMap::from([(0, 1)]),
+            buckets: vec![NONE],
+            levels: 0,
         }
     }
 
@@ -116,7 +134,7 @@ impl Heap {
     pub(super) fn free(&mut self, Block(id): Block) -> (Range<usize>, Range<usize>) {
         let node = *self.node(id);
         debug_assert_eq!(node.state, State::Used);
-        let is_free = |id| self.node(id).state == State::Free;
+        let is_free = |id| self.node(id).state == State::Free && self.node(id).group == node.group;
         // The free neighbour absorbs the block, so it can often stay in its list.
         let merged = match (is_free(node.below), is_free(node.above)) {
             (false, false) => {
@@ -142,13 +160,13 @@ impl Heap {
         (node.start..node.end, self.range(merged))
     }
 
-    /// Marks the free addresses `range` as used.
-    pub(super) fn claim(&mut self, range: Range<usize>) -> Block {
-        Block(self.carve_free(self.free_around(&range), range, State::Used))
+    /// Marks the addresses `range` as used, if they are free.
+    pub(super) fn claim(&mut self, range: Range<usize>) -> Option<Block> {
+        Some(Block(self.carve_free(self.free_around(&range)?, range, State::Used)))
     }
 
     /// Adds the addresses `range`, which are new to this heap, as free.
-    pub(super) fn give(&mut self, range: Range<usize>) {
+    pub(super) fn give(&mut self, range: Range<usize>, group: u32) {
         let (&start, &gap) =
             self.gaps.range(..=range.start).next_back().expect("address 0 is in a gap");
         debug_assert!(range.end <= self.node(gap).end, "{range:x?} is already in the heap");
@@ -157,12 +175,14 @@ impl Heap {
         for gap in [front, back].into_iter().flatten() {
             self.gaps.insert(self.node(gap).start, gap);
         }
+        self.node_mut(id).group = group;
         self.free(Block(id));
     }
 
     /// Removes the free addresses `range` from this heap.
     pub(super) fn take(&mut self, range: Range<usize>) {
-        let mut gap = self.carve_free(self.free_around(&range), range, State::Gap);
+        let free = self.free_around(&range).expect("the caller found the range to be free");
+        let mut gap = self.carve_free(free, range, State::Gap);
         let Node { below, above, .. } = *self.node(gap);
         if self.node(above).state == State::Gap {
             self.gaps.remove(&self.nodes[above as usize].start);
@@ -175,9 +195,9 @@ impl Heap {
         self.gaps.insert(self.node(gap).start, gap);
     }
 
-    /// Each free block of at least `size` bytes, and perhaps some that are a little smaller.
-    pub(super) fn free_ranges(&self, size: usize) -> impl Iterator<Item = Range<usize>> {
-        self.free_nodes(size).map(|id| self.range(id))
+    /// Each free block of at least `size` bytes, and perhaps some a little smaller, with its group.
+    pub(super) fn free_ranges(&self, size: usize) -> impl Iterator<Item = (Range<usize>, u32)> {
+        self.free_nodes(size).map(|id| (self.range(id), self.node(id).group))
     }
 
     fn free_nodes(&self, size: usize) -> impl Iterator<Item = u32> {
@@ -186,10 +206,10 @@ impl Heap {
             .flat_map(|class| self.members(class))
     }
 
-    fn free_around(&self, range: &Range<usize>) -> u32 {
+    fn free_around(&self, range: &Range<usize>) -> Option<u32> {
         let covers =
             |&id: &u32| self.node(id).start <= range.start && range.end <= self.node(id).end;
-        self.free_nodes(range.len()).find(covers).expect("the caller found the range to be free")
+        self.free_nodes(range.len()).find(covers)
     }
 
     #[inline]
@@ -259,6 +279,7 @@ impl Heap {
         let end = first.saturating_mul(2).max(64);
         self.nodes.extend((first..end).map(|id| Node { next: (id + 1) % end, ..template }));
         self.vacant = first;
+        self.rehash();
     }
 
     #[inline]
@@ -337,10 +358,9 @@ impl Heap {
         for pair in chain.windows(2) {
             let (low, high) = (self.node(pair[0]), self.node(pair[1]));
             assert!(low.start < low.end && low.end == high.start && high.below == pair[0]);
-            assert!(
-                low.state == State::Used || low.state != high.state,
-                "neighbours were not merged"
-            );
+            let mergeable =
+                low.state == State::Gap || (low.state == State::Free && low.group == high.group);
+            assert!(!mergeable || low.state != high.state, "neighbours were not merged");
         }
         let in_state =
             |state| chain.iter().copied().filter(move |&id| self.node(id).state == state);
@@ -349,6 +369,10 @@ impl Heap {
         }
         assert_eq!(self.free_nodes(0).count(), in_state(State::Free).count());
         assert_eq!(self.gaps, in_state(State::Gap).map(|id| (self.node(id).start, id)).collect());
+        for id in in_state(State::Owned).chain(in_state(State::Raw)) {
+            let found = self.tenant(self.node(id).end - 1, 0).map(|(block, _)| block);
+            assert_eq!(found, Some(Block(id)), "a live block is not in the table");
+        }
         let gaps: Vec<_> = in_state(State::Gap).map(|id| self.range(id)).collect();
         gaps.windows(2).map(|pair| pair[0].end..pair[1].start).collect()
     }

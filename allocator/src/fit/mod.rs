@@ -5,7 +5,7 @@ mod heap;
 mod size_class;
 
 pub(crate) use arena::{Arena, Page};
-pub(crate) use heap::Block;
+pub(crate) use heap::{Block, Tenant};
 
 /// The unit of every block's address and size.
 pub(crate) const UNIT: usize = 512;

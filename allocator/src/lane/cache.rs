@@ -9,35 +9,56 @@ use crate::AllocatorBackend;
 
 const SLOT_BITS: u32 = 8;
 
-/// An allocator's serial number, and a stream's id.
+/// A domain's id, and a stream's.
 pub(crate) type Key = (u64, u64);
 
-/// A thread-local cannot be generic. The reference is weak, so a thread keeps no memory alive.
-type Slot = Option<(Key, Box<dyn Any>)>;
+struct Cache {
+    /// A thread-local cannot be generic. The references are weak, so a thread keeps no memory alive.
+    slots: [Option<(Key, Box<dyn Any>)>; 1 << SLOT_BITS],
+    latest: usize,
+}
 
 thread_local! {
-    static SLOTS: RefCell<[Slot; 1 << SLOT_BITS]> = const { RefCell::new([const { None }; 1 << SLOT_BITS]) };
+    static CACHE: RefCell<Cache> =
+        const { RefCell::new(Cache { slots: [const { None }; 1 << SLOT_BITS], latest: 0 }) };
 }
 
 #[inline]
-fn slot_of((allocator, stream): Key) -> usize {
+fn slot_of((domain, stream): Key) -> usize {
     // Multiplying by 2^64 over the golden ratio spreads counters and pointers alike.
-    (stream.wrapping_add(allocator << 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOT_BITS))
+    (stream.wrapping_add(domain << 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOT_BITS))
         as usize
 }
 
 #[inline]
+fn upgrade<B: AllocatorBackend>(lane: &dyn Any) -> Option<Arc<Lane<B>>> {
+    lane.downcast_ref::<Weak<Lane<B>>>()?.upgrade()
+}
+
+#[inline]
 pub(crate) fn get<B: AllocatorBackend>(key: Key) -> Option<Arc<Lane<B>>> {
-    let find = |slots: &RefCell<[Slot; 1 << SLOT_BITS]>| match &slots.borrow()[slot_of(key)] {
-        Some((found, lane)) if *found == key => lane.downcast_ref::<Weak<Lane<B>>>()?.upgrade(),
-        _ => None,
+    let find = |cache: &RefCell<Cache>| {
+        let cache = &mut *cache.borrow_mut();
+        cache.latest = slot_of(key);
+        let (_, lane) = cache.slots[cache.latest].as_ref().filter(|(found, _)| *found == key)?;
+        upgrade(&**lane)
     };
-    SLOTS.try_with(find).ok().flatten()
+    CACHE.try_with(find).ok().flatten()
+}
+
+/// The lane that this thread asked for last.
+#[inline]
+pub(crate) fn latest<B: AllocatorBackend>() -> Option<Arc<Lane<B>>> {
+    let find = |cache: &RefCell<Cache>| {
+        let cache = cache.borrow();
+        upgrade(&*cache.slots[cache.latest].as_ref()?.1)
+    };
+    CACHE.try_with(find).ok().flatten()
 }
 
 pub(crate) fn put<B: AllocatorBackend>(key: Key, lane: &Arc<Lane<B>>) {
     // A thread that is ending has no cache, and takes the slow path each time.
-    let _ = SLOTS.try_with(|slots| {
-        slots.borrow_mut()[slot_of(key)] = Some((key, Box::new(Arc::downgrade(lane))))
+    let _ = CACHE.try_with(|cache| {
+        cache.borrow_mut().slots[slot_of(key)] = Some((key, Box::new(Arc::downgrade(lane))))
     });
 }

@@ -1,23 +1,39 @@
 //! One stream's share of an allocator. A hit and a free take this lane's lock, and no other.
 
+mod by_address;
 pub(crate) mod cache;
 mod deferred;
+mod order;
 mod request;
 mod timeline;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use pageloom_hal::{Error, ErrorKind, ProcessGuard, Result, Stream};
 
 use crate::AllocatorBackend;
-use crate::fit::{Arena, Block, Page, UNIT};
-use crate::pool::{Pool, ViewId};
-use deferred::Deferred;
-pub(crate) use request::{Class, Place, Placed, Request};
-pub(crate) use timeline::Marker;
+use crate::deferred::Deferred;
+use crate::fit::{Arena, Block, Tenant, UNIT};
+use crate::index::{self, Owner};
+use crate::pool::Pool;
+use crate::resource::ResourceId;
+use crate::settings::Settings;
+pub(crate) use by_address::{Behind, add_other};
+pub(crate) use request::{Class, Place, Placed, Request, block_size};
 use timeline::Timeline;
+
+/// Requests up to this size have pages of their own, so that they pin no large ones.
+const LARGEST_SMALL: usize = 1 << 20;
+
+/// A set of an allocator's blocks that shares no page with the rest. It has a lane for each stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Domain {
+    pub id: ResourceId,
+    /// Its pages stay where they are, idle or not, until it is closed.
+    pub fixed: bool,
+}
 
 /// Aligned so that two threads' lanes share no cache line.
 #[repr(align(128))]
@@ -25,8 +41,12 @@ pub(crate) struct Lane<B: AllocatorBackend> {
     state: Mutex<LaneState<B>>,
     pub process: ProcessGuard,
     pub stream: Stream<B>,
+    pub domain: Domain,
+    /// What all its blocks have in common.
+    owner: Owner,
+    pub this: Weak<Self>,
     /// Keeps the pages mapped for blocks that outlive their allocator.
-    pool: Arc<Mutex<Pool<B>>>,
+    pub pool: Arc<Mutex<Pool<B>>>,
 }
 
 pub(crate) struct LaneState<B: AllocatorBackend> {
@@ -35,23 +55,37 @@ pub(crate) struct LaneState<B: AllocatorBackend> {
     /// `live_bytes` may rise to this without a look at the other lanes. The allowances add up to
     /// no more than the peak of live bytes, which so stays exact with no shared counter.
     pub allowance: usize,
+    largest_small: usize,
     /// Whether a free that leaves a page idle records a fence. If not, `last_free` stands for
     /// every page's epoch, and its fence is recorded when it is needed.
     eager: bool,
     /// The epoch that covers every free so far.
     last_free: u64,
+    /// Nobody can allocate in its domain any more.
+    pub closed: bool,
     arenas: [Arena; 2],
     pub timeline: Timeline<B>,
-    /// For each view that a block lies in, its pages' homes, which are marked as used.
-    stitched: BTreeMap<ViewId, Vec<Block>>,
+    /// Each view that a block lies in, by its address.
+    stitched: BTreeMap<usize, Stitched>,
     /// Views whose block was freed in an epoch that has not passed.
-    left_views: BTreeMap<ViewId, u64>,
-    deferred: VecDeque<Deferred<B>>,
+    left_views: BTreeMap<usize, u64>,
+    /// The other streams that each raw block is used on, if any.
+    recorded: HashMap<usize, Vec<Stream<B>>>,
+    deferred: Deferred<(Placed, usize), B>,
+    /// Freed blocks that the graphs of a fixed domain may use until it is closed.
+    kept: Vec<(ResourceId, Placed, usize)>,
+}
+
+struct Stitched {
+    /// The homes of its pages, which are marked as used.
+    homes: Vec<Block>,
+    /// While the block is live.
+    tenant: Option<Tenant>,
 }
 
 /// A lane whose lock is held.
 pub(crate) struct Locked<'a, B: AllocatorBackend> {
-    pub stream: &'a Stream<B>,
+    pub lane: &'a Lane<B>,
     state: MutexGuard<'a, LaneState<B>>,
 }
 
@@ -64,26 +98,43 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>> {
 }
 
 impl<B: AllocatorBackend> Lane<B> {
-    pub(crate) fn new(stream: &Stream<B>, pool: &Arc<Mutex<Pool<B>>>, granule: usize) -> Self {
+    pub(crate) fn new(
+        stream: &Stream<B>,
+        domain: Domain,
+        pool: &Arc<Mutex<Pool<B>>>,
+        settings: &Settings,
+    ) -> Arc<Self> {
         let state = LaneState {
             live_bytes: 0,
             live_block_count: 0,
             allowance: 0,
-            eager: true,
+            // Where pages cannot move, a second arena only splits what is free.
+            largest_small: if domain.fixed || settings.chunked { 0 } else { LARGEST_SMALL },
+            eager: !domain.fixed,
             last_free: 0,
-            arenas: [Arena::new(granule), Arena::new(granule)],
+            closed: false,
+            arenas: [Arena::new(settings.granule), Arena::new(settings.granule)],
             timeline: Timeline::new(),
             stitched: BTreeMap::new(),
             left_views: BTreeMap::new(),
-            deferred: VecDeque::new(),
+            recorded: HashMap::new(),
+            deferred: Deferred::new(),
+            kept: Vec::new(),
         };
-        let process = stream.device().process();
-        Self { state: Mutex::new(state), process, stream: stream.clone(), pool: Arc::clone(pool) }
+        Arc::new_cyclic(|this| Self {
+            state: Mutex::new(state),
+            process: stream.device().process(),
+            stream: stream.clone(),
+            domain,
+            owner: Owner::of_pool(domain.id, stream.device(), settings.kind),
+            this: this.clone(),
+            pool: Arc::clone(pool),
+        })
     }
 
     #[inline]
     pub(crate) fn lock(&self) -> Result<Locked<'_, B>> {
-        Ok(Locked { stream: &self.stream, state: lock(&self.state)? })
+        Ok(Locked { lane: self, state: lock(&self.state)? })
     }
 
     /// Serves `request` from a free block, if one fits.
@@ -93,36 +144,32 @@ impl<B: AllocatorBackend> Lane<B> {
         if request.len > lane.allowance - lane.live_bytes {
             return None;
         }
-        let class = request.class();
+        let class = lane.class_of(request.padded());
         let placed = if request.alignment == UNIT {
             let (block, address) = lane.arena(class).allocate(request.size())?;
             Placed { place: Place::Home(class, block), address }
         } else {
             lane.search(class, request)?
         };
-        lane.live_bytes += request.len;
-        lane.live_block_count += 1;
+        lane.enter(placed, request);
         Some(placed)
     }
 
     /// Frees a block of `len` bytes, which was also used on the streams `others`.
     #[inline]
-    pub(crate) fn free(&self, place: Place, len: usize, others: &[Stream<B>]) {
-        let Ok(mut lane) = self.process.check().and_then(|()| self.lock()) else { return };
-        lane.live_bytes -= len;
-        lane.live_block_count -= 1;
-        lane.last_free = lane.timeline.current();
-        let left_a_page_idle =
-            if others.is_empty() { lane.reclaim(place) } else { lane.defer(place, len, others) };
-        // A deferred block comes back when the stream may be gone, and its pages then need a
-        // fence behind every free.
-        if left_a_page_idle || (lane.eager && !lane.deferred.is_empty()) {
-            lane.record();
+    pub(crate) fn free(&self, placed: Placed, len: usize, others: &[Stream<B>]) {
+        if let Ok(mut lane) = self.process.check().and_then(|()| self.lock()) {
+            lane.free(placed, len, others);
         }
     }
 }
 
 impl<B: AllocatorBackend> LaneState<B> {
+    #[inline]
+    pub(crate) fn class_of(&self, size: usize) -> Class {
+        if size <= self.largest_small { Class::Small } else { Class::Large }
+    }
+
     #[inline]
     pub(crate) fn arena(&mut self, class: Class) -> &mut Arena {
         &mut self.arenas[class as usize]
@@ -130,6 +177,10 @@ impl<B: AllocatorBackend> LaneState<B> {
 
     pub(crate) fn arenas(&self) -> impl Iterator<Item = (Class, &Arena)> {
         [Class::Small, Class::Large].into_iter().zip(&self.arenas)
+    }
+
+    pub(crate) fn page_bytes(&self) -> usize {
+        self.arenas.iter().map(Arena::page_bytes).sum()
     }
 
     /// Takes a block from the arena `class`, if any free block there fits. It counts nothing.
@@ -142,102 +193,77 @@ impl<B: AllocatorBackend> LaneState<B> {
         Some(Placed { place: Place::Home(class, block), address })
     }
 
+    /// Counts a block as live.
+    #[inline]
+    pub(crate) fn enter(&mut self, placed: Placed, Request { len, raw, .. }: Request) {
+        self.live_bytes += len;
+        self.live_block_count += 1;
+        match placed.place {
+            Place::Home(class, block) => self.arena(class).enter(block, len, raw),
+            Place::View => {
+                self.let_view(placed.address, Some(Tenant { start: placed.address, len, raw }))
+            }
+        }
+    }
+
+    /// Counts a block as freed. Its bytes are not free yet.
+    #[inline]
+    fn leave(&mut self, placed: Placed, len: usize) {
+        self.live_bytes -= len;
+        self.live_block_count -= 1;
+        self.last_free = self.timeline.current();
+        match placed.place {
+            Place::Home(class, block) => self.arena(class).leave(block),
+            Place::View => self.let_view(placed.address, None),
+        }
+    }
+
+    #[cold]
+    fn let_view(&mut self, view: usize, tenant: Option<Tenant>) {
+        self.stitched.entry(view).and_modify(|stitched| stitched.tenant = tenant);
+    }
+
     /// Gives a freed block's bytes back. Says whether a page now needs a fence.
     #[inline]
-    fn reclaim(&mut self, place: Place) -> bool {
+    fn reclaim(&mut self, placed: Placed) -> bool {
         let epoch = self.eager.then_some(self.last_free);
-        match place {
+        match placed.place {
             Place::Home(class, block) => self.arena(class).free(block, epoch),
-            Place::View(view) => self.leave_view(view, epoch),
+            Place::View => self.leave_view(placed.address, epoch),
         }
     }
 
     /// The pages go home. The view stays mapped, so that they can come back to it at no cost.
     #[cold]
-    fn leave_view(&mut self, view: ViewId, epoch: Option<u64>) -> bool {
+    fn leave_view(&mut self, view: usize, epoch: Option<u64>) -> bool {
         self.left_views.insert(view, self.last_free);
-        for home in self.stitched.remove(&view).unwrap_or_default() {
+        for home in self.stitched.remove(&view).into_iter().flat_map(|stitched| stitched.homes) {
             self.arena(Class::Large).free(home, epoch);
         }
         self.eager
     }
 
-    pub(crate) fn enter_view(&mut self, view: ViewId, homes: Vec<Block>) {
-        self.stitched.insert(view, homes);
+    pub(crate) fn enter_view(&mut self, view: usize, homes: Vec<Block>) {
+        self.stitched.insert(view, Stitched { homes, tenant: None });
     }
 
     /// Whether a block, or work that may not have finished, uses the addresses of `view`.
-    pub(crate) fn uses_view(&self, view: ViewId) -> bool {
+    pub(crate) fn uses_view(&self, view: usize) -> bool {
         self.stitched.contains_key(&view) || self.left_views.contains_key(&view)
-    }
-
-    /// The epoch that covers the last use of one of its idle pages.
-    pub(crate) fn epoch_of(&self, page: &Page) -> u64 {
-        if self.eager { page.epoch } else { self.last_free }
-    }
-
-    /// Whether it has no block, and no work that touches a page.
-    pub(crate) fn is_at_rest(&self) -> bool {
-        self.live_block_count == 0
-            && self.deferred.is_empty()
-            && self.timeline.has_passed(self.last_free)
-    }
-
-    /// The markers behind every idle page and deferred block. The lane was refreshed.
-    pub(crate) fn markers_behind_frees(&self) -> Vec<Marker<B>> {
-        // A free that left no page idle may have no marker yet.
-        let last = self.timeline.marker(self.last_free.min(self.timeline.current() - 1));
-        self.deferred_markers().chain(last).cloned().collect()
     }
 }
 
 impl<B: AllocatorBackend> Locked<'_, B> {
-    /// Ends the current epoch with a fence. The stream must be known to be alive.
-    #[inline(never)]
-    fn record(&mut self) -> u64 {
-        self.state.timeline.record(self.stream)
-    }
-
-    /// Makes the stream wait for `markers` on the device, and returns an epoch that covers them.
-    /// They are all fences, and the stream must be known to be alive.
-    pub(crate) fn wait_on_device(&mut self, markers: &[Marker<B>]) -> Result<u64> {
-        markers.iter().filter_map(Marker::fence).try_for_each(|fence| self.stream.wait(fence))?;
-        self.last_free = self.record();
-        Ok(self.last_free)
-    }
-
-    /// Fences may be put off only while they can be recorded at any time.
-    pub(crate) fn allow_late_fences(&mut self, allow: bool) {
-        let eager = !(allow && self.stream.is_durable());
-        if eager && !self.eager {
-            let LaneState { timeline, arenas, last_free, .. } = &mut *self.state;
-            timeline.close(*last_free, self.stream, true);
-            arenas.iter_mut().for_each(|arena| arena.stamp_all(*last_free));
+    #[inline]
+    fn free(&mut self, placed: Placed, len: usize, others: &[Stream<B>]) {
+        self.leave(placed, len);
+        let left_a_page_idle =
+            if others.is_empty() { self.reclaim(placed) } else { self.defer(placed, len, others) };
+        // A deferred block comes back when the stream may be gone, and its pages then need a
+        // fence behind every free.
+        if left_a_page_idle || (self.eager && !self.deferred.is_empty()) {
+            self.record();
         }
-        self.eager = eager;
-    }
-
-    /// Learns how far the streams have come. `in_use` says that the caller has passed this lane's
-    /// stream in, so that it is alive.
-    pub(crate) fn refresh(&mut self, in_use: bool) -> Result<()> {
-        self.reclaim_deferred()?;
-        let usable = in_use || self.stream.is_durable();
-        let LaneState { timeline, left_views, last_free, eager, .. } = &mut *self.state;
-        // An eager lane has a marker for each idle page already.
-        timeline.close(if *eager { 0 } else { *last_free }, self.stream, usable);
-        timeline.poll()?;
-        left_views.retain(|_, epoch| !timeline.has_passed(*epoch));
-        Ok(())
-    }
-
-    fn wait_for_frees(&mut self) -> Result<()> {
-        let (last_free, durable) = (self.last_free, self.stream.is_durable());
-        self.state.timeline.close(last_free, self.stream, durable);
-        let markers = self.markers_behind_frees();
-        if !markers.is_empty() && durable && self.stream.is_capturing()? {
-            return Err(Error::invalid("a graph is being captured"));
-        }
-        markers.iter().try_for_each(Marker::wait)
     }
 }
 
@@ -251,6 +277,7 @@ impl<B: AllocatorBackend> Drop for Lane<B> {
                 tracing::warn!(%error, "an allocator's pages were leaked: work may still use them");
             }
         }
+        index::sweep();
     }
 }
 

@@ -1,10 +1,11 @@
 //! What a caller asked for, and where it was put.
 
-use crate::fit::{Block, UNIT};
-use crate::pool::ViewId;
+use pageloom_hal::{Error, Result};
 
-/// Requests up to this size have pages of their own, so that they pin no large ones.
-const LARGEST_SMALL: usize = 1 << 20;
+use crate::fit::{Block, UNIT};
+
+/// No device's page is larger, so no more can be useful.
+const LARGEST_ALIGNMENT: usize = 1 << 30;
 
 /// Which of a lane's two arenas serves a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,19 +14,37 @@ pub(crate) enum Class {
     Large,
 }
 
+impl Class {
+    pub(crate) fn other(self) -> Self {
+        if self == Self::Small { Self::Large } else { Self::Small }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Request {
     /// The bytes asked for.
     pub len: usize,
     /// A power of two, and at least `UNIT`.
     pub alignment: usize,
+    /// The caller gets only an address, and frees the block by it.
+    pub raw: bool,
 }
 
 impl Request {
-    /// The size of its block. An empty request has one too, so that addresses are unique.
+    #[inline]
+    pub(crate) fn new(len: usize, alignment: usize, raw: bool) -> Result<Self> {
+        if !alignment.is_power_of_two() || alignment > LARGEST_ALIGNMENT {
+            return Err(Error::invalid(format!(
+                "an alignment of {alignment} is not a power of two up to 1 GiB"
+            )));
+        }
+        Ok(Self { len, alignment: alignment.max(UNIT), raw })
+    }
+
+    /// The size of its block.
     #[inline]
     pub(crate) fn size(self) -> usize {
-        self.len.max(1).saturating_add(UNIT - 1) & !(UNIT - 1)
+        block_size(self.len)
     }
 
     /// The size of a free block that holds it, wherever that block starts.
@@ -33,20 +52,21 @@ impl Request {
     pub(crate) fn padded(self) -> usize {
         self.size().saturating_add(self.alignment - UNIT)
     }
-
-    #[inline]
-    pub(crate) fn class(self) -> Class {
-        if self.padded() <= LARGEST_SMALL { Class::Small } else { Class::Large }
-    }
 }
 
-/// What a lane needs in order to free a block.
+/// The size of the block for `len` bytes. An empty one has a size too, so that addresses are unique.
+#[inline]
+pub(crate) fn block_size(len: usize) -> usize {
+    len.max(1).saturating_add(UNIT - 1) & !(UNIT - 1)
+}
+
+/// What a lane needs, with its address, in order to free a block.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Place {
     /// At its pages' home addresses.
     Home(Class, Block),
-    /// In a view of pages whose homes are apart.
-    View(ViewId),
+    /// At the start of a view of pages whose homes are apart.
+    View,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -2,65 +2,10 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use pageloom_hal::{Device, Fence, Result, Stream, StreamBackend};
+use pageloom_hal::{Fence, Result, Stream, StreamBackend};
 
-/// A point in a stream that can be waited for without holding a lock.
-pub(crate) enum Marker<B: StreamBackend> {
-    Fence(Arc<Fence<B>>),
-    /// No fence could be recorded there, so it passes only when the device was synchronised.
-    Unfenced(Device<B>, Arc<AtomicBool>),
-}
-
-impl<B: StreamBackend> Marker<B> {
-    /// Marks the end of `stream`, with `fence` if nobody else holds it. A free cannot fail, so
-    /// neither can this.
-    pub(crate) fn record(stream: &Stream<B>, mut fence: Option<Arc<Fence<B>>>) -> Self {
-        let recorded = match fence.as_mut().and_then(Arc::get_mut) {
-            Some(reused) => reused.record(stream).ok().and(fence),
-            None => stream.record().ok().map(Arc::new),
-        };
-        recorded.map_or_else(|| Self::unfenced(stream), Self::Fence)
-    }
-
-    fn unfenced(stream: &Stream<B>) -> Self {
-        Self::Unfenced(stream.device().clone(), Arc::default())
-    }
-
-    pub(crate) fn fence(&self) -> Option<&Fence<B>> {
-        match self {
-            Self::Fence(fence) => Some(fence),
-            Self::Unfenced(..) => None,
-        }
-    }
-
-    pub(crate) fn has_passed(&self) -> Result<bool> {
-        match self {
-            Self::Fence(fence) => fence.has_passed(),
-            Self::Unfenced(_, passed) => Ok(passed.load(Ordering::Acquire)),
-        }
-    }
-
-    /// Blocks until it has passed.
-    pub(crate) fn wait(&self) -> Result<()> {
-        match self {
-            Self::Fence(fence) => fence.wait(),
-            Self::Unfenced(device, passed) => {
-                device.synchronize().map(|()| passed.store(true, Ordering::Release))
-            }
-        }
-    }
-}
-
-impl<B: StreamBackend> Clone for Marker<B> {
-    fn clone(&self) -> Self {
-        match self {
-            Self::Fence(fence) => Self::Fence(Arc::clone(fence)),
-            Self::Unfenced(device, passed) => Self::Unfenced(device.clone(), Arc::clone(passed)),
-        }
-    }
-}
+use crate::marker::Marker;
 
 /// A stream keeps at most this many fences.
 const MOST_MARKERS: usize = 128;
@@ -98,6 +43,11 @@ impl<B: StreamBackend> Timeline<B> {
         self.markers.get(index).filter(|_| !self.has_passed(epoch)).map(|(_, marker)| marker)
     }
 
+    /// The newest marker, unless it has passed.
+    pub(super) fn last_marker(&self) -> Option<&Marker<B>> {
+        self.markers.back().map(|(_, marker)| marker)
+    }
+
     /// Ends the current epoch with a fence on `stream`, and returns that epoch.
     pub(crate) fn record(&mut self, stream: &Stream<B>) -> u64 {
         if self.markers.len() >= MOST_MARKERS {
@@ -114,7 +64,7 @@ impl<B: StreamBackend> Timeline<B> {
             let marker = if usable {
                 Marker::record(stream, self.unused.pop())
             } else {
-                Marker::unfenced(stream)
+                Marker::unfenced(stream.device())
             };
             self.push(marker);
         } else if unfenced && usable {

@@ -2,7 +2,6 @@
 
 use pageloom_hal::{ErrorKind, Result};
 
-use super::ViewId;
 use super::addresses::Zone;
 use super::miss::{Miss, Step};
 use super::survey::{Piece, Readiness, page_bytes, runs, span};
@@ -46,10 +45,10 @@ fn idle_prefix(view: &View, size: usize, pieces: &[Piece]) -> Option<Vec<Piece>>
 
 impl<B: AllocatorBackend> Miss<'_, '_, B> {
     /// How much of a view the request needs. Its block must start in the first page, so a request
-    /// with a coarser alignment than a page's can use none.
+    /// with a coarser alignment than a page's can use none. Nor can a graph: views come and go.
     fn size_in_a_view(&self) -> Option<usize> {
         let granularity = self.world.store.ledger.device.granularity().recommended;
-        (self.request.alignment <= granularity).then(|| self.request.size())
+        (self.request.alignment <= granularity && !self.is_fixed()).then(|| self.request.size())
     }
 
     /// Puts the block in a view that is still mapped, with no driver call.
@@ -57,8 +56,8 @@ impl<B: AllocatorBackend> Miss<'_, '_, B> {
         let Some(size) = self.size_in_a_view() else { return Ok(None) };
         let large_enough = self.world.store.views.iter().filter(|view| view.size >= size);
         let found = { large_enough }
-            .find_map(|view| Some((view.id, view.address, idle_prefix(view, size, pieces)?)));
-        found.map_or(Ok(None), |(view, address, pages)| self.enter_view(view, address, pages))
+            .find_map(|view| Some((view.address, idle_prefix(view, size, pieces)?)));
+        found.map_or(Ok(None), |(view, pages)| self.enter_view(view, pages))
     }
 
     /// Maps idle pages, and new ones if they are too few, side by side in a new view. They stay
@@ -91,13 +90,12 @@ impl<B: AllocatorBackend> Miss<'_, '_, B> {
             readiness,
         }));
 
-        let (view, address) =
-            self.create_view(&chosen).inspect_err(|_| self.undo_pages(&created))?;
+        let view = self.create_view(&chosen).inspect_err(|_| self.undo_pages(&created))?;
         self.note_moves(chosen.len());
-        self.enter_view(view, address, chosen)
+        self.enter_view(view, chosen)
     }
 
-    fn create_view(&mut self, pages: &[Piece]) -> Result<(ViewId, usize)> {
+    fn create_view(&mut self, pages: &[Piece]) -> Result<usize> {
         let create = |miss: &mut Self| {
             let homes = pages.iter().map(|piece| piece.page.start..piece.page.end).collect();
             miss.world.store.views.create(homes, &mut miss.world.store.addresses)
@@ -111,17 +109,18 @@ impl<B: AllocatorBackend> Miss<'_, '_, B> {
     }
 
     /// Marks the pages' homes as used, so that each page is in use through one address only.
-    fn enter_view(&mut self, view: ViewId, address: usize, mut pages: Vec<Piece>) -> Step {
+    fn enter_view(&mut self, view: usize, mut pages: Vec<Piece>) -> Step {
         pages.sort_unstable_by_key(|piece| piece.page.start);
         self.world.hand_over(&pages, self.own, Class::Large)?;
         let lane = &mut self.world.lanes[self.own];
         let claim = |run: &[Piece]| {
             lane.arena(Class::Large).claim(run[0].page.start..run[0].page.start + span(run))
         };
-        let homes = runs(&pages).map(claim).collect();
+        let homes = runs(&pages).map(claim).collect::<Option<_>>().expect("the pages are idle");
         lane.enter_view(view, homes);
         self.world.store.views.mark_used(view);
-        Ok(Some(Placed { place: Place::View(view), address }))
+        self.world.assign(self.own, view..view + page_bytes(&pages));
+        Ok(Some(Placed { place: Place::View, address: view }))
     }
 
     /// Gives idle pages new homes in the best window, and creates pages if they are too few. That
@@ -158,8 +157,8 @@ impl<B: AllocatorBackend> Miss<'_, '_, B> {
         for piece in pages {
             let memory = self.world.evict_page(piece)?;
             self.world.store.addresses.attach(start, memory)?;
-            let page = Page { start, end: start + piece.size(), epoch: 0, small: false };
-            self.world.lanes[self.own].arena(Class::Large).give(&[page]);
+            let page = Page::new(start..start + piece.size());
+            self.world.give(self.own, Class::Large, &[page]);
             start = page.end;
         }
         Ok(())

@@ -107,6 +107,7 @@ impl<B: AllocatorBackend> Miss<'_, '_, B> {
             return None;
         }
         let footprint = match class {
+            _ if self.is_fixed() => self.world.lanes[self.own].page_bytes(),
             Class::Small => store.addresses.mapped_bytes(Zone::Small),
             Class::Large => store.ledger.held_bytes(),
         };
@@ -128,14 +129,11 @@ impl<B: AllocatorBackend> Miss<'_, '_, B> {
     ) -> Result<Vec<Page>> {
         let mut next = |size: &usize| {
             start += size;
-            Page { start: start - size, end: start, epoch: 0, small: class == Class::Small }
+            Page { small: class == Class::Small, ..Page::new(start - size..start) }
         };
         let pages: Vec<_> = sizes.iter().map(&mut next).collect();
-        self.world
-            .store
-            .addresses
-            .fill(&pages.iter().map(|page| page.start..page.end).collect::<Vec<_>>())?;
-        self.world.lanes[self.own].arena(class).give(&pages);
+        self.world.store.addresses.fill(&pages.iter().map(Page::range).collect::<Vec<_>>())?;
+        self.world.give(self.own, class, &pages);
         Ok(pages)
     }
 

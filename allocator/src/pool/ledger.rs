@@ -3,27 +3,42 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pageloom_hal::{Bytes, Device, Error, ErrorKind, PhysicalMemory, Result, VirtualMemoryBackend};
+use pageloom_hal::{
+    Bytes, Device, Error, ErrorKind, MemoryOptions, PhysicalMemory, Result, VirtualMemoryBackend,
+};
 
 use crate::segment::PageSource;
 
-/// Every page is created and released here. Pages are created under the pool's lock, but a
-/// segment gives its own back without it.
+/// Every kind of pool counts its memory here. An allocator's is charged under the pool's lock, and
+/// may be refunded without it.
 pub(crate) struct Ledger<B> {
     pub device: Device<B>,
-    pub cap_bytes: usize,
+    cap_bytes: AtomicUsize,
     held_bytes: AtomicUsize,
     peak_held_bytes: AtomicUsize,
     page_count: AtomicUsize,
+    /// The part of the held bytes that is live outside the lanes: in segments, plain allocations
+    /// and whole mappings.
+    lent_bytes: AtomicUsize,
 }
 
 impl<B: VirtualMemoryBackend> Ledger<B> {
     pub(crate) fn new(device: &Device<B>, cap_bytes: usize) -> Self {
-        let [held_bytes, peak_held_bytes, page_count] = [0; 3].map(AtomicUsize::new);
-        Self { device: device.clone(), cap_bytes, held_bytes, peak_held_bytes, page_count }
+        let [cap_bytes, held_bytes, peak_held_bytes, page_count, lent_bytes] =
+            [cap_bytes, 0, 0, 0, 0].map(AtomicUsize::new);
+        let device = device.clone();
+        Self { device, cap_bytes, held_bytes, peak_held_bytes, page_count, lent_bytes }
     }
 
-    pub(super) fn held_bytes(&self) -> usize {
+    pub(crate) fn cap_bytes(&self) -> usize {
+        self.cap_bytes.load(Relaxed)
+    }
+
+    pub(crate) fn set_cap_bytes(&self, bytes: usize) {
+        self.cap_bytes.store(bytes, Relaxed);
+    }
+
+    pub(crate) fn held_bytes(&self) -> usize {
         self.held_bytes.load(Relaxed)
     }
 
@@ -35,37 +50,68 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         self.page_count.load(Relaxed)
     }
 
+    pub(super) fn lent_bytes(&self) -> usize {
+        self.lent_bytes.load(Relaxed)
+    }
+
     /// How much more the cap allows.
     pub(super) fn room(&self) -> usize {
-        self.cap_bytes.saturating_sub(self.held_bytes())
+        self.cap_bytes().saturating_sub(self.held_bytes())
     }
 
     pub(super) fn reset_peak(&self) {
         self.peak_held_bytes.store(self.held_bytes(), Relaxed);
     }
+
+    pub(super) fn note_peak(&self) {
+        self.peak_held_bytes.fetch_max(self.held_bytes(), Relaxed);
+    }
+
+    pub(crate) fn charge(&self, size: usize) -> Result<()> {
+        let cap = self.cap_bytes();
+        let within = |held: usize| held.checked_add(size).filter(|&held| held <= cap);
+        self.held_bytes.fetch_update(Relaxed, Relaxed, within).map(drop).map_err(|_| {
+            let message = format!("{} more would pass the cap of {}", Bytes(size), Bytes(cap));
+            Error::new(ErrorKind::OutOfMemory, message)
+        })
+    }
+
+    pub(crate) fn refund(&self, size: usize) {
+        self.held_bytes.fetch_sub(size, Relaxed);
+    }
+
+    /// Charges `size` for what `create` makes, if it does.
+    pub(crate) fn charged<T>(&self, size: usize, create: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.charge(size)?;
+        create().inspect(|_| self.note_peak()).inspect_err(|_| self.refund(size))
+    }
+
+    pub(crate) fn create(&self, size: usize, options: MemoryOptions) -> Result<PhysicalMemory<B>> {
+        let page =
+            self.charged(size, || PhysicalMemory::with_options(&self.device, size, options))?;
+        self.page_count.fetch_add(1, Relaxed);
+        Ok(page)
+    }
+
+    pub(crate) fn begin_loan(&self, size: usize) {
+        self.lent_bytes.fetch_add(size, Relaxed);
+    }
+
+    pub(crate) fn end_loan(&self, size: usize) {
+        self.lent_bytes.fetch_sub(size, Relaxed);
+    }
 }
 
 impl<B: VirtualMemoryBackend> PageSource<B> for Ledger<B> {
     fn take(&self, size: usize) -> Result<PhysicalMemory<B>> {
-        if size > self.room() {
-            let message = format!(
-                "a page of {} would pass the cap of {}",
-                Bytes(size),
-                Bytes(self.cap_bytes)
-            );
-            return Err(Error::new(ErrorKind::OutOfMemory, message));
-        }
-        let page = PhysicalMemory::new(&self.device, size)?;
-        self.peak_held_bytes.fetch_max(self.held_bytes.fetch_add(size, Relaxed) + size, Relaxed);
-        self.page_count.fetch_add(1, Relaxed);
-        Ok(page)
+        self.create(size, MemoryOptions::default())
     }
 
     /// A page that the driver does not release still counts as held, since it is.
     fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {
         let size = page.size();
         page.release()?;
-        self.held_bytes.fetch_sub(size, Relaxed);
+        self.refund(size);
         self.page_count.fetch_sub(1, Relaxed);
         Ok(())
     }

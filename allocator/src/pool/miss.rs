@@ -2,11 +2,11 @@
 
 use pageloom_hal::{Error, ErrorKind, Result};
 
-use super::Attempt;
 use super::addresses::Zone;
 use super::policy::Budget;
 use super::survey::{Piece, Readiness, runs, span};
 use super::world::World;
+use super::{Attempt, Errand, Tries};
 use crate::AllocatorBackend;
 use crate::lane::{Class, Placed, Request};
 
@@ -18,6 +18,8 @@ pub(super) struct Miss<'w, 'a, B: AllocatorBackend> {
     /// The asking stream's lane.
     pub own: usize,
     pub request: Request,
+    class: Class,
+    tries: &'w Tries,
     pub budget: Budget,
     /// The driver's last word that it is out of memory or of addresses.
     pub refusal: Option<Error>,
@@ -33,38 +35,53 @@ macro_rules! done_if {
 }
 
 impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
-    pub(super) fn new(world: &'w mut World<'a, B>, own: usize, request: Request) -> Self {
-        Self { world, own, request, budget: Budget { total: 0, slack: 0 }, refusal: None }
+    pub(super) fn new(
+        world: &'w mut World<'a, B>,
+        own: usize,
+        request: Request,
+        tries: &'w Tries,
+    ) -> Self {
+        let (class, budget) =
+            (world.lanes[own].class_of(request.padded()), Budget { total: 0, slack: 0 });
+        Self { world, own, request, class, tries, budget, refusal: tries.refusal.clone() }
     }
 
     pub(super) fn serve(mut self) -> Result<Attempt<Placed, B>> {
         let len = self.request.len;
-        if self.request.padded() > self.world.store.ledger.cap_bytes {
+        if self.request.padded() > self.world.store.ledger.cap_bytes() {
             return Err(self.world.out_of_memory(len, None));
         }
-        if let Some(placed) = self.place()? {
-            self.world.count_live(self.own, len);
-            let in_use = self.world.live_bytes() + self.world.deferred_bytes();
-            self.world.store.policy.note_in_use(in_use);
+        let mut placed = self.place_at_once()?;
+        if placed.is_none() {
+            if let Some(errand) = self.ask_upstream() {
+                return Ok(Attempt::Needs(errand));
+            }
+            placed = self.place_when_full()?;
+        }
+        if let Some(placed) = placed {
+            self.world.count_live(self.own, placed, self.request);
             return Ok(Attempt::Done(placed));
         }
-        let wait = self.could_fit().then(|| self.world.wait_on_host(Some(self.own))).flatten();
-        wait.ok_or_else(|| self.world.out_of_memory(len, self.refusal))
+        let errand = self.could_fit().then(|| self.make_room()).flatten();
+        errand.map(Attempt::Needs).ok_or_else(|| self.world.out_of_memory(len, self.refusal))
     }
 
-    fn place(&mut self) -> Step {
+    fn place_at_once(&mut self) -> Step {
+        self.world.adopt_fresh_chunks(self.own);
         done_if!(self.search());
         self.world.refresh(Some(self.own))?;
         self.adopt_abandoned_pages()?;
         done_if!(self.search());
 
         self.world.store.stats.miss_count += 1;
-        let in_use = self.world.live_bytes() + self.world.deferred_bytes() + self.request.size();
+        let in_use = self.world.bytes_in_use() + self.request.size();
         self.budget = self.world.store.policy.budget(in_use);
-        done_if!(self.place_on(Readiness::Ordered)?);
+        self.place_on(Readiness::Ordered)
+    }
 
-        // The cap, or the device, is full.
-        done_if!(self.search_the_other_arena());
+    /// The cap, or the device, is full.
+    fn place_when_full(&mut self) -> Step {
+        done_if!(self.world.lanes[self.own].search(self.class.other(), self.request));
         if self.could_fit() && self.world.may_wait_on_device(self.own, self.own) {
             done_if!(self.place_on(Readiness::Fenced)?);
             while self.wait_for_a_deferred_block()? {
@@ -80,21 +97,47 @@ impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
         Ok(None)
     }
 
+    fn make_room(&mut self) -> Option<Errand<B>> {
+        self.world.release_chunks().or_else(|| self.world.wait_on_host(Some(self.own), self.tries))
+    }
+
     /// Tries every way to serve the request with new pages and those that are at most `readiness`.
     fn place_on(&mut self, readiness: Readiness) -> Step {
-        let mut pieces = self.world.survey(Some(self.own));
-        pieces.retain(|piece| piece.readiness <= readiness);
-        if self.request.class() == Class::Small {
+        let survey = |miss: &Self| {
+            let mut pieces = miss.world.survey(Some(miss.own));
+            pieces.retain(|piece| piece.readiness <= readiness);
+            pieces
+        };
+        let mut pieces = survey(self);
+        if self.world.store.policy.settings.chunked {
+            return self.join(&pieces);
+        }
+        if self.class == Class::Small {
             return self.place_small(&pieces);
         }
-        // A few idle small pages are left alone if possible: they will be wanted again.
+        // A few idle small pages are left alone if possible: they will be wanted again. And a fixed
+        // lane would pin all of a page that is far larger than it needs.
         let small_bytes: usize =
             pieces.iter().filter(|piece| piece.page.small).map(Piece::size).sum();
-        if (1..=self.budget.slack).contains(&small_bytes) {
-            let large: Vec<_> = pieces.iter().filter(|piece| !piece.page.small).copied().collect();
-            done_if!(self.place_large(&large)?);
+        let largest = match self.is_fixed() {
+            true => 2 * self.request.size().max(self.world.lanes[self.own].page_bytes() / 8),
+            false => usize::MAX,
+        };
+        let is_spared = |piece: &Piece| {
+            (piece.page.small && small_bytes <= self.budget.slack)
+                || (piece.lane != self.own && piece.size() > largest)
+        };
+        if pieces.iter().any(is_spared) {
+            pieces.retain(|piece| !is_spared(piece));
+            done_if!(self.place_large(&pieces)?);
+            // A step that the driver refused may have moved pages.
+            pieces = survey(self);
         }
         self.place_large(&pieces)
+    }
+
+    pub(super) fn is_fixed(&self) -> bool {
+        self.world.lanes[self.own].lane.domain.fixed
     }
 
     fn place_large(&mut self, pieces: &[Piece]) -> Step {
@@ -138,17 +181,12 @@ impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
 
     /// Moves `pieces` to the request's arena, where they make a free block that fits.
     pub(super) fn take_over(&mut self, pieces: &[Piece]) -> Step {
-        self.world.hand_over(pieces, self.own, self.request.class())?;
+        self.world.hand_over(pieces, self.own, self.class)?;
         Ok(self.search())
     }
 
     pub(super) fn search(&mut self) -> Option<Placed> {
-        self.world.lanes[self.own].search(self.request.class(), self.request)
-    }
-
-    fn search_the_other_arena(&mut self) -> Option<Placed> {
-        let other = if self.request.class() == Class::Small { Class::Large } else { Class::Small };
-        self.world.lanes[self.own].search(other, self.request)
+        self.world.lanes[self.own].search(self.class, self.request)
     }
 
     /// Empties the lanes of streams that are gone, so that they can be forgotten.
@@ -156,7 +194,7 @@ impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
         let abandoned = |lane| lane != self.own && self.world.is_abandoned(lane);
         let abandoned: Vec<_> =
             (0..self.world.lanes.len()).filter(|&lane| abandoned(lane)).collect();
-        if abandoned.is_empty() {
+        if abandoned.is_empty() || self.is_fixed() {
             return Ok(());
         }
         let mut pieces = self.world.survey(None);
@@ -186,18 +224,14 @@ impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
 
     /// Whether the request would fit if all that is not live were free. If not, no wait helps.
     fn could_fit(&self) -> bool {
-        self.world.live_bytes() + self.request.size()
-            <= self.world.store.ledger.held_bytes() + self.world.room()
+        let own = &self.world.lanes[self.own];
+        let own_idle = if own.is_pinned() { own.page_bytes() - own.live_bytes } else { 0 };
+        self.world.could_fit(self.request.size().saturating_sub(own_idle))
     }
 
     pub(super) fn is_within_budget(&self, new_bytes: usize) -> bool {
-        let pages = self
-            .world
-            .lanes
-            .iter()
-            .flat_map(|lane| lane.arenas())
-            .flat_map(|(_, arena)| arena.pages());
-        pages.map(|page| page.size()).sum::<usize>() + new_bytes <= self.budget.total
+        let pages: usize = self.world.lanes.iter().map(|lane| lane.page_bytes()).sum();
+        pages + self.world.store.ledger.lent_bytes() + new_bytes <= self.budget.total
     }
 
     /// Runs a step. If the driver runs out of something, a later step may need less of it.

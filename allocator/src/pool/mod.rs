@@ -6,6 +6,9 @@
 //! The pool's lock comes before the lanes' locks, and only its holder takes more than one of those.
 
 mod addresses;
+#[cfg(feature = "audit")]
+mod audit;
+mod chunks;
 mod gather;
 mod grow;
 mod ledger;
@@ -14,32 +17,55 @@ mod policy;
 mod release;
 mod survey;
 mod views;
+mod waits;
 mod world;
 
 use std::sync::{Arc, Mutex};
 
-use pageloom_hal::{Device, PhysicalMemory, Result, Stream};
+use pageloom_hal::{Device, Error, PhysicalMemory, Result, Stream};
 
-use crate::lane::{Lane, Marker, Placed, Request};
+use crate::fit::Tenant;
+use crate::lane::{Domain, Lane, Placed, Request};
+use crate::marker::Marker;
 use crate::settings::Settings;
-use crate::{AllocatorBackend, Stats};
+use crate::{Allocation, AllocatorBackend, Stats};
 use addresses::{Addresses, Zone};
+use chunks::Chunks;
+pub(crate) use chunks::{SMALLEST_PAGE, Upstream};
 pub(crate) use ledger::Ledger;
 use miss::Miss;
 use policy::Policy;
-pub(crate) use views::ViewId;
 use views::Views;
 use world::World;
 
 /// How far a call got under the pool's lock.
 pub(crate) enum Attempt<T, B: AllocatorBackend> {
     Done(T),
-    /// Wait for this without the lock, and try again.
-    WaitFor(Marker<B>),
+    /// Do this without the lock, and try again.
+    Needs(Errand<B>),
+}
+
+pub(crate) enum Errand<B: AllocatorBackend> {
+    Wait(Vec<Marker<B>>),
+    /// Get a chunk of one of these sizes from the upstream.
+    Grow {
+        least: usize,
+        most: usize,
+    },
+    /// Give these chunks back to the upstream.
+    Release(Vec<Allocation<B>>),
+}
+
+/// What the earlier attempts of one call came to.
+#[derive(Default)]
+pub(crate) struct Tries {
+    pub wait_count: usize,
+    /// The upstream's last word that it is out of memory.
+    pub refusal: Option<Error>,
 }
 
 /// A block, and the lane that it is in.
-type Served<B> = (Arc<Lane<B>>, Placed);
+pub(crate) type Served<B> = (Arc<Lane<B>>, Placed);
 
 pub(crate) struct Pool<B: AllocatorBackend> {
     lanes: Vec<Arc<Lane<B>>>,
@@ -50,12 +76,15 @@ pub(crate) struct Pool<B: AllocatorBackend> {
 struct Store<B: AllocatorBackend> {
     ledger: Arc<Ledger<B>>,
     addresses: Addresses<B>,
+    chunks: Chunks<B>,
     views: Views,
     policy: Policy,
     /// The peak of live bytes, and the counts of events.
     stats: Stats,
     /// The driver has run out of memory before the cap did, so it is worth asking what it has.
     device_is_tight: bool,
+    /// How many captures the application has announced.
+    capture_count: usize,
 }
 
 impl<B: AllocatorBackend> Pool<B> {
@@ -63,10 +92,12 @@ impl<B: AllocatorBackend> Pool<B> {
         let store = Store {
             ledger: Arc::clone(ledger),
             addresses: Addresses::new(ledger, settings.granule),
+            chunks: Chunks::new(),
             views: Views::default(),
             policy: Policy::new(settings),
             stats: Stats::default(),
             device_is_tight: false,
+            capture_count: 0,
         };
         Self { lanes: Vec::new(), store }
     }
@@ -81,58 +112,135 @@ impl<B: AllocatorBackend> Pool<B> {
         result
     }
 
-    /// Serves a request that the hit path could not. `this` is the pool's own lock.
+    /// The number of the lane for `stream` in `domain`. `this` is the pool's own lock.
+    fn lane_for(&mut self, domain: Domain, stream: &Stream<B>, this: &Arc<Mutex<Self>>) -> usize {
+        let is_it = |lane: &Arc<Lane<B>>| lane.domain == domain && lane.stream.id() == stream.id();
+        self.lanes.iter().position(is_it).unwrap_or_else(|| {
+            self.lanes.push(Lane::new(stream, domain, this, &self.store.policy.settings));
+            self.lanes.len() - 1
+        })
+    }
+
+    /// Serves a request that the hit path could not.
     pub(crate) fn serve(
         &mut self,
         request: Request,
-        stream: &Stream<B>,
+        (domain, stream): (Domain, &Stream<B>),
         this: &Arc<Mutex<Self>>,
+        tries: &Tries,
     ) -> Result<Attempt<Served<B>, B>> {
-        let own =
-            self.lanes.iter().position(|lane| lane.stream.id() == stream.id()).unwrap_or_else(
-                || {
-                    self.lanes.push(Arc::new(Lane::new(
-                        stream,
-                        this,
-                        self.store.policy.settings.granule,
-                    )));
-                    self.lanes.len() - 1
-                },
-            );
+        let own = self.lane_for(domain, stream, this);
         let lane = Arc::clone(&self.lanes[own]);
         if let Some(placed) = lane.hit(request) {
             return Ok(Attempt::Done((lane, placed)));
         }
-        Ok(match self.with_world(|world| Miss::new(world, own, request).serve())? {
+        Ok(match self.with_world(|world| Miss::new(world, own, request, tries).serve())? {
             Attempt::Done(placed) => Attempt::Done((lane, placed)),
-            Attempt::WaitFor(marker) => Attempt::WaitFor(marker),
+            Attempt::Needs(errand) => Attempt::Needs(errand),
         })
     }
 
+    /// Serves `request` at `address`, if that is free in the lane for `stream` in `domain`.
+    pub(crate) fn serve_at(
+        &mut self,
+        request: Request,
+        address: usize,
+        (domain, stream): (Domain, &Stream<B>),
+        this: &Arc<Mutex<Self>>,
+    ) -> Result<bool> {
+        let own = self.lane_for(domain, stream, this);
+        self.with_world(|world| {
+            world.lanes[own].refresh(Some(stream))?;
+            Ok(world.claim(own, address, request))
+        })
+    }
+
+    /// The live blocks of `domain`, each with its stream.
+    pub(crate) fn blocks(&mut self, domain: Domain) -> Result<Vec<(Tenant, Stream<B>)>> {
+        let mut blocks = Vec::new();
+        for lane in self.lanes.iter().filter(|lane| lane.domain == domain) {
+            blocks.extend(lane.lock()?.tenants().map(|tenant| (tenant, lane.stream.clone())));
+        }
+        Ok(blocks)
+    }
+
+    pub(crate) fn close_domain(&mut self, domain: Domain) -> Result<()> {
+        for lane in &self.lanes {
+            let mut locked = lane.lock()?;
+            locked.stop_keeping(domain.id);
+            if lane.domain == domain {
+                locked.close();
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn note_capture(&mut self, begins: bool) {
+        let count = &mut self.store.capture_count;
+        *count = if begins { *count + 1 } else { count.saturating_sub(1) };
+    }
+
+    pub(crate) fn add_chunk(&mut self, chunk: Allocation<B>) {
+        self.store.chunks.add(chunk);
+    }
+
     /// A page for a segment.
-    pub(crate) fn lend(&mut self, size: usize) -> Result<Attempt<PhysicalMemory<B>, B>> {
-        self.with_world(|world| world.lend(size))
+    pub(crate) fn lend_page(
+        &mut self,
+        size: usize,
+        tries: &Tries,
+    ) -> Result<Attempt<PhysicalMemory<B>, B>> {
+        self.with_world(|world| world.lend_page(size, tries))
+    }
+
+    /// Makes room for `size` bytes outside the lanes, which `create` then charges to the ledger.
+    pub(crate) fn lend<T>(
+        &mut self,
+        size: usize,
+        tries: &Tries,
+        create: impl Fn(&Ledger<B>) -> Result<T>,
+    ) -> Result<Attempt<T, B>> {
+        self.with_world(|world| world.lend(size, tries, create))
+    }
+
+    /// Counts bytes that are held already as live outside the lanes.
+    pub(crate) fn count_loan(&mut self, size: usize) -> Result<()> {
+        self.with_world(|world| {
+            world.count_loan(size);
+            Ok(())
+        })
+    }
+
+    /// Whether the host may wait for the whole device, as a driver's free does.
+    pub(crate) fn may_synchronize(&mut self) -> Result<bool> {
+        self.with_world(|world| Ok(world.may_synchronize(None)))
     }
 
     /// What a trim must wait for if it is to release every page that is idle now.
     pub(crate) fn markers_behind_frees(&mut self) -> Result<Vec<Marker<B>>> {
+        self.with_world(|world| world.refresh(None).map(|()| world.markers_behind_frees(None)))
+    }
+
+    /// Releases the idle pages, and returns their bytes and the idle chunks.
+    pub(crate) fn trim(&mut self) -> Result<(usize, Vec<Allocation<B>>)> {
+        self.store.policy.restart();
         self.with_world(|world| {
             world.refresh(None)?;
-            let lanes = if world.may_wait_on_host(None) { &world.lanes[..] } else { &[] };
-            Ok(lanes.iter().flat_map(|lane| lane.markers_behind_frees()).collect())
+            Ok((world.release_idle_pages()?, world.take_idle_chunks()))
         })
     }
 
-    pub(crate) fn trim(&mut self) -> Result<usize> {
-        self.store.policy.restart();
-        self.with_world(|world| world.refresh(None).and_then(|()| world.release_idle_pages()))
-    }
-
-    /// Gives up the lanes, and the pages that blocks which outlive the allocator do not need.
-    pub(crate) fn close(&mut self) -> Vec<Arc<Lane<B>>> {
+    /// Gives up the lanes, and the memory that blocks which outlive the allocator do not need.
+    pub(crate) fn close(&mut self) -> (Vec<Arc<Lane<B>>>, Vec<Allocation<B>>) {
         // What is not released now is when the last lane goes.
-        let _ = self.trim();
-        std::mem::take(&mut self.lanes)
+        let chunks = self.trim().map(|(_, chunks)| chunks).unwrap_or_default();
+        for lane in &self.lanes {
+            if lane.lock().is_ok_and(|lane| lane.tenants().any(|tenant| tenant.raw)) {
+                tracing::warn!("an allocator was dropped before its raw blocks, which are leaked");
+                std::mem::forget(Arc::clone(lane));
+            }
+        }
+        (std::mem::take(&mut self.lanes), chunks)
     }
 
     pub(crate) fn add_peer(&mut self, peer: &Device<B>) -> Result<()> {
@@ -148,7 +256,7 @@ impl<B: AllocatorBackend> Pool<B> {
                 deferred_bytes: world.deferred_bytes(),
                 held_bytes: ledger.held_bytes(),
                 peak_held_bytes: ledger.peak_held_bytes(),
-                cap_bytes: ledger.cap_bytes,
+                cap_bytes: ledger.cap_bytes(),
                 page_count: ledger.page_count(),
                 reserved_bytes: addresses.reserved_bytes(),
                 spare_mapping_count: addresses.mapping_count(Zone::Views),
@@ -162,32 +270,6 @@ impl<B: AllocatorBackend> Pool<B> {
             world.lanes.iter_mut().for_each(|lane| lane.allowance = lane.live_bytes);
             world.store.stats.peak_live_bytes = world.live_bytes();
             world.store.ledger.reset_peak();
-            Ok(())
-        })
-    }
-
-    #[cfg(feature = "audit")]
-    pub(crate) fn audit(&mut self) -> Result<()> {
-        self.with_world(|world| {
-            let arenas =
-                || world.lanes.iter().flat_map(|lane| lane.arenas()).map(|(_, arena)| arena);
-            arenas().for_each(crate::fit::Arena::audit);
-            let mut pages: Vec<_> =
-                arenas().flat_map(|arena| arena.pages()).map(|page| page.start..page.end).collect();
-            pages.sort_by_key(|page| page.start);
-            let Store { addresses, views, stats, .. } = &*world.store;
-            assert_eq!(pages, addresses.homes(), "each page is in exactly one arena");
-            let spare: Vec<_> = views.iter().flat_map(|view| &view.homes).collect();
-            assert!(
-                spare.iter().all(|home| pages.contains(home)),
-                "a view shows a page that is gone"
-            );
-            assert_eq!(spare.len(), addresses.mapping_count(Zone::Views));
-            assert!(world.lanes.iter().all(|lane| lane.live_bytes <= lane.allowance));
-            assert!(
-                world.lanes.iter().map(|lane| lane.allowance).sum::<usize>()
-                    <= stats.peak_live_bytes
-            );
             Ok(())
         })
     }

@@ -1,10 +1,10 @@
-//! Taking idle pages out of the lanes: for the driver, or for a segment.
+//! Taking idle pages out of the lanes: for the driver, or for what is lent.
 
 use pageloom_hal::{ErrorKind, PhysicalMemory, Result};
 
-use super::Attempt;
 use super::survey::{Piece, Readiness, page_bytes};
 use super::world::World;
+use super::{Attempt, Ledger, Tries};
 use crate::AllocatorBackend;
 use crate::segment::PageSource;
 
@@ -31,7 +31,8 @@ impl<B: AllocatorBackend> World<'_, B> {
 
     fn passed_pages(&self) -> Vec<Piece> {
         let mut pieces = self.survey(None);
-        pieces.retain(|piece| piece.readiness == Readiness::Passed);
+        // The pages of a chunk leave only all together.
+        pieces.retain(|piece| piece.readiness == Readiness::Passed && piece.page.group == 0);
         pieces
     }
 
@@ -48,23 +49,45 @@ impl<B: AllocatorBackend> World<'_, B> {
     }
 
     /// A page of `size` bytes for a segment: an idle one, or a new one in place of idle ones.
-    pub(super) fn lend(&mut self, size: usize) -> Result<Attempt<PhysicalMemory<B>, B>> {
+    pub(super) fn lend_page(
+        &mut self,
+        size: usize,
+        tries: &Tries,
+    ) -> Result<Attempt<PhysicalMemory<B>, B>> {
         self.refresh(None)?;
-        let mut idle = self.passed_pages();
-        if let Some(piece) = idle.iter().rfind(|piece| piece.size() == size) {
-            return self.evict_page(piece).map(Attempt::Done);
-        }
-        let mut refusal = None;
+        let Some(piece) = self.passed_pages().into_iter().rfind(|piece| piece.size() == size)
+        else {
+            return self.lend(size, tries, |ledger| ledger.take(size));
+        };
+        let page = self.evict_page(&piece)?;
+        self.count_loan(size);
+        Ok(Attempt::Done(page))
+    }
+
+    /// Releases idle pages until `create` can charge `size` bytes, and stay within the budget.
+    pub(super) fn lend<T>(
+        &mut self,
+        size: usize,
+        tries: &Tries,
+        create: impl Fn(&Ledger<B>) -> Result<T>,
+    ) -> Result<Attempt<T, B>> {
+        self.refresh(None)?;
+        let budget = self.store.policy.budget(self.bytes_in_use().saturating_add(size)).total;
+        let (mut idle, mut refusal) = (self.passed_pages(), None);
         while self.room() + page_bytes(&idle) >= size {
-            if self.room() >= size {
-                match self.store.ledger.take(size) {
+            let within_budget = self.store.ledger.held_bytes() + size <= budget;
+            if self.room() >= size && (within_budget || idle.is_empty()) {
+                match create(&self.store.ledger) {
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => refusal = Some(error),
-                    result => return result.map(Attempt::Done),
+                    result => return result.inspect(|_| self.count_loan(size)).map(Attempt::Done),
                 }
             }
             let Some(piece) = idle.pop() else { break };
             self.release(&piece)?;
         }
-        self.wait_on_host(None).ok_or_else(|| self.out_of_memory(size, refusal))
+        let could_fit = self.could_fit(size);
+        let mut make_room = || self.release_chunks().or_else(|| self.wait_on_host(None, tries));
+        let errand = if could_fit { make_room() } else { None };
+        errand.map(Attempt::Needs).ok_or_else(|| self.out_of_memory(size, refusal))
     }
 }

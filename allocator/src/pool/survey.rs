@@ -36,7 +36,7 @@ impl Piece {
 
 /// Splits pieces, which are in order, into runs of adjacent ones.
 pub(super) fn runs(pieces: &[Piece]) -> impl Iterator<Item = &[Piece]> {
-    pieces.chunk_by(|low, high| low.page.end == high.page.start)
+    pieces.chunk_by(|low, high| low.page.adjoins(&high.page))
 }
 
 /// The size of a run.
@@ -50,11 +50,13 @@ pub(super) fn page_bytes(pieces: &[Piece]) -> usize {
 }
 
 impl<B: AllocatorBackend> World<'_, B> {
-    /// Every idle page, in order of address. For an asking lane `own`, also the rest of the free
-    /// blocks of its large arena.
+    /// Every idle page that is not pinned, in order of address. For an asking lane `own`, also its
+    /// pinned pages, and the rest of the free blocks of its large arena.
     pub(super) fn survey(&self, own: Option<usize>) -> Vec<Piece> {
         let mut blocks = Vec::new();
-        for (index, lane) in self.lanes.iter().enumerate() {
+        let lanes = self.lanes.iter().enumerate();
+        for (index, lane) in lanes.filter(|&(index, lane)| own == Some(index) || !lane.is_pinned())
+        {
             for (class, arena) in lane.arenas() {
                 blocks.extend(arena.free_blocks().map(|(range, idle)| (range, idle, index, class)));
             }
@@ -65,8 +67,7 @@ impl<B: AllocatorBackend> World<'_, B> {
             Vec::with_capacity(blocks.iter().map(|(_, idle, ..)| idle.len() + 2).sum());
         for (range, idle, lane, class) in blocks {
             let ragged = |start, end| {
-                let (page, readiness) =
-                    (Page { start, end, epoch: 0, small: false }, Readiness::Ordered);
+                let (page, readiness) = (Page { start, end, ..range }, Readiness::Ordered);
                 let wanted = start < end && own == Some(lane) && class == Class::Large;
                 wanted.then_some(Piece { page, is_page: false, lane, class, readiness })
             };
@@ -79,7 +80,7 @@ impl<B: AllocatorBackend> World<'_, B> {
 
     fn piece(&self, page: &Page, lane: usize, class: Class, own: Option<usize>) -> Piece {
         let (epoch, timeline) = (self.lanes[lane].epoch_of(page), &self.lanes[lane].timeline);
-        let readiness = if timeline.has_passed(epoch) {
+        let readiness = if timeline.has_passed(epoch) && !self.lanes[lane].is_pinned() {
             Readiness::Passed
         } else if own == Some(lane) {
             Readiness::Ordered

@@ -9,11 +9,7 @@ use pageloom_hal::{Result, VirtualMemoryBackend};
 
 use super::addresses::{Addresses, Zone};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct ViewId(u32);
-
 pub(super) struct View {
-    pub id: ViewId,
     pub address: usize,
     pub size: usize,
     /// The home of each page, in the view's order.
@@ -27,7 +23,6 @@ pub(super) struct Views {
     /// that was made before it, and a job that repeats itself needs no further ones.
     views: Vec<View>,
     clock: u64,
-    last_id: u32,
 }
 
 impl Views {
@@ -35,10 +30,13 @@ impl Views {
         self.views.iter()
     }
 
-    pub(super) fn mark_used(&mut self, id: ViewId) {
+    pub(super) fn mark_used(&mut self, address: usize) {
         self.clock += 1;
         let clock = self.clock;
-        self.views.iter_mut().filter(|view| view.id == id).for_each(|view| view.last_used = clock);
+        self.views
+            .iter_mut()
+            .filter(|view| view.address == address)
+            .for_each(|view| view.last_used = clock);
     }
 
     /// Maps the pages at `homes` side by side, all or none.
@@ -46,7 +44,7 @@ impl Views {
         &mut self,
         homes: Vec<Range<usize>>,
         addresses: &mut Addresses<B>,
-    ) -> Result<(ViewId, usize)> {
+    ) -> Result<usize> {
         let size = homes.iter().map(Range::len).sum();
         let address = addresses.find_hole(Zone::Views, size)?.start;
         let mut slots: Vec<Range<usize>> = Vec::new();
@@ -60,18 +58,8 @@ impl Views {
             }
             slots.push(start..start + home.len());
         }
-        let id = self.unused_id();
-        self.views.push(View { id, address, size, homes, last_used: self.clock });
-        Ok((id, address))
-    }
-
-    fn unused_id(&mut self) -> ViewId {
-        loop {
-            self.last_id = self.last_id.wrapping_add(1);
-            if self.views.iter().all(|view| view.id.0 != self.last_id) {
-                return ViewId(self.last_id);
-            }
-        }
+        self.views.push(View { address, size, homes, last_used: self.clock });
+        Ok(address)
     }
 
     /// Unmaps every spare mapping of the page at `home`, whose last use has passed.
@@ -92,13 +80,14 @@ impl Views {
     pub(super) fn evict<B: VirtualMemoryBackend>(
         &mut self,
         keep: usize,
-        in_use: impl Fn(ViewId) -> bool,
+        in_use: impl Fn(usize) -> bool,
         addresses: &mut Addresses<B>,
     ) -> Result<()> {
         if addresses.mapping_count(Zone::Views) <= keep {
             return Ok(());
         }
-        let mut unused: Vec<_> = self.views.iter_mut().filter(|view| !in_use(view.id)).collect();
+        let mut unused: Vec<_> =
+            self.views.iter_mut().filter(|view| !in_use(view.address)).collect();
         unused.sort_by_key(|view| view.last_used);
         let evicted = unused.into_iter().try_for_each(|view| {
             if addresses.mapping_count(Zone::Views) <= keep {

@@ -1,14 +1,15 @@
 //! The pool with every lane locked.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use pageloom_hal::{Bytes, Error, ErrorKind, Result};
 
+use super::Store;
 use super::survey::{Piece, Readiness};
-use super::{Attempt, Store};
-use crate::AllocatorBackend;
 use crate::fit::Page;
-use crate::lane::{Class, Lane, Locked, Marker};
+use crate::lane::{Class, Lane, Locked, Place, Placed, Request};
+use crate::{AllocatorBackend, index};
 
 pub(super) struct World<'a, B: AllocatorBackend> {
     pub lanes: Vec<Locked<'a, B>>,
@@ -17,54 +18,79 @@ pub(super) struct World<'a, B: AllocatorBackend> {
 
 impl<'a, B: AllocatorBackend> World<'a, B> {
     pub(super) fn lock(lanes: &'a [Arc<Lane<B>>], store: &'a mut Store<B>) -> Result<Self> {
-        let mut lanes = lanes.iter().map(|lane| lane.lock()).collect::<Result<Vec<_>>>()?;
         // A fence that is recorded late stands behind all newer work, and has seldom passed. That
         // costs nothing only if no other stream wants the page, and a move needs no unmap.
-        let late_fences = lanes.len() == 1 && store.policy.settings.aliasing;
+        let settings = &store.policy.settings;
+        let late_fences = lanes.iter().filter(|lane| !lane.domain.fixed).count() == 1
+            && (settings.aliasing || settings.chunked);
+        let mut lanes = lanes.iter().map(|lane| lane.lock()).collect::<Result<Vec<_>>>()?;
         lanes.iter_mut().for_each(|lane| lane.allow_late_fences(late_fences));
         Ok(Self { lanes, store })
     }
 
     /// Whether nobody can allocate on the lane again, and nothing uses its pages.
     pub(super) fn is_abandoned(&self, lane: usize) -> bool {
-        self.lanes[lane].is_at_rest() && self.lanes[lane].stream.is_last_clone()
+        let lane = &self.lanes[lane];
+        lane.is_at_rest() && !lane.is_pinned() && (lane.closed || lane.lane.stream.is_last_clone())
     }
 
     /// Unlocks the lanes, and lists those that are abandoned and have no page.
     pub(super) fn into_spent_lanes(self) -> Vec<usize> {
-        let is_empty =
-            |lane: usize| self.lanes[lane].arenas().all(|(_, arena)| arena.pages().is_empty());
-        (0..self.lanes.len()).filter(|&lane| self.is_abandoned(lane) && is_empty(lane)).collect()
+        let is_spent =
+            |&lane: &usize| self.lanes[lane].page_bytes() == 0 && self.is_abandoned(lane);
+        (0..self.lanes.len()).filter(is_spent).collect()
     }
 
     pub(super) fn live_bytes(&self) -> usize {
-        self.lanes.iter().map(|lane| lane.live_bytes).sum()
+        self.lanes.iter().map(|lane| lane.live_bytes).sum::<usize>()
+            + self.store.ledger.lent_bytes()
     }
 
     pub(super) fn deferred_bytes(&self) -> usize {
         self.lanes.iter().map(|lane| lane.deferred_bytes()).sum()
     }
 
-    /// Learns how far every stream has come. `own` is the lane whose stream the caller passed in.
-    pub(super) fn refresh(&mut self, own: Option<usize>) -> Result<()> {
-        self.lanes
-            .iter_mut()
-            .enumerate()
-            .try_for_each(|(index, lane)| lane.refresh(own == Some(index)))
+    /// The bytes that no wait can make available.
+    fn taken_bytes(&self) -> usize {
+        let taken = |lane: &Locked<'_, B>| {
+            if lane.is_pinned() { lane.page_bytes() } else { lane.live_bytes }
+        };
+        self.lanes.iter().map(taken).sum::<usize>() + self.store.ledger.lent_bytes()
     }
 
-    /// Counts a new block of `len` bytes on the lane `own`, and keeps the peak exact.
-    pub(super) fn count_live(&mut self, own: usize, len: usize) {
-        self.lanes[own].live_bytes += len;
-        self.lanes[own].live_block_count += 1;
-        let live = self.live_bytes();
+    /// The bytes that are not available now, even to a stream that waits on the device.
+    pub(super) fn bytes_in_use(&self) -> usize {
+        let moving = self.lanes.iter().filter(|lane| !lane.is_pinned());
+        self.taken_bytes() + moving.map(|lane| lane.deferred_bytes()).sum::<usize>()
+    }
+
+    /// Learns how far every stream has come. `own` is the lane whose stream the caller passed in.
+    pub(super) fn refresh(&mut self, own: Option<usize>) -> Result<()> {
+        let in_use = own.map(|own| &self.lanes[own].lane.stream);
+        self.lanes.iter_mut().try_for_each(|lane| lane.refresh(in_use))
+    }
+
+    /// Raises the peak to the live bytes, and returns how much of it the lanes may share.
+    fn raise_peak(&mut self) -> usize {
+        // Loans end without the lock, so this is read once.
+        let lent = self.store.ledger.lent_bytes();
+        let live = self.lanes.iter().map(|lane| lane.live_bytes).sum::<usize>() + lent;
+        let in_use = self.bytes_in_use();
+        self.store.policy.note_in_use(in_use);
         let peak = &mut self.store.stats.peak_live_bytes;
         *peak = live.max(*peak);
+        *peak - lent
+    }
+
+    /// Counts a new block on the lane `own`, and keeps the peak exact.
+    pub(super) fn count_live(&mut self, own: usize, placed: Placed, request: Request) {
+        self.lanes[own].enter(placed, request);
+        let shared = self.raise_peak();
 
         // The lane gets what it lacks, and as much again as it has if others can spare it, so that
         // it comes back here only a few times while it grows.
         let wanted = self.lanes[own].live_bytes.saturating_mul(2);
-        let unassigned = *peak - self.lanes.iter().map(|lane| lane.allowance).sum::<usize>();
+        let unassigned = shared - self.lanes.iter().map(|lane| lane.allowance).sum::<usize>();
         let mut allowance = self.lanes[own].allowance + unassigned;
         if allowance < self.lanes[own].live_bytes {
             for (_, lane) in self.lanes.iter_mut().enumerate().filter(|&(index, _)| index != own) {
@@ -74,6 +100,35 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
             }
         }
         self.lanes[own].allowance = allowance;
+    }
+
+    /// Counts `size` bytes as live outside the lanes, and keeps the peak exact.
+    pub(super) fn count_loan(&mut self, size: usize) {
+        self.store.ledger.begin_loan(size);
+        if self.raise_peak() < self.lanes.iter().map(|lane| lane.allowance).sum() {
+            self.lanes.iter_mut().for_each(|lane| lane.allowance = lane.live_bytes);
+        }
+    }
+
+    /// Makes a live block at `address`, if that is free in the large arena of the lane `own`.
+    pub(super) fn claim(&mut self, own: usize, address: usize, request: Request) -> bool {
+        let range = address..address.saturating_add(request.size());
+        let Some(block) = self.lanes[own].arena(Class::Large).claim(range) else { return false };
+        self.count_live(own, Placed { place: Place::Home(Class::Large, block), address }, request);
+        true
+    }
+
+    /// Adds a run of idle pages to the arena `class` of the lane `own`.
+    pub(super) fn give(&mut self, own: usize, class: Class, run: &[Page]) {
+        if let (Some(first), Some(last)) = (run.first(), run.last()) {
+            self.lanes[own].arena(class).give(run);
+            self.assign(own, first.start..last.end);
+        }
+    }
+
+    /// Tells the index that blocks in `range` are the lane `own`'s.
+    pub(super) fn assign(&self, own: usize, range: Range<usize>) {
+        index::assign_pages(self.store.chunks.depth, range, self.lanes[own].lane.this.clone());
     }
 
     /// Hands the idle pages among `pieces` to the arena `class` of the lane `own`, whose stream
@@ -93,8 +148,8 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
 
         let moving = |piece: &&Piece| piece.is_page && (piece.lane, piece.class) != (own, class);
         let moving: Vec<_> = pieces.iter().filter(moving).collect();
-        for run in
-            moving.chunk_by(|a, b| (a.page.end, a.lane, a.class) == (b.page.start, b.lane, b.class))
+        for run in moving
+            .chunk_by(|a, b| a.page.adjoins(&b.page) && (a.lane, a.class) == (b.lane, b.class))
         {
             let with_own_epoch = |piece: &&Piece| match piece.readiness {
                 Readiness::Passed => Page { epoch: 0, ..piece.page },
@@ -107,9 +162,14 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
             self.lanes[run[0].lane]
                 .arena(run[0].class)
                 .take(pages[0].start..pages[pages.len() - 1].end);
-            self.lanes[own].arena(class).give(&pages);
+            self.give(own, class, &pages);
         }
         Ok(())
+    }
+
+    /// Whether `size` more bytes would fit if all that a wait can make available were.
+    pub(super) fn could_fit(&self, size: usize) -> bool {
+        self.taken_bytes().saturating_add(size) <= self.store.ledger.held_bytes() + self.room()
     }
 
     /// How many more bytes of pages can be created.
@@ -117,43 +177,6 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
         let Store { ledger, device_is_tight, .. } = &*self.store;
         let free = device_is_tight.then(|| ledger.device.free_bytes().ok().flatten()).flatten();
         ledger.room().min(free.unwrap_or(usize::MAX))
-    }
-
-    /// Whether the lane's stream is known to be alive, and can be given a wait.
-    pub(super) fn may_wait_on_device(&self, lane: usize, own: usize) -> bool {
-        let stream = self.lanes[lane].stream;
-        self.store.policy.settings.waits
-            && (lane == own || stream.is_durable())
-            && stream.is_capturing().is_ok_and(|is| !is)
-    }
-
-    /// A wait on the host could break a capture, or wait for work that is never launched.
-    pub(super) fn may_wait_on_host(&self, own: Option<usize>) -> bool {
-        let mut alive = self
-            .lanes
-            .iter()
-            .enumerate()
-            .filter(|(index, lane)| own == Some(*index) || lane.stream.is_durable());
-        self.store.policy.settings.waits
-            && !alive.any(|(_, lane)| lane.stream.is_capturing().unwrap_or(false))
-    }
-
-    /// Asks the caller to wait for the next thing that could make memory available, if any.
-    pub(super) fn wait_on_host<T>(&mut self, own: Option<usize>) -> Option<Attempt<T, B>> {
-        if !self.may_wait_on_host(own) {
-            return None;
-        }
-        let pieces = self.survey(None);
-        let oldest = pieces
-            .iter()
-            .filter(|piece| piece.readiness != Readiness::Passed)
-            .min_by_key(|piece| (piece.lane, piece.page.epoch));
-        let marker: &Marker<B> = oldest
-            .and_then(|piece| self.lanes[piece.lane].timeline.marker(piece.page.epoch))
-            .or_else(|| self.lanes.iter().find_map(|lane| lane.deferred_markers().next()))?;
-        let attempt = Attempt::WaitFor(marker.clone());
-        self.store.stats.host_wait_count += 1;
-        Some(attempt)
     }
 
     /// The error for a request of `len` bytes, after every idle page was tried. `refusal` is the
@@ -189,7 +212,7 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
             Bytes(bytes(true)),
             Bytes(bytes(false) + self.deferred_bytes()),
             Bytes(ledger.held_bytes()),
-            Bytes(ledger.cap_bytes),
+            Bytes(ledger.cap_bytes()),
         );
         refusal.map_or_else(
             || Error::new(ErrorKind::OutOfMemory, &message),

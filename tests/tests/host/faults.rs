@@ -181,3 +181,21 @@ fn segments_shrink_and_chain_when_addresses_are_scarce() {
         rig.spy.clear_hook();
     }
 }
+
+#[test]
+fn a_miss_goes_on_from_what_is_idle_after_a_move_ran_out_of_memory() {
+    let rig = Rig::new(false);
+    let (allocator, stream) =
+        (rig.allocator(18).build().unwrap(), rig.device.create_stream().unwrap());
+    let small = allocator.allocate(100, &stream).unwrap();
+    let _kept = scatter(&allocator, &stream, 8, 2 * MIB);
+    drop(small);
+    let first = std::sync::atomic::AtomicBool::new(true);
+    rig.spy.fail(ErrorKind::OutOfMemory, move |_, call| {
+        call == Call::Map && first.swap(false, std::sync::atomic::Ordering::Relaxed)
+    });
+    let mut block = allocator.allocate(6 * MIB, &stream).unwrap();
+    sign(&mut block, 1);
+    assert_signed(&block, 1);
+    allocator.audit().unwrap();
+}

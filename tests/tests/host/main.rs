@@ -2,6 +2,7 @@
 
 mod backend;
 mod faults;
+mod fixed;
 mod model;
 mod ordering;
 mod policy;

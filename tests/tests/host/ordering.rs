@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use pageloom::ErrorKind;
-use pageloom::hal::{Rows, Stream, StreamBackend};
+use pageloom::hal::{Rows, Stream, StreamBackend, StreamHandle};
 use pageloom_tests::{Call, MIB, Outstanding, Rig, Spy, scatter};
 
 fn count(calls: &[Call], wanted: impl Fn(&Call) -> bool) -> usize {
@@ -176,4 +176,60 @@ fn the_last_drop_waits_for_queued_work() {
     stream.synchronize().expect("the copy ran while its page was mapped");
     drop(stream);
     assert_eq!(rig.spy.outstanding(), Outstanding::default());
+}
+
+#[test]
+fn the_device_is_not_synchronised_while_a_stream_that_refused_a_fence_captures() {
+    for is_borrowed in [false, true] {
+        let rig = Rig::new(true);
+        let (allocator, own, other) =
+            (rig.allocator(8).build().unwrap(), rig.held_stream(), rig.held_stream());
+        // SAFETY: on the host backend any handle is a stream.
+        let borrowed = unsafe { Stream::from_raw(&rig.device, StreamHandle(77)) }.unwrap();
+        let capturing = if is_borrowed { &borrowed } else { &other };
+        let block =
+            allocator.allocate(8 * MIB, if is_borrowed { capturing } else { &own }).unwrap();
+        rig.spy.set_capturing(capturing.handle(), true);
+        block.free_on(capturing).unwrap();
+
+        assert_eq!(allocator.trim().unwrap(), 0);
+        assert_eq!(allocator.allocate(8 * MIB, &own).unwrap_err().kind(), ErrorKind::OutOfMemory);
+        rig.spy.set_capturing(capturing.handle(), false);
+        // It takes a fence now, so the device need not be synchronised afterwards either.
+        assert_eq!(allocator.allocate(8 * MIB, capturing).unwrap().len(), 8 * MIB);
+        assert!(!rig.spy.take_calls().contains(&Call::SynchronizeDevice));
+    }
+}
+
+#[test]
+fn a_fence_that_a_capture_swallowed_is_not_used() {
+    let rig = Rig::new(true);
+    let stream = rig.held_stream();
+    let (spy, handle) = (rig.spy.clone(), stream.handle());
+    rig.spy.set_hook(move |call| {
+        spy.set_capturing(handle, matches!(call, Call::Record { .. }));
+        Ok(())
+    });
+    assert!(stream.record().unwrap_err().to_string().contains("capturing"));
+    rig.spy.clear_hook();
+}
+
+#[test]
+fn a_request_that_cannot_fit_fails_although_another_stream_keeps_freeing() {
+    let rig = Rig::new(false);
+    let (allocator, [own, busy]) =
+        (rig.allocator(8).build().unwrap(), [rig.held_stream(), rig.held_stream()]);
+    // Two small blocks pin a page each, so 6 MiB never fit.
+    let _pins = [&own, &busy].map(|stream| allocator.allocate(1, stream).unwrap());
+    let other = allocator.clone();
+    drop(other.allocate(2 * MIB, &busy).unwrap());
+    rig.spy.set_hook(move |call| {
+        if call == Call::WaitOnHost {
+            drop(other.allocate(2 * MIB, &busy));
+        }
+        Ok(())
+    });
+    assert_eq!(allocator.allocate(6 * MIB, &own).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert!(allocator.stats().host_wait_count > 1);
+    rig.spy.clear_hook();
 }

@@ -5,7 +5,7 @@ use super::*;
 
 fn heap_of(units: Range<usize>) -> Heap {
     let mut heap = Heap::new();
-    heap.give(units.start * UNIT..units.end * UNIT);
+    heap.give(units.start * UNIT..units.end * UNIT, 0);
     heap
 }
 
@@ -19,10 +19,18 @@ fn an_exact_fit_is_found_in_its_own_class() {
 #[test]
 fn a_thorough_search_finds_what_a_hit_passes_over() {
     let mut heap = heap_of(8..1009);
-    (1..=SCAN).for_each(|n| heap.give(n * 2000 * UNIT..(n * 2000 + 1000) * UNIT));
+    (1..=SCAN).for_each(|n| heap.give(n * 2000 * UNIT..(n * 2000 + 1000) * UNIT, 0));
     let size = 1001 * UNIT;
     assert_eq!(heap.allocate(size), None);
     assert_eq!(heap.allocate_aligned(size, UNIT, size).map(|(_, start)| start), Some(8 * UNIT));
+}
+
+#[test]
+fn no_block_spans_two_groups() {
+    let mut heap = heap_of(8..16);
+    heap.give(16 * UNIT..24 * UNIT, 1);
+    assert_eq!(heap.allocate(9 * UNIT), None);
+    assert_eq!(heap.audit().iter().map(Range::len).collect::<Vec<_>>(), [16 * UNIT]);
 }
 
 /// The model: the state of each unit.
@@ -45,14 +53,14 @@ proptest! {
             let mut placed = None;
             match operation {
                 0 if !gap.is_empty() => {
-                    heap.give(bytes(&gap));
+                    heap.give(bytes(&gap), 0);
                     model[gap].fill(State::Free);
                 }
                 1 if !free.is_empty() && len % 2 == 0 => {
                     heap.take(bytes(&free));
                     model[free].fill(State::Gap);
                 }
-                1 if !free.is_empty() => placed = Some((heap.claim(bytes(&free)), free)),
+                1 if !free.is_empty() => placed = Some((heap.claim(bytes(&free)).unwrap(), free)),
                 2 => placed = heap.allocate(len * UNIT).map(|(block, start)| (block, start / UNIT..start / UNIT + len)),
                 3 => match heap.allocate_aligned(len * UNIT, 4 * UNIT, (len + 3) * UNIT) {
                     Some((block, start)) => {
@@ -63,6 +71,7 @@ proptest! {
                 },
                 4 | 5 if !used.is_empty() => {
                     let (block, units): (_, Range<usize>) = used.swap_remove(at % used.len());
+                    heap.leave(block);
                     prop_assert_eq!(heap.free(block).0, bytes(&units));
                     model[units].fill(State::Free);
                 }
@@ -71,12 +80,18 @@ proptest! {
             if let Some((block, units)) = placed {
                 prop_assert!(model[units.clone()].iter().all(|&state| state == State::Free));
                 model[units.clone()].fill(State::Used);
+                heap.enter(block, units.len() * UNIT - 1, false);
                 used.push((block, units));
             }
+            let around = used.iter().find(|(_, units)| units.contains(&at));
+            prop_assert_eq!(
+                heap.tenant(at * UNIT + len, 0).map(|(block, tenant)| (block, tenant.start, tenant.len)),
+                around.map(|(block, units)| (*block, units.start * UNIT, units.len() * UNIT - 1))
+            );
             let count = |state| model.iter().filter(|&&s| s == state).count() * UNIT;
             let owned: usize = heap.audit().iter().map(Range::len).sum();
             prop_assert_eq!(owned, count(State::Free) + count(State::Used));
-            prop_assert_eq!(heap.free_ranges(0).map(|range| range.len()).sum::<usize>(), count(State::Free));
+            prop_assert_eq!(heap.free_ranges(0).map(|(range, _)| range.len()).sum::<usize>(), count(State::Free));
         }
     }
 }

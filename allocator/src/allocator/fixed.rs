@@ -1,0 +1,179 @@
+//! Pools whose pages stay where they are, for captured graphs.
+
+use std::fmt;
+use std::sync::Arc;
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Address, Device, Error, MemoryKind, Result, Stream};
+
+use super::Allocator;
+use crate::fit::UNIT;
+use crate::lane::{Behind, Domain, Request};
+use crate::resource::{MemoryResource, ResourceId};
+use crate::{Allocation, AllocatorBackend};
+
+/// A pool, under an allocator's cap, whose pages stay where they are, idle or not. Clones share it.
+///
+/// A captured graph replays on any stream at any later time, so no fence covers its temporaries.
+/// A block that is freed here is reused only by this pool, on the same stream. After the last clone
+/// is dropped, idle pages leave it once the device was synchronised, which happens in a
+/// [trim](Allocator::trim) or before running out of memory. Keep it as long as its graphs.
+///
+/// ```
+/// let device = pageloom::open_device(0)?;
+/// let (allocator, stream) = (pageloom::Allocator::new(&device)?, device.create_stream()?);
+/// let pool = pageloom::FixedPool::new(&allocator);
+/// let address = pool.allocate(1 << 20, &stream)?.address(); // freed at once
+///
+/// assert_eq!(allocator.trim()?, 0);
+/// assert_ne!(allocator.allocate(1 << 20, &stream)?.address(), address);
+/// assert_eq!(pool.allocate(1 << 20, &stream)?.address(), address);
+/// # Ok::<(), pageloom::Error>(())
+/// ```
+pub struct FixedPool<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
+
+struct Inner<B: AllocatorBackend> {
+    allocator: Allocator<B>,
+    domain: Domain,
+}
+
+/// A block that was not freed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct LiveBlock<B: AllocatorBackend = AnyBackend> {
+    /// Its first address.
+    pub address: Address,
+    /// The bytes that were asked for.
+    pub len: usize,
+    /// The stream that it was allocated on.
+    pub stream: Stream<B>,
+}
+
+/// While this lives, the allocator does nothing that would break the capture of a graph.
+#[must_use = "the capture is announced only until this is dropped"]
+#[derive(Debug)]
+pub struct Capture<B: AllocatorBackend = AnyBackend>(Allocator<B>);
+
+impl<B: AllocatorBackend> Allocator<B> {
+    /// Announces a capture. The allocator notices by itself only those on streams that it has
+    /// blocks on.
+    pub fn announce_capture(&self) -> Result<Capture<B>> {
+        self.pool()?.note_capture(true);
+        Ok(Capture(self.clone()))
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Capture<B> {
+    fn drop(&mut self) {
+        let _ = self.0.pool().map(|mut pool| pool.note_capture(false));
+    }
+}
+
+impl<B: AllocatorBackend> FixedPool<B> {
+    /// An empty pool that takes its pages from `allocator`.
+    pub fn new(allocator: &Allocator<B>) -> Self {
+        let domain = Domain { id: ResourceId::unique(), fixed: true };
+        Self(Arc::new(Inner { allocator: allocator.clone(), domain }))
+    }
+
+    /// As [`Allocator::allocate`]. The stream may be capturing.
+    pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
+        let Inner { allocator, domain } = &*self.0;
+        let (lane, placed) = allocator.serve(Request::new(len, UNIT, false)?, *domain, stream)?;
+        Ok(Allocation::in_lane(lane, placed, len))
+    }
+
+    /// Makes a raw block live again where one of `stream` has been, to restore an earlier state.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless all of it is free here.
+    pub fn allocate_raw_at(&self, address: Address, len: usize, stream: &Stream<B>) -> Result<()> {
+        let (Inner { allocator, domain }, start) = (&*self.0, address.0 as usize);
+        allocator.check_stream(stream)?;
+        let request = Request::new(len, UNIT, true)?;
+        if start.is_multiple_of(UNIT)
+            && allocator.pool()?.serve_at(request, start, (*domain, stream), &allocator.0.pool)?
+        {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{len} bytes at {address} are not free in this pool for {stream:?}"
+        )))
+    }
+
+    /// As [`Allocator::free_raw`], for any block of the allocator that this pool's graphs use. It
+    /// is not reused outside this pool until the pool is gone.
+    ///
+    /// # Safety
+    ///
+    /// The block is the caller's to free, and only this pool's graphs use it afterwards.
+    pub unsafe fn free_raw(&self, address: Address) -> Result<usize> {
+        self.0.allocator.free_behind(address, &Behind::Domain(self.id()))
+    }
+
+    /// Its blocks that were not freed, in order of address.
+    pub fn live_blocks(&self) -> Result<Vec<LiveBlock<B>>> {
+        let mut blocks = self.0.allocator.pool()?.blocks(self.0.domain)?;
+        blocks.sort_by_key(|(tenant, _)| tenant.start);
+        let describe = |(tenant, stream): (crate::fit::Tenant, _)| LiveBlock {
+            address: Address(tenant.start as u64),
+            len: tenant.len,
+            stream,
+        };
+        Ok(blocks.into_iter().map(describe).collect())
+    }
+}
+
+// SAFETY: as for the allocator, whose lanes it uses.
+unsafe impl<B: AllocatorBackend> MemoryResource<B> for FixedPool<B> {
+    fn id(&self) -> ResourceId {
+        self.0.domain.id
+    }
+
+    fn device(&self) -> &Device<B> {
+        self.0.allocator.device()
+    }
+
+    fn kind(&self) -> MemoryKind {
+        self.0.allocator.kind()
+    }
+
+    fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
+        self.0.allocator.allocate_raw_in(self.0.domain, len, alignment, stream)
+    }
+
+    unsafe fn deallocate_raw(
+        &self,
+        address: Address,
+        len: usize,
+        _alignment: usize,
+        stream: &Stream<B>,
+    ) -> Result<()> {
+        self.0.allocator.deallocate_raw_in(self.0.domain, address, len, stream)
+    }
+
+    /// It gives nothing back while it lives.
+    fn drain(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Inner<B> {
+    fn drop(&mut self) {
+        // It fails only where nothing can be released any more.
+        let _ = self.allocator.pool().and_then(|mut pool| pool.close_domain(self.domain));
+    }
+}
+
+impl<B: AllocatorBackend> Clone for FixedPool<B> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<B: AllocatorBackend> fmt::Debug for FixedPool<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "FixedPool({:?} on {})", self.id(), self.device())
+    }
+}

@@ -1,0 +1,120 @@
+//! Finds the live block around an address, in a table that a hit can afford to keep.
+//!
+//! A block's *key* is its address with the most trailing zeros, and that count is its *level*. The
+//! block lies within the aligned range that has the key in its middle, so for each level an address
+//! has just one key to try. The table's chains run through the nodes, so it allocates nothing.
+
+use std::iter::successors;
+
+use super::{Block, Heap, NONE, State};
+
+/// A block that a caller has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tenant {
+    pub start: usize,
+    /// The bytes asked for.
+    pub len: usize,
+    /// The caller has only its address, and no value that frees it.
+    pub raw: bool,
+}
+
+/// The key and the level of the addresses from `start`, which is not zero, up to `end`.
+#[inline]
+fn key(start: usize, end: usize) -> (usize, u32) {
+    let level = ((start - 1) ^ (end - 1) | 1).ilog2();
+    ((end - 1) >> level << level, level)
+}
+
+impl Heap {
+    /// Enters a used block, of which `len` bytes were asked for.
+    #[inline]
+    pub(in crate::fit) fn enter(&mut self, Block(id): Block, len: usize, raw: bool) {
+        let node = self.node_mut(id);
+        node.state = if raw { State::Raw } else { State::Owned };
+        node.class = (node.end - node.start - len) as u16;
+        self.link(id);
+    }
+
+    /// Takes a block out of the table. It stays used.
+    #[inline]
+    pub(in crate::fit) fn leave(&mut self, Block(id): Block) {
+        let node = *self.node(id);
+        self.node_mut(id).state = State::Used;
+        self.node_mut(node.next).previous = node.previous;
+        if node.previous == NONE {
+            let bucket = self.bucket(key(node.start, node.end).0);
+            self.buckets[bucket] = node.next;
+        } else {
+            self.node_mut(node.previous).next = node.next;
+        }
+    }
+
+    /// The entered block that has `address`. If it starts there and has `size` bytes, the first
+    /// try finds it.
+    #[inline]
+    pub(in crate::fit) fn tenant(&self, address: usize, size: usize) -> Option<(Block, Tenant)> {
+        let guess = address.checked_add(size).filter(|_| address > 0 && size > 0);
+        let id = guess
+            .and_then(|end| self.probe(key(address, end).0, address))
+            .or_else(|| self.probe_each_level(address))?;
+        Some((Block(id), self.tenant_of(id)))
+    }
+
+    pub(in crate::fit) fn tenants(&self) -> impl Iterator<Item = Tenant> {
+        self.entered().map(|id| self.tenant_of(id))
+    }
+
+    /// Makes the table as large as the vector of nodes.
+    pub(super) fn rehash(&mut self) {
+        self.buckets = vec![NONE; 2 * self.nodes.len()];
+        self.entered().collect::<Vec<_>>().into_iter().for_each(|id| self.link(id));
+    }
+
+    fn entered(&self) -> impl Iterator<Item = u32> {
+        (0..self.nodes.len() as u32)
+            .filter(|&id| matches!(self.node(id).state, State::Owned | State::Raw))
+    }
+
+    #[inline]
+    fn tenant_of(&self, id: u32) -> Tenant {
+        let node = self.node(id);
+        let len = node.end - node.start - node.class as usize;
+        Tenant { start: node.start, len, raw: node.state == State::Raw }
+    }
+
+    #[inline]
+    fn link(&mut self, id: u32) {
+        let (key, level) = key(self.node(id).start, self.node(id).end);
+        self.levels |= 1 << level;
+        let bucket = self.bucket(key);
+        let next = std::mem::replace(&mut self.buckets[bucket], id);
+        self.node_mut(next).previous = id;
+        let node = self.node_mut(id);
+        (node.previous, node.next) = (NONE, next);
+    }
+
+    fn probe_each_level(&self, address: usize) -> Option<u32> {
+        let levels = successors(Some(self.levels), |rest| Some(rest & rest.wrapping_sub(1)));
+        let mut levels = levels.take_while(|&rest| rest != 0).map(u64::trailing_zeros);
+        levels.find_map(|level| self.probe((address >> level | 1) << level, address))
+    }
+
+    #[inline]
+    fn probe(&self, key: usize, address: usize) -> Option<u32> {
+        let mut id = self.buckets[self.bucket(key)];
+        while id != NONE {
+            if self.range(id).contains(&address) {
+                return Some(id);
+            }
+            id = self.node(id).next;
+        }
+        None
+    }
+
+    #[inline]
+    fn bucket(&self, key: usize) -> usize {
+        // Multiplying by 2^64 over the golden ratio spreads evenly spaced keys.
+        let spread = (key >> 9).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((spread as u128 * self.buckets.len() as u128) >> 64) as usize
+    }
+}

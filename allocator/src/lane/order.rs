@@ -1,0 +1,110 @@
+//! When a lane's idle pages were last used, and how to wait for that.
+
+use pageloom_hal::{Error, Result, Stream};
+
+use super::{LaneState, Locked};
+use crate::AllocatorBackend;
+use crate::fit::Page;
+use crate::marker::Marker;
+
+impl<B: AllocatorBackend> LaneState<B> {
+    /// The epoch that covers the last use of one of its idle pages.
+    pub(crate) fn epoch_of(&self, page: &Page) -> u64 {
+        if self.eager { page.epoch } else { self.last_free }
+    }
+
+    /// Whether it has no block, and no work that touches a page.
+    pub(crate) fn is_at_rest(&self) -> bool {
+        self.live_block_count == 0
+            && self.deferred.is_empty()
+            && self.kept.is_empty()
+            && self.timeline.has_passed(self.last_free)
+    }
+
+    /// The markers behind every idle page and deferred block. The lane was refreshed.
+    pub(crate) fn markers_behind_frees(&self) -> impl Iterator<Item = &Marker<B>> {
+        // A free that left no page idle may have no marker yet.
+        let last = self.timeline.marker(self.last_free.min(self.timeline.current() - 1));
+        self.deferred_markers().chain(last)
+    }
+
+    pub(crate) fn may_be_in_a_capture(&self) -> bool {
+        self.deferred_markers().chain(self.timeline.last_marker()).any(Marker::may_be_in_a_capture)
+    }
+}
+
+impl<B: AllocatorBackend> Locked<'_, B> {
+    /// Whether its idle pages are its alone, and stay where they are.
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.lane.domain.fixed && !self.closed
+    }
+
+    /// Whether a fence can be put on its stream now, and would cover all work on its pages. None
+    /// covers a graph, which replays on any stream.
+    pub(crate) fn can_be_fenced(&self, in_use: bool) -> bool {
+        !self.lane.domain.fixed && (in_use || self.lane.stream.is_durable())
+    }
+
+    /// Nobody will allocate in its domain again.
+    pub(crate) fn close(&mut self) {
+        self.closed = true;
+        if self.lane.domain.fixed {
+            self.last_free = self.timeline.current();
+        }
+    }
+
+    /// Ends the current epoch with a fence. The stream must be known to be alive.
+    #[inline(never)]
+    pub(super) fn record(&mut self) -> u64 {
+        self.state.timeline.record(&self.lane.stream)
+    }
+
+    /// Makes the stream wait for `markers` on the device, and returns an epoch that covers them.
+    /// They are all fences, and the stream must be known to be alive.
+    pub(crate) fn wait_on_device(&mut self, markers: &[Marker<B>]) -> Result<u64> {
+        let stream = &self.lane.stream;
+        markers.iter().filter_map(Marker::fence).try_for_each(|fence| stream.wait(fence))?;
+        self.last_free = self.record();
+        Ok(self.last_free)
+    }
+
+    /// Fences may be put off only while they can be recorded at any time.
+    pub(crate) fn allow_late_fences(&mut self, allow: bool) {
+        let eager = !(self.lane.domain.fixed || allow && self.lane.stream.is_durable());
+        if eager && !self.eager {
+            let LaneState { timeline, arenas, last_free, .. } = &mut *self.state;
+            timeline.close(*last_free, &self.lane.stream, true);
+            arenas.iter_mut().for_each(|arena| arena.stamp_all(*last_free));
+        }
+        self.eager = eager;
+    }
+
+    /// Learns how far the streams have come. `in_use` is a stream that the caller has passed in,
+    /// so that it is alive.
+    pub(crate) fn refresh(&mut self, in_use: Option<&Stream<B>>) -> Result<()> {
+        self.reclaim_deferred(in_use)?;
+        if self.is_pinned() {
+            return Ok(());
+        }
+        let usable = self.can_be_fenced(in_use == Some(&self.lane.stream));
+        let LaneState { timeline, left_views, last_free, eager, .. } = &mut *self.state;
+        // An eager lane has a marker for each idle page already.
+        timeline.close(if *eager { 0 } else { *last_free }, &self.lane.stream, usable);
+        timeline.poll()?;
+        left_views.retain(|_, epoch| !timeline.has_passed(*epoch));
+        Ok(())
+    }
+
+    pub(super) fn wait_for_frees(&mut self) -> Result<()> {
+        let (stream, last_free, usable) =
+            (&self.lane.stream, self.last_free, self.can_be_fenced(false));
+        self.state.timeline.close(last_free, stream, usable);
+        let is_capturing = || Ok::<_, Error>(stream.is_durable() && stream.is_capturing()?);
+        if self.markers_behind_frees().next().is_some()
+            && (self.may_be_in_a_capture() || is_capturing()?)
+        {
+            return Err(Error::invalid("a graph is being captured"));
+        }
+        self.markers_behind_frees().try_for_each(Marker::wait)
+    }
+}

@@ -1,0 +1,213 @@
+//! Plain allocations and whole mappings that were freed, until their streams have passed the free.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use pageloom_hal::{
+    Address, Mapping, PhysicalMemory, PlainMemory, ProcessGuard, Reservation, Result,
+};
+
+use crate::AllocatorBackend;
+use crate::deferred::Deferred;
+use crate::lane::lock;
+use crate::marker::Marker;
+use crate::pool::Ledger;
+use crate::resource::ResourceId;
+use crate::segment::PageSource;
+
+/// One mapping of a whole resource.
+pub(crate) struct Placement<B: AllocatorBackend> {
+    pub mapping: Mapping<B>,
+    pub reservation: Reservation<B>,
+    /// The reservation was made for this mapping, and is not a caller's.
+    pub is_own: bool,
+}
+
+impl<B: AllocatorBackend> Placement<B> {
+    pub(crate) fn range(&self) -> Range<Address> {
+        self.mapping.address()..self.mapping.address() + self.mapping.size()
+    }
+}
+
+pub(crate) enum Loan<B: AllocatorBackend> {
+    Plain(PlainMemory<B>),
+    Whole(Placement<B>),
+    /// A second address of memory that is counted where its first is.
+    Alias(Placement<B>),
+}
+
+pub(crate) struct Pending<B: AllocatorBackend> {
+    pub loan: Loan<B>,
+    pub owner: ResourceId,
+    /// The id of the stream that all its markers are on, if there is only one.
+    pub stream: Option<u64>,
+}
+
+impl<B: AllocatorBackend> Pending<B> {
+    pub(crate) fn placement(&self) -> Option<&Placement<B>> {
+        match &self.loan {
+            Loan::Plain(_) => None,
+            Loan::Whole(placement) | Loan::Alias(placement) => Some(placement),
+        }
+    }
+
+    pub(crate) fn is_plain(&self) -> bool {
+        matches!(self.loan, Loan::Plain(_))
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        match &self.loan {
+            Loan::Plain(memory) => memory.size(),
+            Loan::Whole(placement) => placement.mapping.size(),
+            Loan::Alias(_) => 0,
+        }
+    }
+}
+
+/// An allocator has one, for all resources under its cap.
+pub(crate) struct Loans<B: AllocatorBackend> {
+    state: Mutex<State<B>>,
+    ledger: Arc<Ledger<B>>,
+    process: ProcessGuard,
+}
+
+struct State<B: AllocatorBackend> {
+    queue: Deferred<Pending<B>, B>,
+    /// Memory that is unmapped here, and that a pending alias or a caller still holds.
+    held_elsewhere: Vec<PhysicalMemory<B>>,
+}
+
+impl<B: AllocatorBackend> Loans<B> {
+    pub(crate) fn new(ledger: &Arc<Ledger<B>>) -> Self {
+        let state = Mutex::new(State { queue: Deferred::new(), held_elsewhere: Vec::new() });
+        Self { state, ledger: Arc::clone(ledger), process: ledger.device.process() }
+    }
+
+    fn state(&self) -> Result<MutexGuard<'_, State<B>>> {
+        self.process.check()?;
+        lock(&self.state)
+    }
+
+    /// Takes over what was lent, and live until now.
+    pub(crate) fn push(&self, pending: Pending<B>, markers: Vec<Marker<B>>) {
+        match self.state() {
+            Ok(mut state) => {
+                self.ledger.end_loan(pending.size());
+                state.queue.push(pending, markers);
+            }
+            Err(_) => std::mem::forget(pending),
+        }
+    }
+
+    /// Gives back what was lent, and what no work has used.
+    pub(crate) fn return_unused(&self, loan: Loan<B>, owner: ResourceId) -> Result<()> {
+        self.push(Pending { loan, owner, stream: None }, Vec::new());
+        self.finish_ready(|pending| pending.owner == owner).map(drop)
+    }
+
+    /// Takes back the oldest that `fits` and that the stream `id` can use at once. One that was
+    /// freed on that stream comes first, since it needs no question to the driver.
+    pub(crate) fn revive(
+        &self,
+        id: u64,
+        fits: impl Fn(&Pending<B>) -> bool,
+    ) -> Result<Option<Loan<B>>> {
+        let queue = &mut self.state()?.queue;
+        let found = queue
+            .take_first(|entry| entry.item.stream == Some(id) && fits(&entry.item))
+            .or_else(|| {
+                queue.take_first(|entry| fits(&entry.item) && entry.has_passed().unwrap_or(false))
+            });
+        Ok(found.map(|entry| entry.item.loan))
+    }
+
+    /// Takes back a removed alias that `fits`, passed or not.
+    pub(crate) fn revive_alias(
+        &self,
+        fits: impl Fn(&Placement<B>) -> bool,
+    ) -> Result<Option<Placement<B>>> {
+        let found = self
+            .state()?
+            .queue
+            .take_first(|entry| matches!(&entry.item.loan, Loan::Alias(old) if fits(old)));
+        Ok(match found.map(|entry| entry.item.loan) {
+            Some(Loan::Alias(alias)) => Some(alias),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn pending_bytes(&self, wanted: impl Fn(&Pending<B>) -> bool) -> usize {
+        let sizes = |state: MutexGuard<'_, State<B>>| {
+            state
+                .queue
+                .iter()
+                .map(|entry| &entry.item)
+                .filter(|item| wanted(item))
+                .map(Pending::size)
+                .sum()
+        };
+        self.state().map_or(0, sizes)
+    }
+
+    /// Gives back all that is `wanted` and that its streams have passed, and says whether there was
+    /// any. What the driver refuses stays counted as held, and does not keep the rest.
+    pub(crate) fn finish_ready(&self, wanted: impl Fn(&Pending<B>) -> bool) -> Result<bool> {
+        let mut state = self.state()?;
+        let (passed, mut result) = state.queue.take_passed(None, wanted);
+        let (mut any, mut plain) = (!passed.is_empty(), Vec::new());
+        for pending in passed {
+            match pending.loan {
+                Loan::Plain(memory) => plain.push(memory),
+                Loan::Alias(placement) => result = result.and(placement.mapping.unmap()),
+                Loan::Whole(placement) => {
+                    let memory = placement.mapping.memory().clone();
+                    let unmapped = placement.mapping.unmap();
+                    result = result.and(unmapped.map(|()| state.held_elsewhere.push(memory)));
+                }
+            }
+        }
+        for memory in state.held_elsewhere.extract_if(.., |memory| memory.is_last_clone()) {
+            (any, result) = (true, result.and(self.ledger.give_back(memory)));
+        }
+        // The driver's free may wait for the whole device.
+        drop(state);
+        for memory in plain {
+            let size = memory.size();
+            result = result.and(memory.free().map(|()| self.ledger.refund(size)));
+        }
+        result.map(|()| any)
+    }
+
+    /// Waits for the oldest that is `wanted`, with no lock held, and gives back what is ready then.
+    /// Says whether there was one.
+    pub(crate) fn finish_oldest(&self, wanted: impl Fn(&Pending<B>) -> bool) -> Result<bool> {
+        let state = self.state()?;
+        let oldest = state.queue.iter().find(|entry| wanted(&entry.item));
+        let Some(markers) = oldest.map(|entry| entry.markers.clone()) else { return Ok(false) };
+        drop(state);
+        markers.iter().try_for_each(Marker::wait)?;
+        self.finish_ready(wanted).map(|_| true)
+    }
+
+    /// Waits for all that is `wanted`, and gives it back.
+    pub(crate) fn drain(&self, wanted: impl Fn(&Pending<B>) -> bool) -> Result<()> {
+        let state = self.state()?;
+        let entries = state.queue.iter().filter(|entry| wanted(&entry.item));
+        let markers: Vec<_> = entries.flat_map(|entry| entry.markers.clone()).collect();
+        drop(state);
+        markers.iter().try_for_each(Marker::wait)?;
+        self.finish_ready(wanted).map(drop)
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Loans<B> {
+    fn drop(&mut self) {
+        let Err(error) = self.drain(|_| true) else { return };
+        // Work may still use what is left.
+        let state = self.state.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);
+        std::mem::forget(std::mem::replace(&mut state.queue, Deferred::new()));
+        if self.process.check().is_ok() {
+            tracing::warn!(%error, "freed memory was leaked");
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Globals that a forked child does not share with its parent.
+
+use std::sync::OnceLock;
+
+use pageloom_hal::ProcessGuard;
+
+/// In a child, the parent's value may be locked by a thread that is not there, and describes
+/// devices that only the parent can use. So each generation of processes gets a value of its own.
+pub(crate) struct PerProcess<T>(OnceLock<Box<Generation<T>>>);
+
+struct Generation<T> {
+    process: ProcessGuard,
+    value: T,
+    child: PerProcess<T>,
+}
+
+impl<T: Default> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> &T {
+        let this = self.0.get_or_init(|| {
+            let process = ProcessGuard::current();
+            Box::new(Generation { process, value: T::default(), child: Self::new() })
+        });
+        if this.process.is_inherited() { this.child.get() } else { &this.value }
+    }
+}

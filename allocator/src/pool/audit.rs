@@ -1,0 +1,36 @@
+//! The invariants of all the pool's records, for tests.
+
+use pageloom_hal::Result;
+
+use super::addresses::Zone;
+use super::{Pool, Store};
+use crate::AllocatorBackend;
+use crate::fit::{Arena, Page};
+
+impl<B: AllocatorBackend> Pool<B> {
+    pub(crate) fn audit(&mut self) -> Result<()> {
+        self.with_world(|world| {
+            let arenas =
+                || world.lanes.iter().flat_map(|lane| lane.arenas()).map(|(_, arena)| arena);
+            arenas().for_each(Arena::audit);
+            let mut pages: Vec<_> = arenas().flat_map(Arena::pages).map(Page::range).collect();
+            pages.sort_by_key(|page| page.start);
+            let Store { addresses, chunks, views, stats, ledger, .. } = &*world.store;
+            let homes = [addresses.homes(), chunks.homes()].concat();
+            assert_eq!(pages, homes, "each page is in exactly one arena");
+            let spare: Vec<_> = views.iter().flat_map(|view| &view.homes).collect();
+            assert!(
+                spare.iter().all(|home| pages.contains(home)),
+                "a view shows a page that is gone"
+            );
+            assert_eq!(spare.len(), addresses.mapping_count(Zone::Views));
+            for lane in &world.lanes {
+                assert!(lane.live_bytes <= lane.allowance);
+                assert_eq!(lane.tenants().map(|block| block.len).sum::<usize>(), lane.live_bytes);
+            }
+            let allowed: usize = world.lanes.iter().map(|lane| lane.allowance).sum();
+            assert!(allowed + ledger.lent_bytes() <= stats.peak_live_bytes);
+            Ok(())
+        })
+    }
+}

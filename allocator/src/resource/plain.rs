@@ -1,0 +1,137 @@
+//! The driver's ordinary allocations, freed in stream order.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Address, Device, MemoryKind, PlainMemory, Result, Stream};
+
+use super::users::Users;
+use super::{MemoryResource, ResourceId};
+use crate::allocation::check_other_stream;
+use crate::allocator::no_such_block;
+use crate::index::{self, Owner};
+use crate::lane::{Request, lock};
+use crate::loans::Loan;
+use crate::settings::Settings;
+use crate::{Allocator, AllocatorBackend};
+
+/// What every driver aligns its allocations to.
+const DRIVERS_ALIGNMENT: usize = 256;
+
+/// One allocation of the driver's for each block. It needs no virtual memory. Clones share it.
+///
+/// Each call is slow, and a driver's free may wait for the whole device. So a block is handed back
+/// not by its free, but by the first allocation or [drain](MemoryResource::drain) after its streams
+/// have passed the free. Put a [`PoolResource`](super::PoolResource) on it for speed.
+pub struct PlainResource<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
+
+struct Inner<B: AllocatorBackend> {
+    id: ResourceId,
+    /// Has the cap, the statistics and the queue of frees.
+    accounts: Allocator<B>,
+    live: Mutex<HashMap<Address, (PlainMemory<B>, Users<B>)>>,
+}
+
+impl<B: AllocatorBackend> PlainResource<B> {
+    /// Memory of `kind`, under no cap but the device's size.
+    pub fn new(device: &Device<B>, kind: MemoryKind) -> Self {
+        Self::under(&Allocator::assemble(device.clone(), Settings::default_for(device, kind), None))
+    }
+
+    /// Device memory that counts against the cap of `allocator`, whose idle pages make way for it.
+    pub fn under(allocator: &Allocator<B>) -> Self {
+        let (id, accounts) = (ResourceId::unique(), allocator.clone());
+        Self(Arc::new(Inner { id, accounts, live: Mutex::default() }))
+    }
+
+    fn create(&self, size: usize) -> Result<PlainMemory<B>> {
+        let create = || PlainMemory::new(self.device(), self.kind(), size);
+        self.0.accounts.lend(size, |ledger| ledger.charged(size, create))
+    }
+}
+
+// SAFETY: each block lies in an allocation of its own, which is kept until its streams have passed
+// the free.
+unsafe impl<B: AllocatorBackend> MemoryResource<B> for PlainResource<B> {
+    fn id(&self) -> ResourceId {
+        self.0.id
+    }
+
+    fn device(&self) -> &Device<B> {
+        self.0.accounts.device()
+    }
+
+    fn kind(&self) -> MemoryKind {
+        self.0.accounts.kind()
+    }
+
+    fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
+        let (Inner { id, accounts, live }, request) =
+            (&*self.0, Request::new(len, alignment, true)?);
+        accounts.check_stream(stream)?;
+        if !stream.is_capturing()? && accounts.may_synchronize()? {
+            accounts.loans().finish_ready(|pending| pending.owner == *id)?;
+        }
+        // Drivers mostly align better than they promise, and padding would hide the block's start
+        // from old-style CUDA IPC.
+        let mut memory = self.create(request.size())?;
+        if !memory.address().0.is_multiple_of(request.alignment as u64) {
+            accounts.loans().return_unused(Loan::Plain(memory), *id)?;
+            memory = self.create(request.size() + request.alignment - DRIVERS_ALIGNMENT)?;
+        }
+        let address = Address(memory.address().0.next_multiple_of(request.alignment as u64));
+        lock(live)?.insert(address, (memory, Users::new(stream)));
+        index::add_block(
+            Owner::of_pool(*id, self.device(), self.kind()).at(address.0 as usize, len),
+        );
+        Ok(address)
+    }
+
+    unsafe fn deallocate_raw(
+        &self,
+        address: Address,
+        _len: usize,
+        _alignment: usize,
+        stream: &Stream<B>,
+    ) -> Result<()> {
+        self.device().process().check()?;
+        check_other_stream(self.device(), stream)?;
+        let block = lock(&self.0.live)?.remove(&address);
+        let (memory, mut users) = block.ok_or_else(|| no_such_block(address))?;
+        index::remove_block(address);
+        users.add(stream);
+        users.give_back(Loan::Plain(memory), self.0.id, self.0.accounts.loans());
+        Ok(())
+    }
+
+    fn drain(&self) -> Result<()> {
+        if !self.0.accounts.may_synchronize()? {
+            return Ok(());
+        }
+        self.0.accounts.loans().drain(|pending| pending.owner == self.0.id)
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Inner<B> {
+    fn drop(&mut self) {
+        let live = std::mem::take(self.live.get_mut().unwrap_or_else(PoisonError::into_inner));
+        if !live.is_empty() {
+            tracing::warn!("a resource was dropped before its raw blocks, which are leaked");
+            std::mem::forget(live);
+        }
+    }
+}
+
+impl<B: AllocatorBackend> Clone for PlainResource<B> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<B: AllocatorBackend> fmt::Debug for PlainResource<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PlainResource({} of {})", self.kind(), self.device())
+    }
+}

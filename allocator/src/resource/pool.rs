@@ -1,0 +1,165 @@
+//! A pool over any other resource.
+
+use std::fmt;
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Address, Bytes, Device, Error, MemoryKind, Result, Stream};
+
+use super::{MemoryResource, Resource, ResourceId};
+use crate::pool::SMALLEST_PAGE;
+use crate::settings::Settings;
+use crate::{Allocation, Allocator, AllocatorBackend, Stats};
+
+/// Cuts blocks from large blocks of its upstream, as fast as an [`Allocator`] does.
+///
+/// Clones share one pool, which lives until the last clone and the last block are gone. Two values
+/// are equal exactly when they share a pool.
+///
+/// Freed memory passes to another stream behind a fence. Before it fails, the pool gives the
+/// upstream its idle blocks back, and asks for one that fits.
+pub struct PoolResource<B: AllocatorBackend = AnyBackend> {
+    allocator: Allocator<B>,
+    upstream: Resource<B>,
+}
+
+/// The settings of a [`PoolResource`].
+#[derive(Debug)]
+#[must_use]
+pub struct PoolBuilder<B: AllocatorBackend = AnyBackend> {
+    upstream: Resource<B>,
+    initial_bytes: usize,
+    settings: Settings,
+}
+
+impl<B: AllocatorBackend> PoolBuilder<B> {
+    /// How much it takes from the upstream at once, rounded up to 4 KiB within the maximum. The
+    /// default is nothing.
+    pub fn initial_bytes(mut self, bytes: usize) -> Self {
+        self.initial_bytes = bytes;
+        self
+    }
+
+    /// The most that it may take from the upstream. The default is all that the upstream gives.
+    pub fn max_bytes(mut self, bytes: usize) -> Self {
+        self.settings.cap_bytes = self.settings.cap_bytes.min(bytes);
+        self
+    }
+
+    /// Makes the pool.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the initial size is above the
+    /// maximum, or the upstream's error if it cannot give the initial size.
+    pub fn build(self) -> Result<PoolResource<B>> {
+        let Self { upstream, initial_bytes, settings } = self;
+        let most = settings.cap_bytes;
+        if initial_bytes > most {
+            let (initial, most) = (Bytes(initial_bytes), Bytes(most));
+            let message = format!("a pool's initial size, {initial}, is above its maximum, {most}");
+            return Err(Error::invalid(message));
+        }
+        let allocator = Allocator::over(upstream.clone(), settings)?;
+        let first =
+            initial_bytes.next_multiple_of(SMALLEST_PAGE).min(most - most % crate::fit::UNIT);
+        if first > 0 {
+            allocator.add_first_chunk(first)?;
+        }
+        Ok(PoolResource { allocator, upstream })
+    }
+}
+
+impl<B: AllocatorBackend> PoolResource<B> {
+    /// An empty pool over `upstream`, with no maximum.
+    pub fn new(upstream: impl MemoryResource<B>) -> Result<Self> {
+        Self::builder(upstream).build()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder(upstream: impl MemoryResource<B>) -> PoolBuilder<B> {
+        let settings = Settings::default_for(upstream.device(), upstream.kind());
+        PoolBuilder { upstream: Resource::new(upstream), initial_bytes: 0, settings }
+    }
+
+    /// The resource that it draws on.
+    pub fn upstream(&self) -> &Resource<B> {
+        &self.upstream
+    }
+
+    /// As [`Allocator::allocate`].
+    #[inline]
+    pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
+        self.allocator.allocate(len, stream)
+    }
+
+    /// The bytes that it has from the upstream.
+    pub fn pool_size(&self) -> usize {
+        self.stats().held_bytes
+    }
+
+    /// Its figures now.
+    pub fn stats(&self) -> Stats {
+        self.allocator.stats()
+    }
+
+    pub(super) fn allocator(&self) -> &Allocator<B> {
+        &self.allocator
+    }
+}
+
+// SAFETY: every call is the allocator's.
+unsafe impl<B: AllocatorBackend> MemoryResource<B> for PoolResource<B> {
+    fn id(&self) -> ResourceId {
+        self.allocator.id()
+    }
+
+    fn device(&self) -> &Device<B> {
+        self.allocator.device()
+    }
+
+    fn kind(&self) -> MemoryKind {
+        self.allocator.kind()
+    }
+
+    #[inline]
+    fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
+        self.allocator.allocate_raw(len, alignment, stream)
+    }
+
+    #[inline]
+    unsafe fn deallocate_raw(
+        &self,
+        address: Address,
+        len: usize,
+        alignment: usize,
+        stream: &Stream<B>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.allocator.deallocate_raw(address, len, alignment, stream) }
+    }
+
+    /// Gives the upstream each of its blocks that is wholly idle, the initial one too.
+    fn drain(&self) -> Result<()> {
+        self.allocator.drain()
+    }
+}
+
+impl<B: AllocatorBackend> Clone for PoolResource<B> {
+    fn clone(&self) -> Self {
+        Self { allocator: self.allocator.clone(), upstream: self.upstream.clone() }
+    }
+}
+
+impl<B: AllocatorBackend> PartialEq for PoolResource<B> {
+    fn eq(&self, other: &Self) -> bool {
+        self.allocator == other.allocator
+    }
+}
+
+impl<B: AllocatorBackend> Eq for PoolResource<B> {}
+
+impl<B: AllocatorBackend> fmt::Debug for PoolResource<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PoolResource(over {:?})", self.upstream)
+    }
+}

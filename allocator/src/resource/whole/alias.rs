@@ -1,0 +1,95 @@
+//! Second addresses of live blocks, in the caller's reservations.
+
+use pageloom_hal::{Access, Address, Bytes, Error, ErrorKind, Reservation, Result, Stream};
+
+use super::WholeResource;
+use crate::allocation::check_other_stream;
+use crate::allocator::no_such_block;
+use crate::loans::{Loan, Placement};
+use crate::resource::MemoryResource;
+use crate::{AllocatorBackend, index};
+
+impl<B: AllocatorBackend> WholeResource<B> {
+    /// Maps the live block that starts at `block` once more, at `offset` in the caller's
+    /// `reservation`, for work on `stream`. Returns the alias's address.
+    ///
+    /// If a freed block or a removed alias is pending there and cannot be revived, it waits for that.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] if the device has no aliasing; [`allocate_at`](Self::allocate_at)
+    /// works even there. Otherwise as for `allocate_at`, or if no live block starts at `block`.
+    pub fn add_alias(
+        &self,
+        block: Address,
+        reservation: &Reservation<B>,
+        offset: usize,
+        stream: &Stream<B>,
+    ) -> Result<Address> {
+        let (device, loans) = (self.device(), self.0.accounts.loans());
+        check_other_stream(device, stream)?;
+        if !device.capabilities().aliasing {
+            let message = format!("{device} lacks the capability `aliasing`, to map memory twice");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let size = self.table()?.records.get(&block).map(|record| record.home.mapping.size());
+        let size = size.ok_or_else(|| no_such_block(block))?;
+        let address = self.check_slice(reservation, offset, size)?;
+
+        let mut vacated = false;
+        loop {
+            let mut guard = self.table()?;
+            let table = &mut *guard;
+            let record = table.records.get_mut(&block).ok_or_else(|| no_such_block(block))?;
+            let memory = record.home.mapping.memory();
+            // The streams that used it before are among the block's, so it needs no fence.
+            let is_same = |old: &Placement<B>| {
+                old.mapping.address() == address && old.mapping.memory().handle() == memory.handle()
+            };
+            let alias = match loans.revive_alias(is_same)? {
+                Some(alias) => alias,
+                None if vacated => {
+                    let mapping = reservation.map(offset, memory, Access::ReadWrite)?;
+                    Placement { mapping, reservation: reservation.clone(), is_own: false }
+                }
+                None => {
+                    drop(guard);
+                    self.vacate(reservation, offset, size)?;
+                    vacated = true;
+                    continue;
+                }
+            };
+            record.aliases.push(alias);
+            record.users.add(stream);
+            table.aliases.insert(address, block);
+            self.add_to_index(address, record.len);
+            return Ok(address);
+        }
+    }
+
+    /// Removes the alias of `len` bytes at `alias`, behind the work that is queued on `stream` and
+    /// on the block's other streams. It does not wait for that work.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] unless that is exactly a live alias: `len` is its block's
+    /// length, or the size of its mapping. Nothing has changed then.
+    pub fn remove_alias(&self, alias: Address, len: usize, stream: &Stream<B>) -> Result<()> {
+        check_other_stream(self.device(), stream)?;
+        let table = &mut *self.table()?;
+        let record = table.aliases.get(&alias).and_then(|block| table.records.get_mut(block));
+        let record =
+            record.ok_or_else(|| Error::invalid(format!("no live alias starts at {alias}")))?;
+        if len != record.len && len != record.home.mapping.size() {
+            let (len, whole) = (Bytes(len), Bytes(record.len));
+            return Err(Error::invalid(format!("the alias at {alias} has {whole}, not {len}")));
+        }
+        table.aliases.remove(&alias);
+        index::remove_block(alias);
+        record.users.add(stream);
+        for old in record.aliases.extract_if(.., |old| old.mapping.address() == alias) {
+            record.users.give_back(Loan::Alias(old), self.0.id, self.0.accounts.loans());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,209 @@
+//! One mapping for each block, at an address of its own or of the caller's.
+
+mod alias;
+mod place;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{
+    Address, Device, Error, MemoryKind, PhysicalMemory, Reservation, Result, Stream,
+};
+
+use super::users::Users;
+use super::{MemoryResource, ResourceId};
+use crate::allocation::check_other_stream;
+use crate::allocator::no_such_block;
+use crate::index::{self, Owner};
+use crate::lane::{Request, lock};
+use crate::loans::{Loan, Placement};
+use crate::{Allocator, AllocatorBackend};
+
+/// Gives each block physical memory of its own, in one mapping. Clones share it.
+///
+/// It suits runtimes whose recorded command buffers need stable addresses, and network libraries
+/// that see only one mapping. Sizes are rounded up to the device's granularity.
+///
+/// ```text
+///  allocate --> live --deallocate--> pending --streams have passed--> given back
+///                ^                      |
+///                +--a request fits it---+     no driver call
+/// ```
+///
+/// An alias has the same three states. What is pending counts against a
+/// [budget](Self::set_max_pending_bytes).
+pub struct WholeResource<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
+
+struct Inner<B: AllocatorBackend> {
+    id: ResourceId,
+    /// Has the cap, the statistics and the queue of frees.
+    accounts: Allocator<B>,
+    max_pending_bytes: AtomicUsize,
+    table: Mutex<Table<B>>,
+}
+
+struct Table<B: AllocatorBackend> {
+    records: BTreeMap<Address, Record<B>>,
+    /// The address of each live alias, and that of its block.
+    aliases: BTreeMap<Address, Address>,
+}
+
+/// All the state of one live block.
+struct Record<B: AllocatorBackend> {
+    len: usize,
+    home: Placement<B>,
+    aliases: Vec<Placement<B>>,
+    users: Users<B>,
+}
+
+impl<B: AllocatorBackend> WholeResource<B> {
+    /// A resource that counts against the cap of `allocator`, whose idle pages make way for it.
+    pub fn under(allocator: &Allocator<B>) -> Self {
+        Self(Arc::new(Inner {
+            id: ResourceId::unique(),
+            accounts: allocator.clone(),
+            max_pending_bytes: AtomicUsize::new(allocator.device().total_bytes() / 16),
+            table: Mutex::new(Table { records: BTreeMap::new(), aliases: BTreeMap::new() }),
+        }))
+    }
+
+    /// Sets how many freed bytes may be pending. Above that, a free gives back what is ready, and
+    /// an allocation also waits for just enough of the rest. The default is 1/16 of the device.
+    pub fn set_max_pending_bytes(&self, bytes: usize) {
+        self.0.max_pending_bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    /// The bytes of freed blocks that were not given back yet.
+    pub fn pending_bytes(&self) -> usize {
+        self.0.accounts.loans().pending_bytes(|pending| pending.owner == self.0.id)
+    }
+
+    /// The physical memory behind any address in a live block or alias. It counts against the cap
+    /// for as long as the caller keeps it.
+    pub fn memory_of(&self, address: Address) -> Option<PhysicalMemory<B>> {
+        Some(self.table().ok()?.placement(address)?.mapping.memory().clone())
+    }
+
+    /// The reservation around any address in a live block or alias.
+    pub fn reservation_of(&self, address: Address) -> Option<Reservation<B>> {
+        Some(self.table().ok()?.placement(address)?.reservation.clone())
+    }
+
+    fn table(&self) -> Result<MutexGuard<'_, Table<B>>> {
+        self.device().process().check()?;
+        lock(&self.0.table)
+    }
+
+    fn add_record(&self, home: Placement<B>, len: usize, stream: &Stream<B>) -> Result<Address> {
+        let address = home.mapping.address();
+        let record = Record { len, home, aliases: Vec::new(), users: Users::new(stream) };
+        self.table()?.records.insert(address, record);
+        self.add_to_index(address, len);
+        Ok(address)
+    }
+
+    fn add_to_index(&self, address: Address, len: usize) {
+        let owner = Owner::of_pool(self.0.id, self.device(), self.kind());
+        index::add_block(owner.at(address.0 as usize, len));
+    }
+
+    fn is_over_budget(&self) -> bool {
+        self.pending_bytes() > self.0.max_pending_bytes.load(Ordering::Relaxed)
+    }
+}
+
+impl<B: AllocatorBackend> Table<B> {
+    fn placement(&self, address: Address) -> Option<&Placement<B>> {
+        let aliased =
+            self.aliases.range(..=address).next_back().map(|(_, home)| &self.records[home]);
+        let home = self.records.range(..=address).next_back().map(|(_, record)| &record.home);
+        let mut candidates =
+            home.into_iter().chain(aliased.into_iter().flat_map(|record| &record.aliases));
+        candidates.find(|placement| placement.range().contains(&address))
+    }
+}
+
+// SAFETY: each block has memory and a mapping of its own. Both are kept until its streams have
+// passed the free, or are handed to a request on the one stream that used them.
+unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
+    fn id(&self) -> ResourceId {
+        self.0.id
+    }
+
+    fn device(&self) -> &Device<B> {
+        self.0.accounts.device()
+    }
+
+    fn kind(&self) -> MemoryKind {
+        MemoryKind::Device
+    }
+
+    fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
+        let home = self.place_anywhere(Request::new(len, alignment, true)?, stream)?;
+        self.add_record(home, len, stream)
+    }
+
+    /// It also refuses a block that has a live alias.
+    unsafe fn deallocate_raw(
+        &self,
+        address: Address,
+        _len: usize,
+        _alignment: usize,
+        stream: &Stream<B>,
+    ) -> Result<()> {
+        check_other_stream(self.device(), stream)?;
+        let (mut table, loans) = (self.table()?, self.0.accounts.loans());
+        if let Some(alias) = table.records.get(&address).and_then(|record| record.aliases.first()) {
+            let alias = alias.mapping.address();
+            let message =
+                format!("cannot free the block at {address}: it has a live alias at {alias}");
+            return Err(Error::invalid(message));
+        }
+        let mut record = table.records.remove(&address).ok_or_else(|| no_such_block(address))?;
+        index::remove_block(address);
+        record.users.add(stream);
+        record.users.give_back(Loan::Whole(record.home), self.0.id, loans);
+        drop(table);
+        if self.is_over_budget()
+            && let Err(error) = loans.finish_ready(|pending| pending.owner == self.0.id)
+        {
+            // This free has happened, and must not be reported as refused.
+            tracing::warn!(%error, "a freed block was leaked");
+        }
+        Ok(())
+    }
+
+    /// Afterwards nothing that was freed or removed before is mapped in a caller's reservation.
+    fn drain(&self) -> Result<()> {
+        self.0.accounts.loans().drain(|pending| pending.owner == self.0.id)
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Inner<B> {
+    fn drop(&mut self) {
+        let table = self.table.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if !table.records.is_empty() {
+            tracing::warn!("a resource was dropped before its raw blocks, which are leaked");
+            std::mem::forget(std::mem::take(&mut table.records));
+        }
+        // What cannot be given back now stays in the allocator's queue.
+        if self.accounts.may_synchronize().unwrap_or(false) {
+            let _ = self.accounts.loans().drain(|pending| pending.owner == self.id);
+        }
+    }
+}
+
+impl<B: AllocatorBackend> Clone for WholeResource<B> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<B: AllocatorBackend> fmt::Debug for WholeResource<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "WholeResource({:?} on {})", self.id(), self.device())
+    }
+}

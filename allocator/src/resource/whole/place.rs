@@ -1,0 +1,169 @@
+//! Finds or makes the mapping of a new block.
+
+use pageloom_hal::{Access, Address, Bytes, Error, ErrorKind, Reservation, Result, Stream};
+
+use super::WholeResource;
+use crate::AllocatorBackend;
+use crate::lane::Request;
+use crate::loans::{Loan, Pending, Placement};
+use crate::resource::MemoryResource;
+use crate::segment::PageSource;
+
+impl<B: AllocatorBackend> WholeResource<B> {
+    /// Allocates `len` bytes at `offset` in the caller's `reservation`. Free the block with
+    /// [`deallocate_raw`](MemoryResource::deallocate_raw), with any alignment.
+    ///
+    /// If a freed block or a removed alias is pending there and cannot be revived, it waits for that.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] if `offset` is not a multiple of the granularity, or the block
+    /// would overlap a live mapping or the reservation's end. Nothing has changed then.
+    pub fn allocate_at(
+        &self,
+        reservation: &Reservation<B>,
+        offset: usize,
+        len: usize,
+        stream: &Stream<B>,
+    ) -> Result<Address> {
+        let size = self.size_for(len, stream)?;
+        let address = self.check_slice(reservation, offset, size)?;
+        let is_there = |old: &Placement<B>| old.range() == (address..address + size);
+        let home = match self.revive(stream, is_there)? {
+            Some(home) => home,
+            None => {
+                self.vacate(reservation, offset, size)?;
+                self.map_new(reservation.clone(), offset, size, false)?
+            }
+        };
+        self.add_record(home, len, stream)
+    }
+
+    pub(super) fn place_anywhere(
+        &self,
+        request: Request,
+        stream: &Stream<B>,
+    ) -> Result<Placement<B>> {
+        let (size, alignment) = (self.size_for(request.len, stream)?, request.alignment as u64);
+        let fits = |old: &Placement<B>| {
+            old.is_own
+                && old.mapping.size() == size
+                && old.mapping.address().0.is_multiple_of(alignment)
+        };
+        if let Some(home) = self.revive(stream, fits)? {
+            return Ok(home);
+        }
+        let padding = request.alignment.saturating_sub(self.device().granularity().recommended);
+        let reservation = Reservation::new(self.device(), size + padding)?;
+        let start = reservation.address().0;
+        self.map_new(reservation, (start.next_multiple_of(alignment) - start) as usize, size, true)
+    }
+
+    fn size_for(&self, len: usize, stream: &Stream<B>) -> Result<usize> {
+        self.0.accounts.check_stream(stream)?;
+        let (device, unit) = (self.device(), self.device().granularity().recommended);
+        if len > device.total_bytes() {
+            let (len, total) = (Bytes(len), Bytes(device.total_bytes()));
+            let message = format!("cannot allocate {len}: {device} has {total} in all");
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        Ok(len.max(1).next_multiple_of(unit))
+    }
+
+    /// The address of `size` bytes at `offset`, if the reservation has them.
+    pub(super) fn check_slice(
+        &self,
+        reservation: &Reservation<B>,
+        offset: usize,
+        size: usize,
+    ) -> Result<Address> {
+        let unit = self.device().granularity().minimum;
+        let why = if reservation.device() != self.device() {
+            format!("the reservation is not one of {}", self.device())
+        } else if !offset.is_multiple_of(unit) {
+            format!("not a multiple of the {} granularity", Bytes(unit))
+        } else if offset.checked_add(size).is_none_or(|end| end > reservation.size()) {
+            format!("the reservation ends at {}", Bytes(reservation.size()))
+        } else {
+            return Ok(reservation.address() + offset);
+        };
+        Err(Error::invalid(format!(
+            "cannot map {} at offset {}: {why}",
+            Bytes(size),
+            Bytes(offset)
+        )))
+    }
+
+    /// Makes a slice vacant, if all that is mapped there is pending.
+    pub(super) fn vacate(
+        &self,
+        reservation: &Reservation<B>,
+        offset: usize,
+        size: usize,
+    ) -> Result<()> {
+        let start = reservation.address() + offset;
+        let overlaps =
+            |old: &Placement<B>| old.range().start < start + size && start < old.range().end;
+        let table = self.table()?;
+        let last = table.records.range(..start + size).next_back().map(|(&address, _)| address);
+        let last =
+            last.max(table.aliases.range(..start + size).next_back().map(|(&address, _)| address));
+        let is_live = last.and_then(|address| table.placement(address)).is_some_and(overlaps);
+        drop(table);
+        if !is_live {
+            self.0.accounts.loans().drain(|pending| pending.placement().is_some_and(overlaps))?;
+        }
+        if reservation.is_vacant(offset..offset + size) {
+            return Ok(());
+        }
+        let (size, offset) = (Bytes(size), Bytes(offset));
+        Err(Error::invalid(format!(
+            "cannot map {size} at offset {offset}: it overlaps a live mapping"
+        )))
+    }
+
+    /// A freed block that `fits`, and that `stream` can use at once.
+    fn revive(
+        &self,
+        stream: &Stream<B>,
+        fits: impl Fn(&Placement<B>) -> bool,
+    ) -> Result<Option<Placement<B>>> {
+        let accounts = &self.0.accounts;
+        let fits = |pending: &Pending<B>| {
+            pending.owner == self.0.id && matches!(&pending.loan, Loan::Whole(old) if fits(old))
+        };
+        let Some(Loan::Whole(home)) = accounts.loans().revive(stream.id(), fits)? else {
+            return Ok(None);
+        };
+        accounts.renew_loan(home.mapping.size())?;
+        Ok(Some(home))
+    }
+
+    fn map_new(
+        &self,
+        reservation: Reservation<B>,
+        offset: usize,
+        size: usize,
+        is_own: bool,
+    ) -> Result<Placement<B>> {
+        let (accounts, is_ours) =
+            (&self.0.accounts, |pending: &Pending<B>| pending.owner == self.0.id);
+        let is_a_block = |pending: &Pending<B>| is_ours(pending) && pending.size() > 0;
+        if self.is_over_budget() {
+            accounts.loans().finish_ready(is_ours)?;
+        }
+        while self.is_over_budget()
+            && accounts.may_synchronize()?
+            && accounts.loans().finish_oldest(is_a_block)?
+        {}
+
+        // Intel's driver runs out of memory at the map, so that is tried again too.
+        let mapping = accounts.lend(size, |ledger| {
+            let memory = ledger.take(size)?;
+            let mapped = reservation.map(offset, &memory, Access::ReadWrite);
+            // The first error is the one to report. Memory that is not released stays counted.
+            mapped.inspect_err(|_| drop(ledger.give_back(memory)))
+        })?;
+        Ok(Placement { mapping, reservation, is_own })
+    }
+}
