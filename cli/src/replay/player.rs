@@ -53,7 +53,7 @@ impl<'a> Player<'a> {
                 .map(|_| device.create_stream())
                 .collect::<Result<_, _>>()?,
             blocks: (0..trace.slot_count).map(|_| None).collect(),
-            verifier: verify.then(|| Verifier::new(device, trace.slot_count)),
+            verifier: verify.then(|| Verifier::new(device, trace.slot_count)).transpose()?,
             clock,
             progress,
         })

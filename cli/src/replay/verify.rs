@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use pageloom::backends::AnyBackend;
-use pageloom::hal::{Fence, Rows};
+use pageloom::hal::{Fence, MemoryKind, Rows};
+use pageloom::resource::{PlainResource, PoolResource};
 use pageloom::{Address, Allocation, Device, Stream};
 
 use crate::failure::Failure;
@@ -22,13 +23,30 @@ struct Owner {
 /// A copy that was queued, and whose buffer the device may still use.
 struct InFlight {
     fence: Fence<AnyBackend>,
-    buffer: Vec<u8>,
+    buffer: Pinned,
     /// For a read: the block that it came from.
     expected: Option<(Owner, Address, usize)>,
 }
 
+/// A copy to or from pageable memory would wait for the stream, and so hide faults of order.
+struct Pinned(Allocation);
+
+impl Pinned {
+    fn pointer(&self) -> *mut u8 {
+        self.0.address().0 as *mut u8
+    }
+
+    /// No copy on it may be in flight.
+    fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: pinned memory is the host's too, the block is ours, and no copy uses it now.
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(), self.0.len()) }
+    }
+}
+
 pub struct Verifier {
-    device: Device,
+    /// It has no work: a buffer is freed only after its copy has run.
+    idle_stream: Stream,
+    pinned: PoolResource,
     owners: Vec<Owner>,
     serial: u64,
     in_flight: VecDeque<InFlight>,
@@ -65,15 +83,20 @@ impl Owner {
 }
 
 impl Verifier {
-    pub fn new(device: &Device, slot_count: usize) -> Self {
-        let owners = vec![Owner::default(); slot_count];
-        Self {
-            device: device.clone(),
-            owners,
+    pub fn new(device: &Device, slot_count: usize) -> pageloom::Result<Self> {
+        Ok(Self {
+            idle_stream: device.create_stream()?,
+            pinned: PoolResource::new(PlainResource::new(device, MemoryKind::Host))?,
+            owners: vec![Owner::default(); slot_count],
             serial: 0,
             in_flight: VecDeque::new(),
             unused_fences: Vec::new(),
-        }
+        })
+    }
+
+    fn buffer_for(&self, block: &Allocation) -> pageloom::Result<Pinned> {
+        let len = marks(block.address(), block.len()).iter().map(Rows::total_bytes).sum();
+        self.pinned.allocate(len, &self.idle_stream).map(Pinned)
     }
 
     /// Queues the writing of a new pattern into `block`, which `line` allocated.
@@ -81,18 +104,24 @@ impl Verifier {
         self.serial += 1;
         let owner = Owner { serial: self.serial, line };
         self.owners[slot] = owner;
-        let pattern =
-            marked_offsets(block.address(), block.len()).map(|offset| owner.byte_at(offset));
+        let (mut buffer, offsets) =
+            (self.buffer_for(block)?, marked_offsets(block.address(), block.len()));
+        buffer
+            .bytes()
+            .iter_mut()
+            .zip(offsets)
+            .for_each(|(byte, offset)| *byte = owner.byte_at(offset));
         // SAFETY: see `queue`.
-        self.queue(block, pattern.collect(), None, |stream, rows, host| unsafe {
+        self.queue(block, buffer, None, |stream, rows, host| unsafe {
             stream.copy_to_device(rows, host)
         })
     }
 
     /// Queues the reading of the pattern, which `collect` compares.
     pub fn check(&mut self, slot: usize, block: &Allocation) -> Result<(), Failure> {
-        let buffer =
-            vec![0; marks(block.address(), block.len()).iter().map(Rows::total_bytes).sum()];
+        let mut buffer = self.buffer_for(block)?;
+        // It may hold this very pattern, from the write.
+        buffer.bytes().fill(0);
         let expected = Some((self.owners[slot], block.address(), block.len()));
         // SAFETY: see `queue`.
         self.queue(block, buffer, expected, |stream, rows, host| unsafe {
@@ -105,13 +134,14 @@ impl Verifier {
     fn queue(
         &mut self,
         block: &Allocation,
-        buffer: Vec<u8>,
+        buffer: Pinned,
         expected: Option<(Owner, Address, usize)>,
         copy: impl Fn(&Stream, Rows, *mut u8) -> pageloom::Result<()>,
     ) -> Result<(), Failure> {
-        let mut fence = self.unused_fences.pop().map_or_else(|| Fence::new(&self.device), Ok)?;
-        let mut buffer = std::mem::ManuallyDrop::new(buffer);
-        let mut host = buffer.as_mut_ptr();
+        let mut fence =
+            self.unused_fences.pop().map_or_else(|| Fence::new(self.idle_stream.device()), Ok)?;
+        let buffer = std::mem::ManuallyDrop::new(buffer);
+        let mut host = buffer.pointer();
         for rows in marks(block.address(), block.len()) {
             copy(block.stream(), rows, host)?;
             host = host.wrapping_add(rows.total_bytes());
@@ -128,12 +158,12 @@ impl Verifier {
     /// Compares the reads that have finished. It waits for nothing.
     pub fn collect(&mut self) -> Result<(), Failure> {
         while self.in_flight.front().map_or(Ok(false), |oldest| oldest.fence.has_passed())?
-            && let Some(InFlight { fence, buffer, expected }) = self.in_flight.pop_front()
+            && let Some(InFlight { fence, mut buffer, expected }) = self.in_flight.pop_front()
         {
             self.unused_fences.push(fence);
             let Some((owner, address, len)) = expected else { continue };
             let wrong = marked_offsets(address, len)
-                .zip(buffer)
+                .zip(buffer.bytes().iter().copied())
                 .find(|&(offset, found)| found != owner.byte_at(offset));
             if let Some((offset, found)) = wrong {
                 return Err(Failure::Failed(format!(
@@ -149,7 +179,7 @@ impl Verifier {
 
 impl Drop for Verifier {
     fn drop(&mut self) {
-        if !self.in_flight.is_empty() && self.device.synchronize().is_err() {
+        if !self.in_flight.is_empty() && self.idle_stream.device().synchronize().is_err() {
             std::mem::forget(std::mem::take(&mut self.in_flight));
         }
     }
@@ -191,7 +221,7 @@ mod tests {
         let (allocator, stream) =
             (Allocator::new(&device).unwrap(), device.create_stream().unwrap());
         let (mut verifier, mut block) =
-            (Verifier::new(&device, 1), allocator.allocate(5 << 20, &stream).unwrap());
+            (Verifier::new(&device, 1).unwrap(), allocator.allocate(5 << 20, &stream).unwrap());
         for offset in [0, STRIDE + 3, 2 * STRIDE, block.len() - 1] {
             verifier.mark(0, &block, 7).unwrap();
             verifier.check(0, &block).unwrap();
