@@ -25,6 +25,7 @@
 mod handle;
 mod plain;
 mod pool;
+mod trace_writer;
 mod users;
 mod whole;
 
@@ -37,6 +38,7 @@ use crate::AllocatorBackend;
 pub use handle::Resource;
 pub use plain::PlainResource;
 pub use pool::{PoolBuilder, PoolResource};
+pub use trace_writer::TraceWriter;
 pub use whole::WholeResource;
 
 /// Tells resources apart. Those with one id can free each other's blocks.
