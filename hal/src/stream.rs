@@ -87,7 +87,8 @@ impl<B: StreamBackend> Stream<B> {
         self.0.handle
     }
 
-    /// Names this stream among all that its device ever has.
+    /// Names this stream among all that its device ever has. CUDA cannot name a stream during a
+    /// capture, so one that was wrapped then has an id of its own, and counts as another stream.
     #[inline]
     pub fn id(&self) -> u64 {
         self.0.id
@@ -96,6 +97,18 @@ impl<B: StreamBackend> Stream<B> {
     /// Whether holding this value is enough to use the stream, at any time and on any thread.
     pub fn is_durable(&self) -> bool {
         self.0.tenure != Tenure::Borrowed && self.0.thread.is_none()
+    }
+
+    /// Whether the handle is known to name another stream by now: a driver reuses the handles of
+    /// destroyed ones. It is cheaper than to wrap the handle again.
+    ///
+    /// # Safety
+    ///
+    /// The handle names some stream of this device.
+    pub unsafe fn is_stale(&self) -> bool {
+        // SAFETY: the caller's promise.
+        let info = self.call(|b, index, handle| unsafe { b.describe_stream(index, handle) });
+        !info.is_ok_and(|info| info.anonymous || info.id == self.id())
     }
 
     /// Whether this value has no clone left. A cache can then forget the stream.

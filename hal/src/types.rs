@@ -177,12 +177,14 @@ pub struct StreamInfo {
     pub id: u64,
     /// The handle means another stream on every thread, as CUDA's per-thread default does.
     pub per_thread: bool,
+    /// The driver could not name the stream just now, so `id` is one that no other call gives.
+    pub anonymous: bool,
 }
 
 impl StreamInfo {
     /// Describes a stream that any thread can use.
     pub fn new(id: u64) -> Self {
-        Self { id, per_thread: false }
+        Self { id, per_thread: false, anonymous: false }
     }
 }
 

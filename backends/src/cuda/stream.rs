@@ -1,6 +1,7 @@
 //! Streams, and events as fences.
 
 use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{self, CUevent, CUstream, CUstreamCaptureStatus};
 use pageloom_hal::{FenceHandle, Result, StreamBackend, StreamHandle, StreamInfo};
@@ -40,10 +41,18 @@ unsafe impl StreamBackend for CudaBackend {
     }
 
     unsafe fn describe_stream(&self, device: u32, stream: StreamHandle) -> Result<StreamInfo> {
-        let mut id = 0;
-        // SAFETY: the caller passes a valid stream, and the driver writes one number.
-        self.in_context(device, || unsafe { cu!(cuStreamGetId(raw(stream), &mut id)) })?;
-        let mut info = StreamInfo::new(id);
+        /// The driver counts its own ids up from zero.
+        static ANONYMOUS: AtomicU64 = AtomicU64::new(1 << 63);
+        let mut info = StreamInfo::new(0);
+        // To ask a capturing stream for its id fails, and breaks the capture, in any mode.
+        // SAFETY: the caller passes a valid stream.
+        info.anonymous = unsafe { self.is_capturing(device, stream) }?;
+        if info.anonymous {
+            info.id = ANONYMOUS.fetch_add(1, Ordering::Relaxed);
+        } else {
+            // SAFETY: the caller passes a valid stream, and the driver writes one number.
+            self.in_context(device, || unsafe { cu!(cuStreamGetId(raw(stream), &mut info.id)) })?;
+        }
         info.per_thread = stream == PER_THREAD;
         Ok(info)
     }

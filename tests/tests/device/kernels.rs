@@ -176,6 +176,10 @@ fn a_miss_leaves_another_streams_capture_intact(device: &Device) -> Result<()> {
         raw,
         sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL
     ));
+    // SAFETY: the stream outlives the wrapper.
+    let wrapped = unsafe { Stream::from_raw(device, capturing.handle()) }?;
+    let pool = pageloom::FixedPool::new(&allocator);
+    drop(pool.allocate(BLOCK, &wrapped)?);
     kernel.fill(&output, NEW, Duration::ZERO);
     for blocks in 1..4 {
         drop(allocator.allocate(blocks * BLOCK, &other)?);
