@@ -27,12 +27,18 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) names the setting that is wrong.
     pub fn configure(self, settings: &str) -> Result<Self> {
-        let mut settings = settings.split(',').map(str::trim).filter(|setting| !setting.is_empty());
-        settings.try_fold(self, |builder, setting| {
-            let (key, value) = setting.split_once('=').unwrap_or((setting, ""));
-            let set = builder.set(key.trim(), value.trim());
-            set.map_err(|why| Error::invalid(format!("bad setting {setting:?}: {why}")))
-        })
+        let total = self.device.total_bytes() as f64;
+        let apply = |builder: Self, setting| match setting {
+            Setting::Cap(bytes) => builder.cap_bytes(bytes),
+            Setting::CapFraction(fraction) => builder.cap_bytes((fraction * total) as usize),
+            Setting::Slack(slack) => builder.slack(slack),
+            Setting::MaxSlack(slack) => builder.max_slack(slack),
+            Setting::PageSize(bytes) => builder.page_bytes(bytes),
+            Setting::Aliasing(allowed) => builder.aliasing(allowed),
+            Setting::Waits(allowed) => builder.waits(allowed),
+            Setting::MaxSpareMappings(count) => builder.max_spare_mappings(count),
+        };
+        Ok(parse_settings(settings)?.into_iter().fold(self, apply))
     }
 
     /// [Applies](Self::configure) the settings in the variable `PAGELOOM_CONF`, if it is set.
@@ -43,23 +49,50 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
             Err(error) => Err(Error::invalid(format!("{VARIABLE}: {error}"))),
         }
     }
+}
 
-    fn set(self, key: &str, value: &str) -> Result<Self, String> {
-        Ok(match key {
-            "cap" if value.ends_with('%') => {
-                let bytes = fraction(value)? * self.device.total_bytes() as f64;
-                self.cap_bytes(bytes as usize)
-            }
-            "cap" => self.cap_bytes(size(value)?),
-            "slack" => self.slack(fraction(value)?),
-            "max_slack" => self.max_slack(fraction(value)?),
-            "page_size" => self.page_bytes(size(value)?),
-            "aliasing" => self.aliasing(parse(value, "true or false")?),
-            "waits" => self.waits(parse(value, "true or false")?),
-            "max_spare_mappings" => self.max_spare_mappings(parse(value, "a whole number")?),
-            _ => return Err(format!("the known keys are {KEYS}")),
-        })
-    }
+/// Checks settings for [`AllocatorBuilder::configure`], as far as that needs no device.
+pub fn check_settings(settings: &str) -> Result<()> {
+    parse_settings(settings).map(drop)
+}
+
+enum Setting {
+    Cap(usize),
+    CapFraction(f64),
+    Slack(f64),
+    MaxSlack(f64),
+    PageSize(usize),
+    Aliasing(bool),
+    Waits(bool),
+    MaxSpareMappings(usize),
+}
+
+fn parse_settings(settings: &str) -> Result<Vec<Setting>> {
+    let parse_one = |setting: &str| {
+        let (key, value) = setting.split_once('=').unwrap_or((setting, ""));
+        let parsed = parse_setting(key.trim(), value.trim());
+        parsed.map_err(|why| Error::invalid(format!("bad setting {setting:?}: {why}")))
+    };
+    settings
+        .split(',')
+        .map(str::trim)
+        .filter(|setting| !setting.is_empty())
+        .map(parse_one)
+        .collect()
+}
+
+fn parse_setting(key: &str, value: &str) -> Result<Setting, String> {
+    Ok(match key {
+        "cap" if value.ends_with('%') => Setting::CapFraction(fraction(value)?),
+        "cap" => Setting::Cap(size(value)?),
+        "slack" => Setting::Slack(fraction(value)?),
+        "max_slack" => Setting::MaxSlack(fraction(value)?),
+        "page_size" => Setting::PageSize(size(value)?),
+        "aliasing" => Setting::Aliasing(parse(value, "true or false")?),
+        "waits" => Setting::Waits(parse(value, "true or false")?),
+        "max_spare_mappings" => Setting::MaxSpareMappings(parse(value, "a whole number")?),
+        _ => return Err(format!("the known keys are {KEYS}")),
+    })
 }
 
 fn parse<T: FromStr>(value: &str, expected: &str) -> Result<T, String> {

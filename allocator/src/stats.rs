@@ -21,6 +21,10 @@ pub struct Stats {
     pub cap_bytes: usize,
     /// How many pages make up `held_bytes`.
     pub page_count: usize,
+    /// How often it has obtained memory, from the driver or an upstream.
+    pub created_count: u64,
+    /// All bytes that it has ever obtained.
+    pub created_bytes: u64,
     /// The addresses that are reserved.
     pub reserved_bytes: usize,
     /// How many mappings there are besides each page's own.

@@ -9,7 +9,8 @@ use pageloom_hal::{Address, Device, Error, MemoryKind, Result, Stream};
 use super::Allocator;
 use crate::fit::UNIT;
 use crate::lane::{Behind, Domain, Request};
-use crate::resource::{MemoryResource, ResourceId};
+use crate::resource::{MemoryResource, Resource, ResourceId};
+use crate::settings::Settings;
 use crate::{Allocation, AllocatorBackend};
 
 /// A pool, under an allocator's cap, whose pages stay where they are, idle or not. Clones share it.
@@ -35,18 +36,6 @@ pub struct FixedPool<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
 struct Inner<B: AllocatorBackend> {
     allocator: Allocator<B>,
     domain: Domain,
-}
-
-/// A block that was not freed.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct LiveBlock<B: AllocatorBackend = AnyBackend> {
-    /// Its first address.
-    pub address: Address,
-    /// The bytes that were asked for.
-    pub len: usize,
-    /// The stream that it was allocated on.
-    pub stream: Stream<B>,
 }
 
 /// While this lives, the allocator does nothing that would break the capture of a graph.
@@ -76,6 +65,12 @@ impl<B: AllocatorBackend> FixedPool<B> {
         Self(Arc::new(Inner { allocator: allocator.clone(), domain }))
     }
 
+    /// An empty pool whose memory is large blocks of `upstream`, which it keeps while it lives.
+    pub fn over(upstream: impl MemoryResource<B>) -> Result<Self> {
+        let settings = Settings::default_for(upstream.device(), upstream.kind());
+        Ok(Self::new(&Allocator::over(Resource::new(upstream), settings)?))
+    }
+
     /// As [`Allocator::allocate`]. The stream may be capturing.
     pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
         let Inner { allocator, domain } = &*self.0;
@@ -102,26 +97,14 @@ impl<B: AllocatorBackend> FixedPool<B> {
         )))
     }
 
-    /// As [`Allocator::free_raw`], for any block of the allocator that this pool's graphs use. It
-    /// is not reused outside this pool until the pool is gone.
+    /// As [`Allocator::free_raw`], for any block of the allocator that this pool's graphs use. An
+    /// ordinary block is not reused until this pool is gone.
     ///
     /// # Safety
     ///
     /// The block is the caller's to free, and only this pool's graphs use it afterwards.
     pub unsafe fn free_raw(&self, address: Address) -> Result<usize> {
         self.0.allocator.free_behind(address, &Behind::Domain(self.id()))
-    }
-
-    /// Its blocks that were not freed, in order of address.
-    pub fn live_blocks(&self) -> Result<Vec<LiveBlock<B>>> {
-        let mut blocks = self.0.allocator.pool()?.blocks(self.0.domain)?;
-        blocks.sort_by_key(|(tenant, _)| tenant.start);
-        let describe = |(tenant, stream): (crate::fit::Tenant, _)| LiveBlock {
-            address: Address(tenant.start as u64),
-            len: tenant.len,
-            stream,
-        };
-        Ok(blocks.into_iter().map(describe).collect())
     }
 }
 

@@ -18,8 +18,8 @@ use crate::marker::Marker;
 use crate::pool::{Ledger, Pool, SMALLEST_PAGE, Served, Upstream};
 use crate::resource::{MemoryResource, Resource, ResourceId};
 use crate::settings::Settings;
-use crate::{Allocation, AllocatorBackend, AllocatorBuilder, Stats};
-pub use fixed::{Capture, FixedPool, LiveBlock};
+use crate::{Allocation, AllocatorBackend, AllocatorBuilder, Extent, Stats};
+pub use fixed::{Capture, FixedPool};
 pub(crate) use raw::no_such_block;
 
 /// A stream-ordered allocator for one device. Clones share it, between threads too.
@@ -189,6 +189,13 @@ impl<B: AllocatorBackend> Allocator<B> {
         let mut stats = self.pool().and_then(|mut pool| pool.stats()).unwrap_or_default();
         stats.deferred_bytes += self.0.loans.pending_bytes(|_| true);
         stats
+    }
+
+    /// Where its pages and live blocks are now, those of its fixed pools too, in order of address.
+    pub fn layout(&self) -> Result<Vec<Extent<B>>> {
+        let mut extents = self.pool()?.layout()?;
+        extents.sort_by_key(|extent| extent.address);
+        Ok(extents)
     }
 
     /// Starts both peaks again from the present figures.

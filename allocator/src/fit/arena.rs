@@ -84,6 +84,10 @@ impl Arena {
         self.heap.tenant(address, size)
     }
 
+    pub(crate) fn range(&self, block: Block) -> Range<usize> {
+        self.heap.range_of(block)
+    }
+
     pub(crate) fn tenants(&self) -> impl Iterator<Item = Tenant> {
         self.heap.tenants()
     }

@@ -200,6 +200,10 @@ impl Heap {
         self.free_nodes(size).map(|id| (self.range(id), self.node(id).group))
     }
 
+    pub(super) fn range_of(&self, Block(id): Block) -> Range<usize> {
+        self.range(id)
+    }
+
     fn free_nodes(&self, size: usize) -> impl Iterator<Item = u32> {
         let first = self.classes.first_from(size_class::of(size));
         successors(first, |class| self.classes.first_from(class + 1))

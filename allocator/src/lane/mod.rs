@@ -3,6 +3,7 @@
 mod by_address;
 pub(crate) mod cache;
 mod deferred;
+mod layout;
 mod order;
 mod request;
 mod timeline;

@@ -26,6 +26,15 @@ impl<B: AllocatorBackend> Pool<B> {
             assert_eq!(spare.len(), addresses.mapping_count(Zone::Views));
             for lane in &world.lanes {
                 assert!(lane.live_bytes <= lane.allowance);
+                let extents = lane.extents();
+                assert_eq!(
+                    extents.iter().map(|extent| extent.size).sum::<usize>(),
+                    lane.page_bytes()
+                );
+                assert_eq!(
+                    extents.iter().map(|extent| extent.blocks.len()).sum::<usize>(),
+                    lane.live_block_count
+                );
                 assert_eq!(lane.tenants().map(|block| block.len).sum::<usize>(), lane.live_bytes);
             }
             let allowed: usize = world.lanes.iter().map(|lane| lane.allowance).sum();

@@ -46,8 +46,7 @@ impl<B: AllocatorBackend> Upstream<B> {
         };
         let chunk = chunk.and_then(|chunk| self.stream.synchronize().map(|()| chunk));
         ledger.refund(most - chunk.as_ref().map_or(0, Allocation::len));
-        ledger.note_peak();
-        chunk
+        chunk.inspect(|chunk| ledger.note_created(chunk.len()))
     }
 
     /// Returns the bytes of `chunks`, which no work uses.

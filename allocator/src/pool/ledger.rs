@@ -1,7 +1,7 @@
 //! The count of physical memory, against the cap.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use pageloom_hal::{
     Bytes, Device, Error, ErrorKind, MemoryOptions, PhysicalMemory, Result, VirtualMemoryBackend,
@@ -20,14 +20,25 @@ pub(crate) struct Ledger<B> {
     /// The part of the held bytes that is live outside the lanes: in segments, plain allocations
     /// and whole mappings.
     lent_bytes: AtomicUsize,
+    created_count: AtomicU64,
+    created_bytes: AtomicU64,
 }
 
 impl<B: VirtualMemoryBackend> Ledger<B> {
     pub(crate) fn new(device: &Device<B>, cap_bytes: usize) -> Self {
         let [cap_bytes, held_bytes, peak_held_bytes, page_count, lent_bytes] =
             [cap_bytes, 0, 0, 0, 0].map(AtomicUsize::new);
-        let device = device.clone();
-        Self { device, cap_bytes, held_bytes, peak_held_bytes, page_count, lent_bytes }
+        let (device, created_count, created_bytes) = (device.clone(), 0.into(), 0.into());
+        Self {
+            device,
+            cap_bytes,
+            held_bytes,
+            peak_held_bytes,
+            page_count,
+            lent_bytes,
+            created_count,
+            created_bytes,
+        }
     }
 
     pub(crate) fn cap_bytes(&self) -> usize {
@@ -63,7 +74,15 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         self.peak_held_bytes.store(self.held_bytes(), Relaxed);
     }
 
-    pub(super) fn note_peak(&self) {
+    /// How often memory was obtained, and how many bytes in all.
+    pub(super) fn created(&self) -> (u64, u64) {
+        (self.created_count.load(Relaxed), self.created_bytes.load(Relaxed))
+    }
+
+    /// Notes that `size` bytes, which were charged, have been obtained.
+    pub(super) fn note_created(&self, size: usize) {
+        self.created_count.fetch_add(1, Relaxed);
+        self.created_bytes.fetch_add(size as u64, Relaxed);
         self.peak_held_bytes.fetch_max(self.held_bytes(), Relaxed);
     }
 
@@ -83,7 +102,7 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
     /// Charges `size` for what `create` makes, if it does.
     pub(crate) fn charged<T>(&self, size: usize, create: impl FnOnce() -> Result<T>) -> Result<T> {
         self.charge(size)?;
-        create().inspect(|_| self.note_peak()).inspect_err(|_| self.refund(size))
+        create().inspect(|_| self.note_created(size)).inspect_err(|_| self.refund(size))
     }
 
     pub(crate) fn create(&self, size: usize, options: MemoryOptions) -> Result<PhysicalMemory<B>> {

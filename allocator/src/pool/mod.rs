@@ -24,11 +24,10 @@ use std::sync::{Arc, Mutex};
 
 use pageloom_hal::{Device, Error, PhysicalMemory, Result, Stream};
 
-use crate::fit::Tenant;
 use crate::lane::{Domain, Lane, Placed, Request};
 use crate::marker::Marker;
 use crate::settings::Settings;
-use crate::{Allocation, AllocatorBackend, Stats};
+use crate::{Allocation, AllocatorBackend, Extent, Stats};
 use addresses::{Addresses, Zone};
 use chunks::Chunks;
 pub(crate) use chunks::{SMALLEST_PAGE, Upstream};
@@ -155,13 +154,8 @@ impl<B: AllocatorBackend> Pool<B> {
         })
     }
 
-    /// The live blocks of `domain`, each with its stream.
-    pub(crate) fn blocks(&mut self, domain: Domain) -> Result<Vec<(Tenant, Stream<B>)>> {
-        let mut blocks = Vec::new();
-        for lane in self.lanes.iter().filter(|lane| lane.domain == domain) {
-            blocks.extend(lane.lock()?.tenants().map(|tenant| (tenant, lane.stream.clone())));
-        }
-        Ok(blocks)
+    pub(crate) fn layout(&mut self) -> Result<Vec<Extent<B>>> {
+        self.with_world(|world| Ok(world.lanes.iter().flat_map(|lane| lane.extents()).collect()))
     }
 
     pub(crate) fn close_domain(&mut self, domain: Domain) -> Result<()> {
@@ -258,6 +252,8 @@ impl<B: AllocatorBackend> Pool<B> {
                 peak_held_bytes: ledger.peak_held_bytes(),
                 cap_bytes: ledger.cap_bytes(),
                 page_count: ledger.page_count(),
+                created_bytes: ledger.created().1,
+                created_count: ledger.created().0,
                 reserved_bytes: addresses.reserved_bytes(),
                 spare_mapping_count: addresses.mapping_count(Zone::Views),
                 ..*stats

@@ -111,10 +111,10 @@ fn an_earlier_state_can_be_restored() {
     let pool = FixedPool::new(&allocator);
     let blocks = [1000, 3 * MIB, 1].map(|len| (pool.allocate_raw(len, 512, &stream).unwrap(), len));
     let live = || {
-        pool.live_blocks()
-            .unwrap()
-            .iter()
-            .map(|block| (block.address, block.len))
+        let extents = allocator.layout().unwrap().into_iter();
+        extents
+            .filter(|extent| extent.pool == pool.id())
+            .flat_map(|extent| extent.blocks)
             .collect::<Vec<_>>()
     };
     let before = live();
