@@ -5,7 +5,10 @@
 //     pageloom_sycl_queue native = pageloom::native_queue(queue);
 //
 // `native` is what SyclBackend::adopt and SyclBackend::adopt_queue take. Pageloom owns none of its
-// handles, so the queue must outlive their use. See "Adoption" in docs/backends.md.
+// handles, so the queue must outlive their use.
+//
+// Pageloom orders its memory only against work that has reached those handles, and the runtime's
+// first Level Zero adapter can hold work back. See "Adoption" in docs/backends.md.
 
 #ifndef PAGELOOM_SYCL_HPP
 #define PAGELOOM_SYCL_HPP

@@ -1,5 +1,6 @@
 //! The `pageloom` command.
 
+mod check;
 mod devices;
 mod failure;
 mod replay;
@@ -23,6 +24,8 @@ use failure::Failure;
 enum Command {
     /// List each backend with its devices, or why it is not available
     Devices,
+    /// Run the conformance suite on a device, and sum it up in one line
+    Check(check::Options),
     /// Replay a trace of allocations, and report the memory and the time that it takes
     Replay(replay::Options),
 }
@@ -30,6 +33,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Devices => devices::run(),
+        Command::Check(options) => check::run(&options),
         Command::Replay(options) => replay::run(&options),
     };
     match result {

@@ -1147,6 +1147,15 @@ pub struct LevelZero {
         ) -> ze_result_t,
         ::libloading::Error,
     >,
+    pub zeMemGetAddressRange: Result<
+        unsafe extern "C" fn(
+            hContext: ze_context_handle_t,
+            ptr: *const ::std::os::raw::c_void,
+            pBase: *mut *mut ::std::os::raw::c_void,
+            pSize: *mut usize,
+        ) -> ze_result_t,
+        ::libloading::Error,
+    >,
     pub zeContextMakeMemoryResident: Result<
         unsafe extern "C" fn(
             hContext: ze_context_handle_t,
@@ -1308,6 +1317,8 @@ impl LevelZero {
         let zeMemAllocDevice = unsafe { __library.get(b"zeMemAllocDevice\0") }.map(|sym| *sym);
         let zeMemAllocHost = unsafe { __library.get(b"zeMemAllocHost\0") }.map(|sym| *sym);
         let zeMemFree = unsafe { __library.get(b"zeMemFree\0") }.map(|sym| *sym);
+        let zeMemGetAddressRange =
+            unsafe { __library.get(b"zeMemGetAddressRange\0") }.map(|sym| *sym);
         let zeContextMakeMemoryResident =
             unsafe { __library.get(b"zeContextMakeMemoryResident\0") }.map(|sym| *sym);
         let zeContextEvictMemory =
@@ -1359,6 +1370,7 @@ impl LevelZero {
             zeMemAllocDevice,
             zeMemAllocHost,
             zeMemFree,
+            zeMemGetAddressRange,
             zeContextMakeMemoryResident,
             zeContextEvictMemory,
             zeVirtualMemReserve,
@@ -1703,6 +1715,19 @@ impl LevelZero {
         ptr: *mut ::std::os::raw::c_void,
     ) -> ze_result_t {
         unsafe { (self.zeMemFree.as_ref().expect("Expected function, got error."))(hContext, ptr) }
+    }
+    pub unsafe fn zeMemGetAddressRange(
+        &self,
+        hContext: ze_context_handle_t,
+        ptr: *const ::std::os::raw::c_void,
+        pBase: *mut *mut ::std::os::raw::c_void,
+        pSize: *mut usize,
+    ) -> ze_result_t {
+        unsafe {
+            (self.zeMemGetAddressRange.as_ref().expect("Expected function, got error."))(
+                hContext, ptr, pBase, pSize,
+            )
+        }
     }
     pub unsafe fn zeContextMakeMemoryResident(
         &self,

@@ -7,10 +7,12 @@
 mod allocator;
 mod cuda;
 mod faults;
+mod intel;
 mod kernels;
 mod raw;
 mod segment;
 mod stand_in;
+mod vendors;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use pageloom::backends::{AnyBackend, BackendKind, HostBackend};
@@ -70,6 +72,10 @@ fn suites(kind: BackendKind) -> Vec<(&'static str, Vec<(&'static str, Test)>)> {
         suites.push(("application", cuda::application::tests()));
         suites.push(("kernels", stand_in::never(kernels::tests())));
     }
+    if [BackendKind::LevelZero, BackendKind::Sycl].contains(&kind) {
+        suites.push(("application", intel::application::tests()));
+        suites.push(("vendors", vendors::tests()));
+    }
     suites
 }
 
@@ -77,6 +83,7 @@ fn suites(kind: BackendKind) -> Vec<(&'static str, Vec<(&'static str, Test)>)> {
 fn probes(kind: BackendKind) -> Vec<(&'static str, raw::Probe)> {
     match kind {
         BackendKind::Cuda => cuda::driver::probes(),
+        BackendKind::LevelZero => intel::driver::probes(),
         _ => Vec::new(),
     }
 }

@@ -57,7 +57,7 @@ impl Answers {
 
     pub fn expect<T: PartialEq + Debug>(&mut self, question: &str, found: T, expected: T) {
         if found != expected {
-            self.0.push(format!("{question}: {found:#x?}, not {expected:#x?}"));
+            self.0.push(format!("{question}: {found:?}, not {expected:?}"));
         }
     }
 }

@@ -240,8 +240,8 @@ pub extern "C" fn zeVirtualMemMap(
 ) -> Code {
     enter_with_fault("zeVirtualMemMap", |driver, fault| {
         let reservation = driver.context(context).and(driver.reservation(start, size))?;
-        let aligned = is_whole(size) && start.is_multiple_of(SMALL_PAGE as u64);
-        require(aligned, ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT)?;
+        require(is_whole(size), ZE_RESULT_ERROR_UNSUPPORTED_SIZE)?;
+        require(start.is_multiple_of(SMALL_PAGE as u64), ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT)?;
         driver.paging.attributes.insert(reservation.start, access);
         let memory = &driver.paging.handles.get(handle).ok_or(INVALID)?.memory;
         let aliased = Arc::strong_count(memory) > 1 && memory.options.location != Location::Host;
@@ -257,7 +257,7 @@ pub extern "C" fn zeVirtualMemMap(
 pub extern "C" fn zeVirtualMemUnmap(context: u64, start: u64, size: usize) -> Code {
     enter("zeVirtualMemUnmap", |driver| {
         driver.context(context)?;
-        require(is_whole(size), ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT)?;
+        require(is_whole(size), ZE_RESULT_ERROR_UNSUPPORTED_SIZE)?;
         driver.machine.pages.reserved(start, size).map_or(Ok(()), |range| driver.unmap(range))
     })
 }

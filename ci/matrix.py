@@ -1,0 +1,207 @@
+#!/usr/bin/env python3
+"""Runs the device tests and verified replays on every row that this machine has, and prints a
+table. With CI set in the environment, a missing row that needs no hardware is a failure."""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+COLUMNS = ["conformance", "segment", "allocator", "driver", "other", "replay"]
+OUTCOMES = {"ok": "passed", "FAILED": "failed", "ignored": "skipped"}
+MISSING = 77
+TIMEOUT_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    # The rows of ci/row that it runs in, outermost first.
+    setups: tuple[str, ...]
+    # The start of its tests' names.
+    tests: str
+    replay_flags: tuple[str, ...] = ()
+    optional: bool = False
+
+
+ROWS = [
+    Row("host", ("host",), "host::"),
+    Row("host-no-aliasing", ("host",), "host_without_aliasing::", ("--no-aliasing",)),
+    Row("cuda", ("cuda",), "cuda::"),
+    # With CUDA's stand-in too, for the test of two vendors in one process.
+    Row("level-zero", ("cuda", "level-zero"), "level_zero::"),
+    Row("sycl-v1", ("cuda", "sycl-v1"), "sycl::"),
+    Row("sycl-v2", ("cuda", "sycl-v2"), "sycl::"),
+    Row("intel-driver", ("intel-driver",), "level_zero::driver::", optional=True),
+    Row("cuda-gpu", ("cuda-gpu",), "cuda::", optional=True),
+]
+
+
+@dataclass
+class Run:
+    """One row, and what has come of it so far."""
+
+    row: Row
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    reasons: Counter[str] = field(default_factory=Counter)
+    held_per_live: dict[str, str] = field(default_factory=dict)
+
+    def add(self, column: str, outcome: str, reason: str = "") -> None:
+        self.counts[column, outcome] += 1
+        if outcome != "passed":
+            self.reasons[f"{outcome}: {reason.strip()}"] += 1
+
+    def judge(self, column: str, name: str, problem: str | None) -> None:
+        self.add(column, "failed" if problem else "passed", f"{name}: {problem}")
+
+    def lack(self, column: str, reason: str) -> None:
+        required = bool(os.environ.get("CI")) and not self.row.optional
+        self.add(column, "failed" if required else "skipped", reason)
+
+    def execute(self, *command: str | Path, **variables: str) -> subprocess.CompletedProcess[str]:
+        wrappers = [word for setup in self.row.setups for word in (ROOT / "ci/row", setup)]
+        words = [str(word) for word in (*wrappers, *command)]
+        try:
+            return subprocess.run(
+                words,
+                env=os.environ | variables,
+                capture_output=True,
+                text=True,
+                timeout=TIMEOUT_SECONDS,
+            )
+        except subprocess.TimeoutExpired as error:
+            return subprocess.CompletedProcess(words, -1, "", str(error))
+
+    def cell(self, column: str) -> str:
+        counts = [(self.counts[column, outcome], outcome) for outcome in OUTCOMES.values()]
+        return ", ".join(f"{count} {outcome}" for count, outcome in counts if count) or "-"
+
+
+def build(*arguments: str) -> Path:
+    """The program that cargo builds with these arguments."""
+    command = ["cargo", *arguments, "--locked", "--message-format=json-render-diagnostics"]
+    output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
+    programs = [json.loads(line).get("executable") for line in output.splitlines()]
+    return Path([program for program in programs if program][-1])
+
+
+def problem_of(done: subprocess.CompletedProcess[str]) -> str | None:
+    """What went wrong in a program, if it failed or a stand-in's report shows a leak or a misuse."""
+    if done.returncode:
+        return f"status {done.returncode}: {done.stderr[-2000:]}"
+    left = re.findall(r"\b(?:reservations|memories|mappings|misuses)=[1-9]\d*", done.stderr)
+    return f"the stand-in counted {' '.join(left)}" if left else None
+
+
+def run_tests(run: Run, tests: Path) -> None:
+    done = run.execute(tests, "--color=never", run.row.tests)
+    pattern = r"^test \w+::(\w+)::(\S+) +\.\.\. (ok|FAILED|ignored)(?: \((.*)\))?$"
+    results = re.findall(pattern, done.stdout, re.MULTILINE)
+    for suite, name, word, reason in results:
+        column = suite if suite in COLUMNS else "other"
+        run.add(column, OUTCOMES[word], reason or f"{suite}::{name}")
+    if done.returncode or not results:
+        print(done.stdout.partition("\nfailures:")[2], done.stderr, file=sys.stderr)
+        if all(word != "FAILED" for _, _, word, _ in results):
+            run.add("other", "failed", f"status {done.returncode} after {len(results)} tests")
+
+
+def run_replays(run: Run, pageloom: Path, trace: Path) -> None:
+    """With prompt work, a trace must stay within its target. With late work, under its cap."""
+    name = trace.name.removesuffix(".csv.gz")
+    command = [str(pageloom), "replay", str(trace), "--verify", "--json", "--passes=3"]
+    command += run.row.replay_flags
+    prompt = run.execute(*command, STAND_IN_LAG="0", STAND_IN_REPORT="1")
+    if problem := problem_of(prompt):
+        run.judge("replay", name, problem)
+        return
+    report = json.loads(prompt.stdout)
+    ratio = report["peak_held_bytes"] / report["peak_live_bytes"]
+    target, cap = (1.03, "1.02x") if report["peak_live_bytes"] > 8 << 30 else (1.10, "1.10x")
+    run.held_per_live[name] = f"{ratio:.3f}"
+    # A real GPU's work cannot be made prompt.
+    over = ratio > target and run.row.name != "cuda-gpu"
+    run.judge("replay", name, f"held {ratio:.3f} times live, over {target}" if over else None)
+
+    lag = ["--lag=200"] if run.row.setups == ("host",) else []
+    late = run.execute(*command, f"--cap={cap}", *lag, STAND_IN_REPORT="1")
+    run.judge("replay", f"{name} under {cap}", problem_of(late))
+
+
+def run_row(row: Row, tests: Path, pageloom: Path, traces: list[Path]) -> Run:
+    print(f"row {row.name}", file=sys.stderr)
+    run = Run(row)
+    setup = run.execute(pageloom, "--version")
+    if setup.returncode == MISSING:
+        run.lack("other", setup.stderr)
+        return run
+    run_tests(run, tests)
+    if row.name == "intel-driver":
+        # With no GPU it can map no device memory.
+        return run
+    run.judge("other", "check", problem_of(run.execute(pageloom, "check", STAND_IN_REPORT="1")))
+    if row.name == "level-zero":
+        broken = run.execute(pageloom, "check", STAND_IN_FAIL="zeMemAllocHost:0:0x70000002")
+        noticed = broken.returncode == 1 and " 1 failed" in broken.stdout
+        run.judge("other", "check on a failing driver", None if noticed else broken.stdout)
+    if row.name.startswith("sycl") and shutil.which("g++") is None:
+        run.lack("other", "the SYCL program needs g++")
+    elif row.name.startswith("sycl"):
+        program = run.execute(ROOT / "tests/sycl-program/run", STAND_IN_REPORT="1")
+        run.judge("other", "the SYCL program", problem_of(program))
+    for trace in traces:
+        run_replays(run, pageloom, trace)
+    return run
+
+
+def print_table(header: list[str], lines: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
+    print()
+    for line in [header, ["-" * width for width in widths], *lines]:
+        print("|", " | ".join(map(str.ljust, line, widths)), "|")
+
+
+def print_results(runs: list[Run]) -> None:
+    print_table(["row", *COLUMNS], [[run.row.name, *map(run.cell, COLUMNS)] for run in runs])
+    print()
+    for run in runs:
+        for reason, count in run.reasons.items():
+            print(f"{run.row.name}: {count} {reason}")
+    replayed = [run for run in runs if run.held_per_live]
+    traces = sorted({trace for run in replayed for trace in run.held_per_live})
+    if traces:
+        print_table(
+            ["peak held / peak live", *(run.row.name for run in replayed)],
+            [[trace, *(run.held_per_live.get(trace, "-") for run in replayed)] for trace in traces],
+        )
+
+
+def main() -> int:
+    names = [row.name for row in ROWS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(names)}; all by default")
+    parser.add_argument("--traces", type=Path, default=ROOT / "traces", help="a folder of .csv.gz")
+    arguments = parser.parse_args()
+    traces = sorted(arguments.traces.resolve().glob("*.csv.gz"))
+    if not traces:
+        parser.error(f"{arguments.traces} has no .csv.gz file")
+    if unknown := set(arguments.rows) - set(names):
+        parser.error(f"unknown row: {', '.join(sorted(unknown))}")
+
+    tests = build("test", "--quiet", "--no-run", "-p", "pageloom-tests", "--test", "device")
+    pageloom = build("build", "--quiet", "-p", "pageloom-cli")
+    rows = [row for row in ROWS if row.name in (arguments.rows or names)]
+    runs = [run_row(row, tests, pageloom, traces) for row in rows]
+    print_results(runs)
+    return int(any(run.counts[column, "failed"] for run in runs for column in COLUMNS))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,96 @@
+// A SYCL program that hands Pageloom its queue. `run` builds and runs it.
+
+#include <cstdio>
+#include <vector>
+
+#include <pageloom_sycl.hpp>
+
+extern "C" {
+struct Guest;
+Guest *guest_start(const pageloom_sycl_queue *queue, std::size_t len, unsigned char **address);
+bool guest_increment(Guest *guest);
+bool guest_reuse(Guest *guest);
+void guest_end(Guest *guest);
+}
+
+namespace {
+
+using Bytes = std::vector<unsigned char>;
+constexpr std::size_t len = 8 << 20;
+
+Bytes pattern(unsigned char seed) {
+    Bytes bytes(len);
+    for (std::size_t at = 0; at < len; ++at) {
+        bytes[at] = static_cast<unsigned char>(at % 251 + seed);
+    }
+    return bytes;
+}
+
+void require(bool holds, const char *fact) {
+    if (!holds) {
+        throw std::runtime_error(fact);
+    }
+}
+
+void share(sycl::queue queue) {
+    const pageloom_sycl_queue native = pageloom::native_queue(queue);
+    std::printf("on %s\n", native.is_immediate_list ? "an immediate list" : "a command queue");
+    // A command queue's work waits in a batch, where Pageloom cannot see it.
+    const auto flush = [&] {
+        if (!native.is_immediate_list) {
+            queue.ext_oneapi_prod();
+        }
+    };
+    const Bytes sent = pattern(0), incremented = pattern(1);
+    Bytes received(len), late(len);
+    unsigned char *block = nullptr;
+    Guest *guest = guest_start(&native, len, &block);
+    require(guest != nullptr, "Pageloom adopts the queue");
+
+    queue.memcpy(block, sent.data(), len);
+    queue.memcpy(received.data(), block, len).wait();
+    require(received == sent, "the queue reads back what it wrote to Pageloom's memory");
+
+    queue.memcpy(block, sent.data(), len);
+    queue.memcpy(block, incremented.data(), len);
+    flush();
+    require(guest_increment(guest), "Pageloom copies on the queue");
+    queue.memcpy(received.data(), block, len).wait();
+    require(received == pattern(2), "Pageloom's copies keep the queue's order");
+
+    queue.memcpy(received.data(), block, len);
+    queue.memcpy(late.data(), block, len);
+    flush();
+    require(guest_reuse(guest), "another stream takes the pages");
+    queue.wait();
+    require(late == pattern(2), "the pages wait for the queue's work");
+
+    guest_end(guest);
+    unsigned char *own = sycl::malloc_device<unsigned char>(len, queue);
+    queue.memcpy(own, sent.data(), len);
+    queue.memcpy(received.data(), own, len).wait();
+    sycl::free(own, queue);
+    require(received == sent, "the queue and its context outlive Pageloom");
+}
+
+void refuse(const sycl::queue &queue) {
+    try {
+        pageloom::native_queue(queue);
+    } catch (const std::invalid_argument &) {
+        return;
+    }
+    require(false, "a queue that is out of order is refused");
+}
+
+} // namespace
+
+int main() try {
+    const sycl::property::queue::in_order in_order;
+    const sycl::ext::intel::property::queue::immediate_command_list immediate;
+    refuse(sycl::queue{sycl::gpu_selector_v});
+    share(sycl::queue{sycl::gpu_selector_v, {in_order, immediate}});
+    share(sycl::queue{sycl::gpu_selector_v, in_order});
+} catch (const std::exception &error) {
+    std::fprintf(stderr, "failed: %s\n", error.what());
+    return 1;
+}
