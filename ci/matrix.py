@@ -28,17 +28,18 @@ class Row:
     # The start of its tests' names.
     tests: str
     replay_flags: tuple[str, ...] = ()
+    stand_in: bool = False
     optional: bool = False
 
 
 ROWS = [
     Row("host", ("host",), "host::"),
     Row("host-no-aliasing", ("host",), "host_without_aliasing::", ("--no-aliasing",)),
-    Row("cuda", ("cuda",), "cuda::"),
+    Row("cuda", ("cuda",), "cuda::", stand_in=True),
     # With CUDA's stand-in too, for the test of two vendors in one process.
-    Row("level-zero", ("cuda", "level-zero"), "level_zero::"),
-    Row("sycl-v1", ("cuda", "sycl-v1"), "sycl::"),
-    Row("sycl-v2", ("cuda", "sycl-v2"), "sycl::"),
+    Row("level-zero", ("cuda", "level-zero"), "level_zero::", stand_in=True),
+    Row("sycl-v1", ("cuda", "sycl-v1"), "sycl::", stand_in=True),
+    Row("sycl-v2", ("cuda", "sycl-v2"), "sycl::", stand_in=True),
     Row("intel-driver", ("intel-driver",), "level_zero::driver::", optional=True),
     Row("cuda-gpu", ("cuda-gpu",), "cuda::", optional=True),
 ]
@@ -71,13 +72,22 @@ class Run:
         try:
             return subprocess.run(
                 words,
-                env=os.environ | variables,
+                env=os.environ | {"STAND_IN_REPORT": "1"} | variables,
                 capture_output=True,
                 text=True,
                 timeout=TIMEOUT_SECONDS,
             )
         except subprocess.TimeoutExpired as error:
             return subprocess.CompletedProcess(words, -1, "", str(error))
+
+    def problem_of(self, done: subprocess.CompletedProcess[str]) -> str | None:
+        """What went wrong in a program: its failure, or a leak or a misuse on a stand-in."""
+        if done.returncode:
+            return f"status {done.returncode}: {done.stderr[-2000:]}"
+        if self.row.stand_in and "stand-in: at exit:" not in done.stderr:
+            return "the stand-in gave no report"
+        left = re.findall(r"\b(?:reservations|memories|mappings|misuses)=[1-9]\d*", done.stderr)
+        return f"the stand-in counted {' '.join(left)}" if left else None
 
     def cell(self, column: str) -> str:
         counts = [(self.counts[column, outcome], outcome) for outcome in OUTCOMES.values()]
@@ -90,14 +100,6 @@ def build(*arguments: str) -> Path:
     output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
     programs = [json.loads(line).get("executable") for line in output.splitlines()]
     return Path([program for program in programs if program][-1])
-
-
-def problem_of(done: subprocess.CompletedProcess[str]) -> str | None:
-    """What went wrong in a program, if it failed or a stand-in's report shows a leak or a misuse."""
-    if done.returncode:
-        return f"status {done.returncode}: {done.stderr[-2000:]}"
-    left = re.findall(r"\b(?:reservations|memories|mappings|misuses)=[1-9]\d*", done.stderr)
-    return f"the stand-in counted {' '.join(left)}" if left else None
 
 
 def run_tests(run: Run, tests: Path) -> None:
@@ -118,8 +120,8 @@ def run_replays(run: Run, pageloom: Path, trace: Path) -> None:
     name = trace.name.removesuffix(".csv.gz")
     command = [str(pageloom), "replay", str(trace), "--verify", "--json", "--passes=3"]
     command += run.row.replay_flags
-    prompt = run.execute(*command, STAND_IN_LAG="0", STAND_IN_REPORT="1")
-    if problem := problem_of(prompt):
+    prompt = run.execute(*command, STAND_IN_LAG="0")
+    if problem := run.problem_of(prompt):
         run.judge("replay", name, problem)
         return
     report = json.loads(prompt.stdout)
@@ -131,8 +133,8 @@ def run_replays(run: Run, pageloom: Path, trace: Path) -> None:
     run.judge("replay", name, f"held {ratio:.3f} times live, over {target}" if over else None)
 
     lag = ["--lag=200"] if run.row.setups == ("host",) else []
-    late = run.execute(*command, f"--cap={cap}", *lag, STAND_IN_REPORT="1")
-    run.judge("replay", f"{name} under {cap}", problem_of(late))
+    late = run.execute(*command, f"--cap={cap}", *lag)
+    run.judge("replay", f"{name} under {cap}", run.problem_of(late))
 
 
 def run_row(row: Row, tests: Path, pageloom: Path, traces: list[Path]) -> Run:
@@ -146,7 +148,7 @@ def run_row(row: Row, tests: Path, pageloom: Path, traces: list[Path]) -> Run:
     if row.name == "intel-driver":
         # With no GPU it can map no device memory.
         return run
-    run.judge("other", "check", problem_of(run.execute(pageloom, "check", STAND_IN_REPORT="1")))
+    run.judge("other", "check", run.problem_of(run.execute(pageloom, "check")))
     if row.name == "level-zero":
         broken = run.execute(pageloom, "check", STAND_IN_FAIL="zeMemAllocHost:0:0x70000002")
         noticed = broken.returncode == 1 and " 1 failed" in broken.stdout
@@ -154,8 +156,8 @@ def run_row(row: Row, tests: Path, pageloom: Path, traces: list[Path]) -> Run:
     if row.name.startswith("sycl") and shutil.which("g++") is None:
         run.lack("other", "the SYCL program needs g++")
     elif row.name.startswith("sycl"):
-        program = run.execute(ROOT / "tests/sycl-program/run", STAND_IN_REPORT="1")
-        run.judge("other", "the SYCL program", problem_of(program))
+        program = run.execute(ROOT / "tests/sycl-program/run")
+        run.judge("other", "the SYCL program", run.problem_of(program))
     for trace in traces:
         run_replays(run, pageloom, trace)
     return run
