@@ -96,10 +96,13 @@ impl<B: hal::VirtualMemoryBackend + hal::StreamBackend + hal::PlainBackend> Allo
 pub fn open_device(index: u32) -> Result<Device> {
     let choice = Choice::from_env()?;
     tracing::info!(backend = %choice, "chose a backend");
-    match Device::open(choice.backend.clone(), index) {
-        Err(error) if error.kind() == ErrorKind::Unsupported => {
-            Device::open_plain(choice.backend, index)
-        }
+    open_device_of(choice.backend, index)
+}
+
+/// As [`open_device`], on a backend of your choice.
+pub fn open_device_of(backend: AnyBackend, index: u32) -> Result<Device> {
+    match Device::open(backend.clone(), index) {
+        Err(error) if error.kind() == ErrorKind::Unsupported => Device::open_plain(backend, index),
         result => result,
     }
 }

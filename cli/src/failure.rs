@@ -1,7 +1,6 @@
 //! Why a command did not finish, and the exit status that says so.
 
 use std::fmt;
-use std::process::ExitCode;
 
 use pageloom::{Error, ErrorKind};
 
@@ -14,10 +13,10 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub fn exit_code(&self) -> ExitCode {
+    pub fn exit_code(&self) -> u8 {
         match self {
-            Self::Failed(_) => ExitCode::from(1),
-            Self::BadInput(_) => ExitCode::from(2),
+            Self::Failed(_) => 1,
+            Self::BadInput(_) => 2,
         }
     }
 

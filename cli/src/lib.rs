@@ -1,4 +1,4 @@
-//! The `pageloom` command.
+//! The `pageloom` command, as a function, since the Python wheel has the command too.
 
 mod check;
 mod devices;
@@ -7,8 +7,8 @@ mod replay;
 mod size;
 mod trace;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use clap::Parser;
 
@@ -30,14 +30,16 @@ enum Command {
     Replay(replay::Options),
 }
 
-fn main() -> ExitCode {
-    let result = match Command::parse() {
+/// Runs the command, and returns its exit status. The first argument is the program's name. After
+/// `--help` or a bad argument, it ends the process itself.
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let result = match Command::parse_from(arguments) {
         Command::Devices => devices::run(),
         Command::Check(options) => check::run(&options),
         Command::Replay(options) => replay::run(&options),
     };
     match result {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         Err(failure) => {
             note(&failure);
             failure.exit_code()

@@ -1,0 +1,74 @@
+//! A gzip file that is whole after every write.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom, Write};
+
+use flate2::write::GzEncoder;
+use flate2::{Compression, Crc};
+
+/// This much text is then compressed as one member.
+const PACK_BYTES: usize = 128 << 10;
+
+/// Magic, deflate, no flags, no time, no hints, an unknown system.
+const MEMBER_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
+const LAST_STORED_BLOCK: u8 = 1;
+
+/// Readers join the members of a gzip file. Each write adds a member that is not compressed, and
+/// from time to time one compressed member replaces those.
+pub(crate) struct WholeGzip {
+    file: File,
+    /// Where the members that are not compressed begin, unless the file is a pipe.
+    packed_end: Option<u64>,
+    /// Their text.
+    unpacked: Vec<u8>,
+}
+
+impl WholeGzip {
+    /// `file` is empty.
+    pub(crate) fn new(file: File) -> Self {
+        let packed_end = file.metadata().is_ok_and(|metadata| metadata.is_file()).then_some(0);
+        Self { file, packed_end, unpacked: Vec::new() }
+    }
+
+    fn pack(&mut self, start: u64) -> io::Result<()> {
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+        encoder.write_all(&self.unpacked)?;
+        let member = encoder.finish()?;
+        // In this order, a crash in between loses these rows but leaves no rubbish.
+        self.file.set_len(start)?;
+        self.file.seek(SeekFrom::Start(start))?;
+        self.file.write_all(&member)?;
+        self.packed_end = Some(start + member.len() as u64);
+        self.unpacked.clear();
+        Ok(())
+    }
+}
+
+impl Write for WholeGzip {
+    fn write(&mut self, text: &[u8]) -> io::Result<usize> {
+        let text = &text[..text.len().min(u16::MAX.into())];
+        let (len, mut crc) = (text.len() as u16, Crc::new());
+        crc.update(text);
+        let (block, trailer) =
+            ([len, !len].map(u16::to_le_bytes), [crc.sum(), len.into()].map(u32::to_le_bytes));
+        let member = [
+            &MEMBER_HEADER,
+            &[LAST_STORED_BLOCK][..],
+            block.as_flattened(),
+            text,
+            trailer.as_flattened(),
+        ];
+        self.file.write_all(&member.concat())?;
+        if let Some(start) = self.packed_end {
+            self.unpacked.extend(text);
+            if self.unpacked.len() >= PACK_BYTES {
+                self.pack(start)?;
+            }
+        }
+        Ok(text.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,280 @@
+//! Statistics, and where blocks are.
+
+use std::ffi::{c_int, c_void};
+
+use pageloom::hal::{Backend, MemoryKind};
+use pageloom::resource::MemoryResource;
+use pageloom::{Address, Error, Stream};
+
+use crate::devices::{Slot, open_slots, slot};
+use crate::forward::forward;
+use crate::pools::{Extra, PAGELOOM_ALLOCATOR, pageloom_pool};
+use crate::status::{guard, pageloom_status, write_prefix};
+
+/// An allocator's figures at one moment. Later releases may add fields at the end.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct pageloom_stats {
+    /// The bytes asked for by blocks that were not freed.
+    pub live_bytes: u64,
+    /// The most that `live_bytes` has been.
+    pub peak_live_bytes: u64,
+    /// How many blocks were not freed.
+    pub live_block_count: u64,
+    /// The bytes of freed blocks that wait for a stream, or a graph, that used them.
+    pub deferred_bytes: u64,
+    /// All physical memory: live, deferred or idle.
+    pub held_bytes: u64,
+    /// The most that `held_bytes` has been.
+    pub peak_held_bytes: u64,
+    /// The most that `held_bytes` may be.
+    pub cap_bytes: u64,
+    /// The size of the device's memory.
+    pub device_bytes: u64,
+    /// How many pages make up `held_bytes`.
+    pub page_count: u64,
+    /// How often memory was obtained.
+    pub created_count: u64,
+    /// All bytes that were ever obtained.
+    pub created_bytes: u64,
+    /// The addresses that are reserved.
+    pub reserved_bytes: u64,
+    /// How many mappings there are besides each page's own.
+    pub spare_mapping_count: u64,
+    /// How many requests no free block of their stream fitted.
+    pub miss_count: u64,
+    /// How often a page was mapped at a new address.
+    pub moved_page_count: u64,
+    /// How often a stream was made to wait, on the device, for another.
+    pub device_wait_count: u64,
+    /// How often a request blocked until a fence had passed.
+    pub host_wait_count: u64,
+}
+
+/// Gives the figures of the allocator of `device`, or of a pool from `pageloom_pool_create_over`.
+/// Pass `sizeof *stats` as `stats_size`.
+///
+/// # Safety
+///
+/// `stats_size` bytes can be written at `stats`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_get_stats(
+    pool: pageloom_pool,
+    device: c_int,
+    stats: *mut pageloom_stats,
+    stats_size: usize,
+) -> pageloom_status {
+    forward!(pageloom_get_stats(pool, device, stats, stats_size));
+    guard(|| {
+        let slot = slot(device)?;
+        let now = match pool {
+            PAGELOOM_ALLOCATOR => slot.allocator.stats(),
+            id => match &slot.pool(id)?.extra {
+                Extra::Cutting(pool) => pool.stats(),
+                _ => return Err(Error::invalid(format!("pool {id} has no figures of its own"))),
+            },
+        };
+        let figures = pageloom_stats {
+            live_bytes: now.live_bytes as u64,
+            peak_live_bytes: now.peak_live_bytes as u64,
+            live_block_count: now.live_block_count as u64,
+            deferred_bytes: now.deferred_bytes as u64,
+            held_bytes: now.held_bytes as u64,
+            peak_held_bytes: now.peak_held_bytes as u64,
+            cap_bytes: now.cap_bytes as u64,
+            device_bytes: slot.device().total_bytes() as u64,
+            page_count: now.page_count as u64,
+            created_count: now.created_count,
+            created_bytes: now.created_bytes,
+            reserved_bytes: now.reserved_bytes as u64,
+            spare_mapping_count: now.spare_mapping_count as u64,
+            miss_count: now.miss_count,
+            moved_page_count: now.moved_page_count,
+            device_wait_count: now.device_wait_count,
+            host_wait_count: now.host_wait_count,
+        };
+        // SAFETY: the caller's promise, and all fields have one size.
+        unsafe { write_prefix(stats, stats_size, &figures) }
+    })
+}
+
+/// Starts both peaks of `device` again from the present figures.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_reset_peaks(device: c_int) -> pageloom_status {
+    forward!(pageloom_reset_peaks(device));
+    guard(|| slot(device).map(|slot| slot.allocator.reset_peaks()))
+}
+
+/// Who can use a block.
+pub type pageloom_memory_kind = i32;
+/// The device's own memory.
+pub const PAGELOOM_MEMORY_DEVICE: pageloom_memory_kind = 0;
+/// Pinned host memory.
+pub const PAGELOOM_MEMORY_HOST: pageloom_memory_kind = 1;
+/// Shared memory, which CUDA calls managed.
+pub const PAGELOOM_MEMORY_SHARED: pageloom_memory_kind = 2;
+
+/// A live block, and where it came from. Later releases may add fields at the end.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct pageloom_owner {
+    /// Its first address.
+    pub base: *mut c_void,
+    /// The bytes that were asked for.
+    pub size: usize,
+    /// Its pool, or `PAGELOOM_ALLOCATOR`.
+    pub pool: pageloom_pool,
+    /// Its device.
+    pub device: c_int,
+    /// Who can use it.
+    pub kind: pageloom_memory_kind,
+}
+
+/// Finds the live block that `ptr` lies in. If there is none, `base` is null. Pass `sizeof *owner`
+/// as `owner_size`.
+///
+/// # Safety
+///
+/// `owner_size` bytes can be written at `owner`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_owner_of(
+    ptr: *const c_void,
+    owner: *mut pageloom_owner,
+    owner_size: usize,
+) -> pageloom_status {
+    forward!(pageloom_owner_of(ptr, owner, owner_size));
+    guard(|| {
+        let found = Slot::owner_of(Address(ptr as u64)).map(|(slot, found)| pageloom_owner {
+            base: found.base.0 as *mut c_void,
+            size: found.len,
+            pool: slot.pool_number(found.pool.number()),
+            device: slot.number,
+            kind: match found.kind {
+                MemoryKind::Host => PAGELOOM_MEMORY_HOST,
+                MemoryKind::Shared => PAGELOOM_MEMORY_SHARED,
+                _ => PAGELOOM_MEMORY_DEVICE,
+            },
+        });
+        let none =
+            pageloom_owner { base: std::ptr::null_mut(), size: 0, pool: 0, device: 0, kind: 0 };
+        // SAFETY: the caller's promise, and the struct has no padding.
+        unsafe { write_prefix(owner, owner_size, &found.unwrap_or(none)) }
+    })
+}
+
+/// A live block in an extent.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct pageloom_block {
+    /// Its first address.
+    pub ptr: *mut c_void,
+    /// The bytes that were asked for.
+    pub size: usize,
+}
+
+/// A run of addresses that memory stands behind. Later releases may add fields at the end.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct pageloom_extent {
+    /// Its first address.
+    pub ptr: *mut c_void,
+    /// Its size in bytes.
+    pub size: usize,
+    /// The pool that has it now, or `PAGELOOM_ALLOCATOR`.
+    pub pool: pageloom_pool,
+    /// The stream that has it now.
+    pub stream: *mut c_void,
+    /// Its live blocks, in order.
+    pub blocks: *const pageloom_block,
+    /// How many those are.
+    pub block_count: usize,
+    /// Whether it serves the requests of up to 1 MiB.
+    pub is_for_small_blocks: bool,
+}
+
+/// Is shown one extent, which lasts until it returns.
+pub type pageloom_visit_fn =
+    Option<unsafe extern "C" fn(context: *mut c_void, extent: *const pageloom_extent)>;
+
+/// Calls `visit`, with no lock held, for each extent of the allocator of `device` and of its fixed
+/// pools. Each live block of any other pool is shown as an extent of its own.
+///
+/// # Safety
+///
+/// `visit` can be called with `context`, and does not unwind.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_walk(
+    device: c_int,
+    visit: pageloom_visit_fn,
+    context: *mut c_void,
+) -> pageloom_status {
+    forward!(pageloom_walk(device, visit, context));
+    guard(|| {
+        let (visit, slot) =
+            (visit.ok_or_else(|| Error::invalid("the argument `visit` is null"))?, slot(device)?);
+        let show =
+            |address: Address, size, pool, stream: &Stream, small, blocks: &[(Address, usize)]| {
+                let block = |&(address, size): &(Address, usize)| pageloom_block {
+                    ptr: address.0 as *mut c_void,
+                    size,
+                };
+                let blocks: Vec<_> = blocks.iter().map(block).collect();
+                let extent = pageloom_extent {
+                    ptr: address.0 as *mut c_void,
+                    size,
+                    pool: slot.pool_number(pool),
+                    stream: if *stream == slot.default_stream { 0 } else { stream.handle().0 }
+                        as *mut c_void,
+                    blocks: blocks.as_ptr(),
+                    block_count: blocks.len(),
+                    is_for_small_blocks: small,
+                };
+                // SAFETY: the caller's promise.
+                unsafe { visit(context, &extent) };
+            };
+        for each in slot.allocator.layout()? {
+            show(
+                each.address,
+                each.size,
+                each.pool.number(),
+                &each.stream,
+                each.is_for_small_blocks,
+                &each.blocks,
+            );
+        }
+        let owned: Vec<_> = slot.with_owned(|owned| {
+            owned
+                .iter()
+                .map(|(&address, owned)| {
+                    (address, owned.block.len(), owned.pool, owned.block.stream().clone())
+                })
+                .collect()
+        });
+        for (address, len, pool, stream) in owned {
+            show(
+                address,
+                len.max(1).next_multiple_of(512),
+                pool,
+                &stream,
+                false,
+                &[(address, len)],
+            );
+        }
+        Ok(())
+    })
+}
+
+impl Slot {
+    /// The live block around `address`, and its device.
+    pub(crate) fn owner_of(address: Address) -> Option<(&'static Self, pageloom::Owner)> {
+        let owner = pageloom::owner_of(address)?;
+        let is_it = |slot: &&Self| {
+            (slot.device().backend().id(), slot.device().index()) == (owner.backend, owner.device)
+        };
+        open_slots().find(is_it).map(|slot| (slot, owner))
+    }
+
+    fn pool_number(&self, id: u64) -> pageloom_pool {
+        if id == self.allocator.id().number() { PAGELOOM_ALLOCATOR } else { id }
+    }
+}

@@ -1,0 +1,27 @@
+//! Pageloom's C functions. `include/pageloom.h` is made from this crate, and is its interface:
+//! Rust programs use the `pageloom` crate.
+//!
+//! Each function goes to the first copy of the library in the process, so that Python, C and every
+//! framework share one allocator for each device.
+
+#![expect(non_camel_case_types, reason = "the names are those of the C header")]
+
+mod blocks;
+mod devices;
+mod forward;
+mod gzip;
+mod info;
+mod pools;
+mod recorder;
+mod setup;
+mod status;
+mod streams;
+mod upstream;
+
+pub use blocks::*;
+pub use info::*;
+pub use pools::*;
+pub use setup::*;
+pub use status::*;
+pub use streams::*;
+pub use upstream::*;

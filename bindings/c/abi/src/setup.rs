@@ -1,0 +1,152 @@
+//! The backend, the settings and the cap.
+
+use std::ffi::{CString, c_char, c_int};
+use std::sync::OnceLock;
+
+use pageloom::backends::BackendKind;
+use pageloom::hal::Backend;
+use pageloom::{Error, Result};
+
+use crate::devices::{lock, open_slots, setup, setup_for_driver, slot};
+use crate::forward::{VERSION, forward};
+use crate::status::{guard, pageloom_status, place, text};
+
+/// The library's version, such as `0.1.0`.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_version() -> *const c_char {
+    VERSION.as_ptr().cast()
+}
+
+/// Adds settings such as `cap=20GiB,slack=2%` to those in `PAGELOOM_CONF`, and checks both. It
+/// loads no driver. Call it before the first use of a device; afterwards only `""` is accepted.
+///
+/// # Safety
+///
+/// `settings` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_configure(settings: *const c_char) -> pageloom_status {
+    forward!(pageloom_configure(settings));
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let settings = unsafe { text(settings, "settings") }?.trim();
+        let variable = std::env::var_os("PAGELOOM_CONF").unwrap_or_default();
+        pageloom::check_settings(&variable.to_string_lossy())
+            .map_err(|error| error.context("PAGELOOM_CONF"))?;
+        pageloom::check_settings(settings)?;
+        let (mut setup, addition) = (setup()?, format!(",{settings}"));
+        if settings.is_empty() || setup.settings.ends_with(&addition) {
+            return Ok(());
+        }
+        if open_slots().next().is_some() {
+            return Err(Error::invalid(format!(
+                "it is too late for the settings {settings:?}: give them before the first allocation"
+            )));
+        }
+        setup.settings += &addition;
+        Ok(())
+    })
+}
+
+/// Insists on the backend `name`, as a framework's adapter must. It loads no driver, and fails if
+/// another backend is in use or is named by `PAGELOOM_BACKEND`.
+///
+/// # Safety
+///
+/// `name` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_require_backend(name: *const c_char) -> pageloom_status {
+    forward!(pageloom_require_backend(name));
+    // SAFETY: the caller's promise.
+    guard(|| require(unsafe { text(name, "name") }?.parse()?))
+}
+
+pub(crate) fn require(kind: BackendKind) -> Result<()> {
+    let mut setup = setup()?;
+    let variable =
+        std::env::var("PAGELOOM_BACKEND").unwrap_or_default().trim().to_ascii_lowercase();
+    if !["", "auto", kind.name()].contains(&variable.as_str()) {
+        return Err(Error::invalid(format!(
+            "this needs the {kind} backend, but PAGELOOM_BACKEND is {variable:?}: unset it"
+        )));
+    }
+    match setup.chosen.as_ref().map(|choice| choice.kind).or(setup.required) {
+        Some(other) if other != kind => Err(Error::invalid(format!(
+            "this needs the {kind} backend, but the process already uses the {other} backend"
+        ))),
+        _ => {
+            setup.required = Some(kind);
+            Ok(())
+        }
+    }
+}
+
+/// Loads the backend, and gives its name and how many devices it has. The name lasts for ever.
+///
+/// # Safety
+///
+/// `name` and `device_count` can be written.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_backend(
+    name: *mut *const c_char,
+    device_count: *mut c_int,
+) -> pageloom_status {
+    forward!(pageloom_backend(name, device_count));
+    guard(|| {
+        static NAME: OnceLock<CString> = OnceLock::new();
+        // SAFETY: the caller's promise.
+        let (name, device_count) =
+            unsafe { (place(name, "name")?, place(device_count, "device_count")?) };
+        let mut setup = setup_for_driver()?;
+        let choice = setup.choice()?;
+        name.write(
+            NAME.get_or_init(|| CString::new(choice.kind.name()).unwrap_or_default()).as_ptr(),
+        );
+        device_count.write(choice.backend.device_count() as c_int);
+        Ok(())
+    })
+}
+
+/// Sets the most physical memory that may be held on `device`. Live blocks stay, whatever the cap.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_set_cap(device: c_int, bytes: usize) -> pageloom_status {
+    forward!(pageloom_set_cap(device, bytes));
+    guard(|| slot(device)?.allocator.set_cap_bytes(bytes))
+}
+
+/// Waits for the work before each free, and gives the idle pages of `device` back to the driver.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_trim(device: c_int) -> pageloom_status {
+    forward!(pageloom_trim(device));
+    guard(|| slot(device)?.allocator.trim().map(drop))
+}
+
+/// Lets the device `peer` read and write the ordinary blocks of `device`, old and new.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_add_peer(device: c_int, peer: c_int) -> pageloom_status {
+    forward!(pageloom_add_peer(device, peer));
+    guard(|| slot(device)?.allocator.add_peer(slot(peer)?.device()))
+}
+
+/// Until the matching `pageloom_end_capture`, nothing is done that would break a graph's capture.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_begin_capture(device: c_int) -> pageloom_status {
+    forward!(pageloom_begin_capture(device));
+    guard(|| {
+        let slot = slot(device)?;
+        let capture = slot.allocator.announce_capture()?;
+        lock(&slot.captures).push(capture);
+        Ok(())
+    })
+}
+
+/// Ends what `pageloom_begin_capture` began.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_end_capture(device: c_int) -> pageloom_status {
+    forward!(pageloom_end_capture(device));
+    guard(|| {
+        let capture = lock(&slot(device)?.captures).pop();
+        capture
+            .map(drop)
+            .ok_or_else(|| Error::invalid(format!("no capture was begun on device {device}")))
+    })
+}

@@ -1,0 +1,122 @@
+//! How a call reports a failure.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char};
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pageloom::{Error, ErrorKind, Result};
+
+use crate::forward::forward;
+
+/// `PAGELOOM_OK`, or what went wrong. Later releases may add codes.
+pub type pageloom_status = i32;
+
+/// The call did what it says.
+pub const PAGELOOM_OK: pageloom_status = 0;
+/// The device, or the cap, has no room.
+pub const PAGELOOM_OUT_OF_MEMORY: pageloom_status = 1;
+/// The driver has no more addresses to reserve.
+pub const PAGELOOM_OUT_OF_ADDRESS_SPACE: pageloom_status = 2;
+/// The call breaks its contract.
+pub const PAGELOOM_INVALID_ARGUMENT: pageloom_status = 3;
+/// The device or its driver cannot do this.
+pub const PAGELOOM_UNSUPPORTED: pageloom_status = 4;
+/// The device can no longer be used: it has failed, or the process was forked or is exiting.
+pub const PAGELOOM_DEVICE_LOST: pageloom_status = 5;
+/// The driver is not installed, is too old or has no device.
+pub const PAGELOOM_DRIVER_MISSING: pageloom_status = 6;
+/// Any other failure.
+pub const PAGELOOM_FAILED: pageloom_status = 7;
+
+thread_local! {
+    static LAST: RefCell<(pageloom_status, Option<CString>)> = const { RefCell::new((PAGELOOM_OK, None)) };
+}
+
+/// The cause of this thread's latest failure, or an empty text. It lasts until the next failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_last_error() -> *const c_char {
+    forward!(pageloom_last_error());
+    let text = LAST.try_with(|last| last.borrow().1.as_deref().map(CStr::as_ptr));
+    text.ok().flatten().unwrap_or(c"".as_ptr())
+}
+
+/// The code of this thread's latest failure, or `PAGELOOM_OK` if it has had none.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_last_status() -> pageloom_status {
+    forward!(pageloom_last_status());
+    LAST.try_with(|last| last.borrow().0).unwrap_or(PAGELOOM_FAILED)
+}
+
+/// Runs the body of a C function.
+#[inline]
+pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> pageloom_status {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => PAGELOOM_OK,
+        Ok(Err(error)) => fail(&error),
+        Err(_) => fail(&Error::new(ErrorKind::Other, "Pageloom panicked; please report this")),
+    }
+}
+
+#[cold]
+fn fail(error: &Error) -> pageloom_status {
+    let status = match error.kind() {
+        ErrorKind::OutOfMemory => PAGELOOM_OUT_OF_MEMORY,
+        ErrorKind::OutOfAddressSpace => PAGELOOM_OUT_OF_ADDRESS_SPACE,
+        ErrorKind::InvalidArgument => PAGELOOM_INVALID_ARGUMENT,
+        ErrorKind::Unsupported => PAGELOOM_UNSUPPORTED,
+        ErrorKind::DeviceLost => PAGELOOM_DEVICE_LOST,
+        ErrorKind::DriverMissing => PAGELOOM_DRIVER_MISSING,
+        _ => PAGELOOM_FAILED,
+    };
+    let text = CString::new(error.to_string().replace('\0', " ")).ok();
+    // A thread that is ending has nowhere to keep it.
+    let _ = LAST.try_with(|last| last.replace((status, text)));
+    status
+}
+
+/// Says on standard error what no caller can be told.
+pub(crate) fn say(text: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "pageloom: {text}");
+}
+
+/// The place for a result, checked before anything changes.
+///
+/// # Safety
+///
+/// `pointer` is null, or can be written for `'a`.
+pub(crate) unsafe fn place<'a, T>(
+    pointer: *mut T,
+    name: &str,
+) -> Result<&'a mut std::mem::MaybeUninit<T>> {
+    // SAFETY: the caller's promise.
+    let place = unsafe { pointer.cast::<std::mem::MaybeUninit<T>>().as_mut() };
+    place.ok_or_else(|| Error::invalid(format!("the argument `{name}` is null")))
+}
+
+/// Writes the first `size` bytes of a struct that later releases may extend, and zeroes the rest.
+///
+/// # Safety
+///
+/// `pointer` is null, or `size` bytes can be written there. `T` has no padding.
+pub(crate) unsafe fn write_prefix<T>(pointer: *mut T, size: usize, value: &T) -> Result<()> {
+    if pointer.is_null() {
+        return Err(Error::invalid("the pointer for the result is null"));
+    }
+    // SAFETY: the caller's promise, and no more is read than `value` has.
+    unsafe {
+        pointer.cast::<u8>().write_bytes(0, size);
+        pointer.cast::<u8>().copy_from(std::ptr::from_ref(value).cast(), size.min(size_of::<T>()));
+    }
+    Ok(())
+}
+
+/// # Safety
+///
+/// `pointer` is null, or a C string that lives for `'a`.
+pub(crate) unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a str> {
+    // SAFETY: the caller's promise.
+    let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_str().ok());
+    text.flatten()
+        .ok_or_else(|| Error::invalid(format!("the argument `{name}` is null or not UTF-8")))
+}

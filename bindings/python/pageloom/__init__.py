@@ -1,0 +1,52 @@
+"""A GPU allocator that moves idle pages to where they are needed.
+
+In PyTorch call `pageloom.torch.install()`, and in CuPy `pageloom.cupy.install()`, before the first
+allocation. Or start an unchanged script with `python -m pageloom run script.py`.
+"""
+
+from . import _native
+from . import cupy as cupy
+from . import torch as torch
+from ._buffer import Buffer
+from ._errors import (
+    DriverMissingError,
+    Error,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from ._process import Owner, backend, configure, device_count, library_path, owner_of
+from ._resources import (
+    Allocator,
+    FixedPool,
+    PlainResource,
+    PoolResource,
+    Resource,
+    Stats,
+    WholeResource,
+)
+
+__version__ = _native.version()
+
+# Without `cupy` and `torch`, which a star import would put in place of the real ones.
+__all__ = [
+    "Allocator",
+    "Buffer",
+    "DriverMissingError",
+    "Error",
+    "FixedPool",
+    "InvalidArgumentError",
+    "OutOfMemoryError",
+    "Owner",
+    "PlainResource",
+    "PoolResource",
+    "Resource",
+    "Stats",
+    "UnsupportedError",
+    "WholeResource",
+    "backend",
+    "configure",
+    "device_count",
+    "library_path",
+    "owner_of",
+]

@@ -1,0 +1,141 @@
+"""A block of memory that speaks DLPack."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+from . import _native
+from ._errors import InvalidArgumentError
+from ._process import Kind, backend
+
+# DLPack's type code, and the bits.
+_DTYPES = {
+    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    **{f"complex{bits}": (5, bits) for bits in (64, 128)},
+    "bfloat16": (4, 16),
+    "bool": (6, 8),
+}
+_CPU = 1
+_CUDA_DEVICE_TYPES = {"device": 2, "host": 3, "shared": 13}
+_NO_ORDERING = -1
+_LEGACY_STREAM = 1
+
+
+def stream_handle(stream: object) -> int:
+    """The driver's handle of `None`, a handle, or a stream of PyTorch, CuPy or cuda.core."""
+    if stream is None:
+        return 0
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int) and (describe := getattr(stream, "__cuda_stream__", None)):
+        handle = describe()[1]
+    if not isinstance(handle, int) or not 0 <= handle < 1 << 64:
+        raise InvalidArgumentError(f"{stream!r} is not a stream")
+    return handle
+
+
+class Buffer:
+    """A contiguous array in a block, which `Resource.allocate` makes. Its contents are unspecified.
+
+    Pass it to the `from_dlpack` of PyTorch, CuPy or NumPy. The block is freed, in the order of its
+    stream, when the buffer, its views and those arrays are all gone.
+    """
+
+    __slots__ = ("__weakref__", "_block", "_device", "_dtype", "_kind", "_shape", "_size", "_stream")
+
+    def __init__(self, block: _native.Block, size: int, device: int, kind: Kind, stream: int) -> None:
+        self._block, self._size, self._device, self._kind = block, size, device, kind
+        self._stream, self._dtype = stream, "uint8"
+        self._shape: tuple[int, ...] = (size,)
+
+    @property
+    def address(self) -> int:
+        """Its first address, a multiple of 512."""
+        return self._block.address
+
+    @property
+    def size(self) -> int:
+        """Its length in bytes."""
+        return self._size
+
+    @property
+    def device(self) -> int:
+        """The number of its device."""
+        return self._device
+
+    @property
+    def kind(self) -> Kind:
+        """Who can use it."""
+        return self._kind
+
+    @property
+    def dtype(self) -> str:
+        """The name of its elements' type."""
+        return self._dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """How many elements it has along each axis."""
+        return self._shape
+
+    def view(self, dtype: object, shape: Sequence[int] | None = None) -> "Buffer":
+        """Its first bytes as another array. `dtype` is a name such as `"float32"`, or a framework's."""
+        name = getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
+        if name not in _DTYPES:
+            raise InvalidArgumentError(f"unknown dtype {name!r}: choose {', '.join(_DTYPES)}")
+        element = _DTYPES[name][1] // 8
+        lengths = (self._size // element,) if shape is None else tuple(map(operator.index, shape))
+        size = math.prod(lengths) * element
+        if min(lengths, default=0) < 0 or size > self._size:
+            raise InvalidArgumentError(f"{name} of shape {lengths} does not fit {self._size} bytes")
+        view = Buffer(self._block, size, self._device, self._kind, self._stream)
+        view._dtype, view._shape = name, lengths
+        return view
+
+    def record_stream(self, stream: object) -> None:
+        """Says that the block is also used on `stream`, so that its reuse waits for that too."""
+        self._block.record_stream(stream_handle(stream), stream)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        name = backend()
+        if name == "cuda":
+            return _CUDA_DEVICE_TYPES[self._kind], 0 if self._kind == "host" else self._device
+        if name == "host":
+            return _CPU, 0
+        raise BufferError(f"DLPack cannot name a context of the {name} backend")
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        device = self.__dlpack_device__()
+        if dl_device == (_CPU, 0) and self._kind != "device":
+            device = dl_device
+        if copy or dl_device not in (None, device):
+            raise BufferError("a Pageloom buffer can only be shared where it is, not copied")
+        if backend() == "cuda":
+            self._hand_to(stream)
+        versioned = max_version is not None and max_version[0] >= 1
+        dtype, shape = _DTYPES[self._dtype], list(self._shape)
+        return _native.dlpack_capsule(self._block, device, dtype, shape, versioned)
+
+    def _hand_to(self, stream: int | None) -> None:
+        """Orders the consumer after the buffer's stream, and the free after the consumer."""
+        if stream is None and self._kind != "device":
+            _native.synchronize(self._device)
+        elif stream in (None, 0, _LEGACY_STREAM):
+            _native.order_streams(self._device, self._stream, 0)
+            self._block.record_stream(0, None)
+        elif stream is not None and stream != self._stream:
+            if stream != _NO_ORDERING:
+                _native.order_streams(self._device, self._stream, stream_handle(stream))
+            # The consumer may destroy its stream before it lets go of the block.
+            self._block.wait_for_device_at_free()
+
+    def __repr__(self) -> str:
+        return f"Buffer({self._dtype}{list(self._shape)} at {self.address:#x})"

@@ -1,0 +1,71 @@
+"""What holds for the whole process."""
+
+import ctypes
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from . import _native
+from ._errors import DriverMissingError, InvalidArgumentError
+
+Kind = Literal["device", "host", "shared"]
+Setting = str | int | float | bool | None
+
+# In the order of the C header's numbers.
+KINDS: tuple[Kind, ...] = ("device", "host", "shared")
+
+
+def configure(**settings: Setting) -> None:
+    """Adds settings, such as `cap="20GiB", slack="2%"`, to those in `PAGELOOM_CONF`.
+
+    Call it before the first allocation. An unknown key is an error that lists the known ones.
+    """
+    pairs = [f"{key}={value}" for key, value in settings.items() if value is not None]
+    for pair in pairs:
+        if "," in pair:
+            raise InvalidArgumentError(f"bad setting {pair!r}: a value cannot have a comma")
+    _native.configure(",".join(pairs))
+
+
+def backend() -> str:
+    """The backend in use: the one that `PAGELOOM_BACKEND` names, or the first that loads."""
+    return _native.backend()[0]
+
+
+def device_count() -> int:
+    """How many devices the backend has."""
+    return _native.backend()[1]
+
+
+def library_path() -> Path:
+    """The shared object that has the functions of `pageloom.h`."""
+    return Path(_native.__file__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Owner:
+    """A live block, and where it came from. `pool` is the `id` of its resource."""
+
+    address: int
+    size: int
+    pool: int
+    device: int
+    kind: Kind
+
+
+def owner_of(address: int) -> Owner | None:
+    """The live block that `address` lies in, whichever framework or pool has it."""
+    base, size, pool, device, kind = _native.owner_of(address)
+    return Owner(address=base, size=size, pool=pool, device=device, kind=KINDS[kind]) if base else None
+
+
+def prepare_for_cuda(framework: str, settings: dict[str, Setting]) -> None:
+    """Insists on the CUDA backend. It starts no driver, so the process can still fork."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise DriverMissingError(
+            f"Pageloom cannot serve {framework}: there is no NVIDIA GPU driver ({error})"
+        ) from None
+    _native.require_backend("cuda")
+    configure(**settings)

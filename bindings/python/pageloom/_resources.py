@@ -1,0 +1,174 @@
+"""The allocator, and the pools."""
+
+import operator
+import weakref
+from dataclasses import dataclass
+
+from . import _native
+from ._buffer import Buffer, stream_handle
+from ._errors import InvalidArgumentError
+from ._process import KINDS, Kind
+
+# The C header's numbers.
+_ALLOCATOR, _FIXED, _WHOLE, _FIRST_PLAIN = range(4)
+_SIZE_MAX = (1 << 64) - 1
+
+
+def _byte_count(name: str, value: int) -> int:
+    if not 0 <= operator.index(value) <= _SIZE_MAX:
+        raise InvalidArgumentError(f"{name} must be from 0 to 2**64 - 1, not {value}")
+    return operator.index(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Figures at one moment. Bytes are *live* when asked for, and *held* when they are physical."""
+
+    live_bytes: int
+    peak_live_bytes: int
+    live_block_count: int
+    deferred_bytes: int
+    held_bytes: int
+    peak_held_bytes: int
+    cap_bytes: int
+    device_bytes: int
+    page_count: int
+    created_count: int
+    created_bytes: int
+    reserved_bytes: int
+    spare_mapping_count: int
+    miss_count: int
+    moved_page_count: int
+    device_wait_count: int
+    host_wait_count: int
+
+
+class Resource:
+    """A source of buffers. Its blocks outlive it."""
+
+    def __init__(self, pool: int, device: int, kind: Kind = "device") -> None:
+        self._pool, self._device, self._kind = pool, device, kind
+        if pool != _ALLOCATOR:
+            weakref.finalize(self, _native.pool_destroy, pool).atexit = False
+
+    @property
+    def id(self) -> int:
+        """Its number in the C functions, and in `Owner.pool`."""
+        return self._pool
+
+    @property
+    def device(self) -> int:
+        """The number of its device."""
+        return self._device
+
+    @property
+    def kind(self) -> Kind:
+        """Who can use its blocks."""
+        return self._kind
+
+    def allocate(self, size: int, stream: object = None, *, alignment: int = 512) -> Buffer:
+        """Allocates `size` bytes for work that is queued on `stream` from now on.
+
+        `stream` is `None` for the default stream, a framework's stream, which the buffer keeps
+        alive, or a driver's handle, which the caller does.
+        """
+        size, alignment = _byte_count("size", size), _byte_count("alignment", alignment)
+        handle = stream_handle(stream)
+        block = _native.Block(self._pool, size, alignment, self._device, handle, stream)
+        return Buffer(block, size, self._device, self._kind, handle)
+
+    def trim(self) -> None:
+        """Waits for the work before each free, and gives back what it then need not hold."""
+        _native.pool_drain(self._pool)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Resource) and (self.id, self.device) == (other.id, other.device)
+
+    def __hash__(self) -> int:
+        return hash((self.id, self.device))
+
+    def __copy__(self) -> "Resource":
+        return self
+
+    def __reduce__(self) -> str:
+        raise TypeError("a Pageloom resource belongs to its process, and cannot be pickled")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(id={self.id}, device={self.device}, kind={self.kind!r})"
+
+
+class Allocator(Resource):
+    """The process's one allocator of a device, which PyTorch, CuPy and C share."""
+
+    def __init__(self, device: int = 0) -> None:
+        super().__init__(_ALLOCATOR, device)
+
+    def trim(self) -> None:
+        """Waits for the work before each free, and gives the idle pages back to the driver."""
+        _native.trim(self.device)
+
+    def stats(self) -> Stats:
+        """Its figures now, with those of all pools under its cap."""
+        return Stats(**_native.stats(self.id, self.device))
+
+    def reset_peaks(self) -> None:
+        """Starts both peaks again from the present figures."""
+        _native.reset_peaks(self.device)
+
+    def set_cap(self, size: int) -> None:
+        """Sets the most bytes that it may hold. Live blocks stay, whatever the cap."""
+        _native.set_cap(self.device, _byte_count("size", size))
+
+    def add_peer(self, peer: int) -> None:
+        """Lets the device `peer` read and write its blocks, old and new."""
+        _native.add_peer(self.device, peer)
+
+
+class FixedPool(Resource):
+    """Its pages stay where they are while it lives, idle or not, as a captured graph needs."""
+
+    def __init__(self, device: int = 0) -> None:
+        super().__init__(_native.pool_create(_FIXED, device), device)
+
+
+class WholeResource(Resource):
+    """Each block has physical memory of its own, in one mapping, as network libraries need."""
+
+    def __init__(self, device: int = 0) -> None:
+        super().__init__(_native.pool_create(_WHOLE, device), device)
+
+
+class PlainResource(Resource):
+    """Each block is the driver's own allocation of device, pinned host or shared memory."""
+
+    def __init__(self, device: int = 0, kind: Kind = "device") -> None:
+        if kind not in KINDS:
+            raise InvalidArgumentError(f"unknown kind {kind!r}: choose {', '.join(KINDS)}")
+        super().__init__(_native.pool_create(_FIRST_PLAIN + KINDS.index(kind), device), device, kind)
+
+
+class PoolResource(Resource):
+    """Cuts its blocks from large blocks of `upstream`."""
+
+    def __init__(
+        self, upstream: Resource, initial_bytes: int = 0, max_bytes: int | None = None
+    ) -> None:
+        initial = _byte_count("initial_bytes", initial_bytes)
+        most = _SIZE_MAX if max_bytes is None else _byte_count("max_bytes", max_bytes)
+        pool = _native.pool_create_over(upstream.id, initial, most, upstream.device)
+        super().__init__(pool, upstream.device, upstream.kind)
+        self._upstream = upstream
+
+    @property
+    def upstream(self) -> Resource:
+        """The resource that it draws on."""
+        return self._upstream
+
+    @property
+    def pool_size(self) -> int:
+        """The bytes that it has from the upstream."""
+        return self.stats().held_bytes
+
+    def stats(self) -> Stats:
+        """Its figures now."""
+        return Stats(**_native.stats(self.id, self.device))

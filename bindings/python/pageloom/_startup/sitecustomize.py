@@ -1,0 +1,74 @@
+"""Python runs this first under `pageloom run`. It installs Pageloom when a framework is imported.
+
+That is late enough for a script that sets variables before its imports.
+"""
+
+import atexit
+import importlib
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+FRAMEWORKS = ("torch", "cupy")
+
+
+def say(text: str) -> None:
+    print(f"pageloom: {text}", file=sys.stderr)
+
+
+def install(framework: ModuleType) -> None:
+    version = getattr(framework, "version", None)
+    if framework.__name__ == "torch" and not any(getattr(version, gpu, None) for gpu in ("cuda", "xpu", "hip")):
+        say("this PyTorch was built without GPU support, so Pageloom does not serve it")
+        return
+    try:
+        importlib.import_module(f"pageloom.{framework.__name__}").install()
+    except Exception as error:
+        # Not an ImportError or a RuntimeError: libraries take those for a framework that is absent.
+        raise SystemExit(f"pageloom: {error}") from error
+
+
+class Finder:
+    """Finds a framework as the other finders do, and adds a step to its loading."""
+
+    def __init__(self) -> None:
+        self.finding: set[str] = set()
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name not in FRAMEWORKS or name in self.finding:
+            return None
+        self.finding.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.finding.remove(name)
+        if spec is not None and spec.loader is not None:
+            load = spec.loader.exec_module
+
+            def load_and_install(module: ModuleType) -> None:
+                load(module)
+                if module.__name__ == name:
+                    install(module)
+
+            spec.loader.exec_module = load_and_install  # type: ignore[method-assign]
+        return spec
+
+
+def say_if_unused() -> None:
+    is_the_script = os.environ.get("_PAGELOOM_RUN") == str(os.getpid())
+    if is_the_script and not any(name in sys.modules for name in (*FRAMEWORKS, "pageloom")):
+        say("the script imported neither PyTorch nor CuPy")
+
+
+def run_the_hidden_sitecustomize() -> None:
+    here = os.path.dirname(__file__)
+    spec = PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != here])
+    if spec is not None and spec.loader is not None:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+sys.meta_path.insert(0, Finder())
+atexit.register(say_if_unused)
+run_the_hidden_sitecustomize()

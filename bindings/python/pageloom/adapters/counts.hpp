@@ -1,0 +1,89 @@
+// PyTorch's statistics. What is allocated counts its own tensors alone; what is reserved is all that
+// Pageloom holds, since other frameworks draw on the same pages.
+
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <mutex>
+
+#include "common.hpp"
+
+namespace pageloom {
+
+class Counts {
+  public:
+    using DeviceStats = c10::CachingDeviceAllocator::DeviceStats;
+    using Stat = c10::CachingAllocator::Stat;
+
+    void allocated(size_t size) { change(&Stat::increase, size); }
+    void freed(size_t size) { change(&Stat::decrease, size); }
+
+    void ran_out() {
+        const std::lock_guard lock(mutex_);
+        ++stats_.num_ooms;
+    }
+
+    DeviceStats read(const pageloom_stats &now) {
+        const std::lock_guard lock(mutex_);
+        DeviceStats all = stats_;
+        all.active = all.allocation;
+        all.active_bytes = all.allocated_bytes;
+        all.active_bytes[ALL].increase(now.deferred_bytes);
+        peak_page_count_ = std::max(peak_page_count_, now.page_count);
+        all.reserved_bytes[ALL] = stat(now.held_bytes, now.peak_held_bytes, start_.held_bytes,
+                                       now.created_bytes - start_.created_bytes);
+        all.segment[ALL] = stat(now.page_count, peak_page_count_, start_.page_count,
+                                now.created_count - start_.created_count);
+        all.num_device_alloc = all.segment[ALL].allocated;
+        all.num_device_free = all.segment[ALL].freed;
+        all.max_split_size = -1;
+        return all;
+    }
+
+    void reset_accumulated(const pageloom_stats &now) {
+        const std::lock_guard lock(mutex_);
+        for_each(&Stat::reset_accumulated);
+        stats_.num_ooms = 0;
+        start_ = now;
+    }
+
+    void reset_peaks() {
+        const std::lock_guard lock(mutex_);
+        for_each(&Stat::reset_peak);
+        peak_page_count_ = 0;
+    }
+
+  private:
+    enum { ALL, SMALL, LARGE };
+
+    static Stat stat(int64_t current, int64_t peak, int64_t at_start, int64_t gained) {
+        return {current, peak, gained, at_start + gained - current};
+    }
+
+    void change(void (Stat::*by)(size_t), size_t size) {
+        const std::lock_guard lock(mutex_);
+        for (const int pool : {ALL, size <= 1 << 20 ? SMALL : LARGE}) {
+            (stats_.allocation[pool].*by)(1);
+            (stats_.allocated_bytes[pool].*by)(rounded(size));
+            (stats_.requested_bytes[pool].*by)(size);
+        }
+    }
+
+    void for_each(void (Stat::*action)()) {
+        for (auto *pools : {&stats_.allocation, &stats_.allocated_bytes, &stats_.requested_bytes}) {
+            for (Stat &each : *pools) {
+                (each.*action)();
+            }
+        }
+    }
+
+    std::mutex mutex_;
+    DeviceStats stats_;
+    // Pageloom's figures when the totals were last reset.
+    pageloom_stats start_{};
+    // The most that a reading has seen.
+    uint64_t peak_page_count_ = 0;
+};
+
+} // namespace pageloom

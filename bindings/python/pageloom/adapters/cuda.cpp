@@ -1,0 +1,453 @@
+// PyTorch's CUDA allocator interface, in terms of pageloom.h. It translates, and decides nothing.
+
+#include <c10/core/impl/GPUTrace.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <pageloom.h>
+#include <pthread.h>
+
+#include <array>
+#include <mutex>
+
+#include "counts.hpp"
+#include "history.hpp"
+#include "pools.hpp"
+
+namespace pageloom {
+namespace {
+
+using namespace c10::cuda::CUDACachingAllocator;
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+using c10::cuda::CUDAStream;
+
+// What PyTorch has on one device.
+struct Device {
+    // Pageloom is asked about a device only once it is used, since that makes a context.
+    std::atomic<bool> is_used = false;
+    Counts counts;
+    Pools pools;
+    History history;
+};
+
+struct LiveBlock {
+    pageloom_block block;
+    void *stream;
+};
+
+struct Checkpoint : AllocatorState {
+    MempoolId_t pool;
+    std::vector<LiveBlock> blocks;
+};
+
+// PyTorch never destroys its own streams. It numbers them 0 or odd, and others by their pointer.
+uint32_t flags_of(CUDAStream stream) {
+    return stream.id() == 0 || stream.id() % 2 != 0 ? PAGELOOM_LASTING_STREAM : 0;
+}
+
+void deallocate(void *ptr);
+
+class Allocator final : public CUDAAllocator {
+  public:
+    std::string name() override { return "pageloom"; }
+    void init(int) override { is_initialized_ = true; }
+    bool initialized() override { return is_initialized_; }
+    bool isEnabled() const override { return true; }
+    void enable(bool value) override {
+        TORCH_CHECK_NOT_IMPLEMENTED(value, "Pageloom cannot be switched off once it is installed");
+    }
+
+    // Blocks
+
+    c10::DataPtr allocate(size_t size) override {
+        const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+        void *ptr = malloc(size, stream.device_index(), stream, flags_of(stream));
+        return {ptr, ptr, &deallocate, stream.device()};
+    }
+
+    c10::DeleterFnPtr raw_deleter() const override { return &deallocate; }
+    void *raw_alloc(size_t size) override { return allocate(size).release_context(); }
+
+    void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
+        return malloc(size, c10::cuda::current_device(), stream, 0);
+    }
+
+    void raw_delete(void *ptr) override {
+        if (ptr == nullptr) {
+            return;
+        }
+        // Before the free: afterwards another thread can have the address.
+        if (is_recording_) {
+            for (Device &device : devices_) {
+                device.history.freeing(ptr);
+            }
+        }
+        size_t size = 0;
+        int index = 0;
+        const pageloom_status status = pageloom_deallocate(ptr, capturing_pool(), &size, &index);
+        // During exit, the block is left alone.
+        if (status != PAGELOOM_DEVICE_LOST) {
+            check(status);
+            devices_[index].counts.freed(size);
+            report(ptr, -static_cast<int64_t>(rounded(size)), index);
+        }
+    }
+
+    void recordStream(const c10::DataPtr &ptr, CUDAStream stream) override {
+        // Tensors can also stand on memory that is not the allocator's.
+        if (ptr.get() != nullptr && ptr.get_deleter() == &deallocate) {
+            check(pageloom_record_stream(ptr.get(), stream.device_index(), stream.stream(),
+                                         flags_of(stream)));
+        }
+    }
+
+    void *getBaseAllocation(void *ptr, size_t *size) override {
+        pageloom_owner owner;
+        check(pageloom_owner_of(ptr, &owner, sizeof owner));
+        TORCH_CHECK(owner.base != nullptr, "invalid device pointer: ", ptr);
+        if (size != nullptr) {
+            *size = rounded(owner.size);
+        }
+        return owner.base;
+    }
+
+    // Figures and limits
+
+    DeviceStats getDeviceStats(DeviceIndex index) override {
+        return device(index).counts.read(stats_if_used(index));
+    }
+
+    void resetAccumulatedStats(DeviceIndex index) override {
+        device(index).counts.reset_accumulated(stats_if_used(index));
+    }
+
+    void resetPeakStats(DeviceIndex index) override {
+        if (device(index).is_used) {
+            check(pageloom_reset_peaks(index));
+        }
+        device(index).counts.reset_peaks();
+    }
+
+    void emptyCache(MempoolId_t) override {
+        for (size_t index = 0; index < devices_.size(); ++index) {
+            if (devices_[index].is_used) {
+                check(pageloom_trim(index));
+            }
+        }
+    }
+
+    double getMemoryFraction(DeviceIndex index) override {
+        const pageloom_stats now = stats(index);
+        return static_cast<double>(now.cap_bytes) / static_cast<double>(now.device_bytes);
+    }
+
+    void setMemoryFraction(double fraction, DeviceIndex index) override {
+        TORCH_CHECK(0 <= fraction && fraction <= 1, "invalid fraction ", fraction);
+        check(pageloom_set_cap(index, fraction * static_cast<double>(stats(index).device_bytes)));
+    }
+
+    // The largest request that can succeed. cuDNN sizes its workspace by it.
+    void cacheInfo(DeviceIndex index, size_t *largest) override {
+        const pageloom_stats now = stats(index);
+        const uint64_t most = std::min(now.cap_bytes, now.held_bytes + getMemoryInfo(index).first);
+        *largest = most - std::min(most, now.live_bytes + now.deferred_bytes);
+    }
+
+    void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
+        const std::lock_guard lock(observers_mutex_);
+        observers_.push_back(std::move(observer));
+    }
+
+    // Graphs and pools
+
+    void createOrIncrefPool(DeviceIndex index, MempoolId_t id,
+                            std::shared_ptr<CUDAAllocator> upstream) override {
+        use(index).pools.retain(index, id, std::move(upstream));
+    }
+
+    void beginAllocateToPool(DeviceIndex index, MempoolId_t id,
+                             std::function<bool(cudaStream_t)> filter) override {
+        use(index).pools.begin(index, id, std::move(filter));
+        ++route_count_;
+    }
+
+    void endAllocateToPool(DeviceIndex index, MempoolId_t id) override {
+        device(index).pools.end(index, id);
+        --route_count_;
+    }
+
+    void releasePool(DeviceIndex index, MempoolId_t id) override { device(index).pools.release(id); }
+
+    int getPoolUseCount(DeviceIndex index, MempoolId_t id) override {
+        return device(index).pools.use_count(id);
+    }
+
+    void setUseOnOOM(DeviceIndex, MempoolId_t, bool is_wanted) override {
+        if (is_wanted) {
+            TORCH_WARN_ONCE("Pageloom ignores use_on_oom: a pool's pages stay in the pool");
+        }
+    }
+
+    void setNoSplit(DeviceIndex, MempoolId_t) override {
+        TORCH_WARN_ONCE("Pageloom ignores no_split: a pool's blocks can share pages");
+    }
+
+    bool checkPoolLiveAllocations(DeviceIndex index, MempoolId_t id,
+                                  const std::unordered_set<void *> &expected) override {
+        const std::vector<LiveBlock> live = live_blocks(index, id);
+        const auto is_expected = [&](const LiveBlock &each) { return expected.count(each.block.ptr); };
+        return live.size() == expected.size() && std::all_of(live.begin(), live.end(), is_expected);
+    }
+
+    std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex index, MempoolId_t id) override {
+        auto checkpoint = std::make_shared<Checkpoint>();
+        checkpoint->pool = id;
+        checkpoint->blocks = live_blocks(index, id);
+        return checkpoint;
+    }
+
+    CheckpointDelta setCheckpointPoolState(DeviceIndex index,
+                                           std::shared_ptr<AllocatorState> state) override {
+        const auto checkpoint = std::dynamic_pointer_cast<Checkpoint>(state);
+        TORCH_CHECK(checkpoint, "the checkpoint is not Pageloom's");
+        const pageloom_pool pool = device(index).pools.find(checkpoint->pool);
+        CheckpointDelta delta;
+        for (const LiveBlock &each : live_blocks(index, checkpoint->pool)) {
+            raw_delete(each.block.ptr);
+            delta.ptrs_freed.push_back(each.block.ptr);
+        }
+        for (const auto &[block, stream] : checkpoint->blocks) {
+            check(pageloom_allocate_at(pool, block.ptr, block.size, index, stream, 0));
+            allocated(block.ptr, block.size, index, stream, checkpoint->pool);
+            delta.dataptrs_allocd.emplace_back(block.ptr, block.ptr, &deallocate,
+                                               c10::Device(c10::kCUDA, index));
+        }
+        return delta;
+    }
+
+    // Snapshots
+
+    bool isHistoryEnabled() override { return is_recording_; }
+
+    void recordHistory(bool enabled, CreateContextFn recorder, size_t max_entries,
+                       RecordContext when, bool clear,
+                       const std::vector<std::string> &skipped) override {
+        for (size_t index = 0; index < devices_.size(); ++index) {
+            const bool is_used = devices_[index].is_used;
+            devices_[index].history.configure({enabled, recorder, max_entries, when}, clear, skipped,
+                                              index, is_used ? extents(index) : std::vector<Extent>{});
+        }
+        is_recording_ = enabled;
+    }
+
+    SnapshotInfo snapshot(MempoolId_t wanted, bool include_traces) override {
+        SnapshotInfo info{};
+        for (DeviceIndex index = 0; index < c10::cuda::device_count(); ++index) {
+            Device &each = device(index);
+            for (const Extent &extent : each.is_used ? extents(index) : std::vector<Extent>{}) {
+                const MempoolId_t id = each.pools.id_of(extent.pool);
+                if (wanted == MempoolId_t{} || wanted == id) {
+                    info.segments.push_back(each.history.describe(extent, index, id));
+                }
+            }
+            info.device_traces.push_back(include_traces ? each.history.entries()
+                                                        : std::vector<TraceEntry>{});
+        }
+        info.config_metadata.max_split_size = SIZE_MAX;
+        info.config_metadata.expandable_segments = true;
+        return info;
+    }
+
+    std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex index) override {
+        std::vector<StreamSegmentSize> sizes;
+        for (const Extent &extent : extents(index)) {
+            sizes.emplace_back(static_cast<cudaStream_t>(extent.stream), extent.is_small, extent.size);
+        }
+        return sizes;
+    }
+
+    void attachAllocatorTraceTracker(AllocatorTraceTracker) override {
+        TORCH_CHECK_NOT_IMPLEMENTED(false, "Pageloom's pages move, so they cannot all be registered: "
+                                           "unset TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK");
+    }
+
+    // Other devices and processes
+
+    void enablePeerAccess(DeviceIndex accessor, DeviceIndex owner) override {
+        const c10::cuda::CUDAGuard guard(accessor);
+        const cudaError_t error = cudaDeviceEnablePeerAccess(owner, 0);
+        if (error == cudaErrorPeerAccessAlreadyEnabled) {
+            (void)cudaGetLastError();
+        } else {
+            C10_CUDA_CHECK(error);
+        }
+        const pageloom_status status = pageloom_add_peer(owner, accessor);
+        // Without virtual memory the blocks are plain, and the runtime's call above covers them.
+        check(status == PAGELOOM_UNSUPPORTED ? PAGELOOM_OK : status);
+    }
+
+    cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t size,
+                            cudaStream_t stream, bool are_peers) override {
+        if (are_peers || to_device == from_device) {
+            return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
+        }
+        return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
+    }
+
+    void copy_data(void *to, const void *from, size_t size) const override {
+        C10_CUDA_CHECK(cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice));
+    }
+
+    ShareableHandle shareIpcHandle(void *) override {
+        TORCH_CHECK_NOT_IMPLEMENTED(false, "under Pageloom, CUDA tensors cannot be sent to another process");
+    }
+
+    std::shared_ptr<void> getIpcDevPtr(std::string) override {
+        TORCH_CHECK_NOT_IMPLEMENTED(false, "under Pageloom, CUDA tensors cannot come from another process");
+    }
+
+  private:
+    Device &device(DeviceIndex index) {
+        TORCH_CHECK(0 <= index && index < c10::cuda::device_count() && size_t(index) < devices_.size(),
+                    "Invalid device argument ", int(index));
+        return devices_[index];
+    }
+
+    Device &use(DeviceIndex index) {
+        device(index).is_used.store(true, std::memory_order_relaxed);
+        return devices_[index];
+    }
+
+    pageloom_stats stats(DeviceIndex index) {
+        pageloom_stats now;
+        use(index);
+        check(pageloom_get_stats(PAGELOOM_ALLOCATOR, index, &now, sizeof now));
+        return now;
+    }
+
+    pageloom_stats stats_if_used(DeviceIndex index) {
+        return device(index).is_used ? stats(index) : pageloom_stats{};
+    }
+
+    void *malloc(size_t size, DeviceIndex index, cudaStream_t stream, uint32_t flags) {
+        if (size == 0) {
+            return nullptr;
+        }
+        const Route route = use(index).pools.route(stream);
+        void *ptr = nullptr;
+        const pageloom_status status =
+            pageloom_allocate(route.pool, size, 0, index, stream, flags, &ptr);
+        if (status == PAGELOOM_OUT_OF_MEMORY || status == PAGELOOM_OUT_OF_ADDRESS_SPACE) {
+            out_of_memory(size, index, stream);
+        }
+        check(status);
+        allocated(ptr, size, index, stream, route.id);
+        return ptr;
+    }
+
+    void allocated(void *ptr, size_t size, DeviceIndex index, void *stream, MempoolId_t pool) {
+        devices_[index].counts.allocated(size);
+        if (is_recording_) {
+            devices_[index].history.allocated(ptr, size, index, stream, pool);
+        }
+        report(ptr, static_cast<int64_t>(rounded(size)), index);
+    }
+
+    // Tells PyTorch's sanitizer and profiler, if they are on.
+    void report(void *ptr, int64_t change, DeviceIndex index) {
+        if (const auto *tracer = c10::impl::GPUTrace::get_trace()) {
+            const auto address = reinterpret_cast<uintptr_t>(ptr);
+            change > 0 ? (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, address)
+                       : (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, address);
+        }
+        if (c10::memoryProfilingEnabled()) {
+            const DeviceStats now = getDeviceStats(index);
+            c10::reportMemoryUsageToProfiler(ptr, change, now.allocated_bytes[0].current,
+                                             now.reserved_bytes[0].current, {c10::kCUDA, index});
+        }
+    }
+
+    [[noreturn]] void out_of_memory(size_t size, DeviceIndex index, void *stream) {
+        const std::string cause = pageloom_last_error();
+        const size_t free = getMemoryInfo(index).first;
+        const pageloom_stats now = stats(index);
+        devices_[index].counts.ran_out();
+        devices_[index].history.ran_out(size, free, index, stream);
+        c10::reportOutOfMemoryToProfiler(size, now.live_bytes, now.held_bytes, {c10::kCUDA, index});
+        std::unique_lock lock(observers_mutex_);
+        const std::vector<OutOfMemoryObserver> observers = observers_;
+        lock.unlock();
+        for (const OutOfMemoryObserver &observer : observers) {
+            observer(index, size, now.cap_bytes, free);
+        }
+        // Batch-size finders look for the first words.
+        C10_THROW_ERROR(OutOfMemoryError,
+                        c10::str("CUDA out of memory. Tried to allocate ",
+                                 c10::CachingAllocator::format_size(size), ". Pageloom: ", cause));
+    }
+
+    // The pool of the graph that this thread is capturing, which may use any block that is freed.
+    pageloom_pool capturing_pool() {
+        if (route_count_ == 0) {
+            return PAGELOOM_ALLOCATOR;
+        }
+        const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+        const pageloom_pool pool = devices_[stream.device_index()].pools.graph_pool(stream);
+        cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+        if (pool != PAGELOOM_ALLOCATOR && cudaStreamIsCapturing(stream, &status) != cudaSuccess) {
+            (void)cudaGetLastError();
+        }
+        return status == cudaStreamCaptureStatusActive ? pool : PAGELOOM_ALLOCATOR;
+    }
+
+    std::vector<LiveBlock> live_blocks(DeviceIndex index, MempoolId_t id) {
+        const pageloom_pool pool = device(index).pools.find(id);
+        std::vector<LiveBlock> live;
+        for (const Extent &extent : extents(index)) {
+            for (size_t at = 0; extent.pool == pool && at < extent.blocks.size(); ++at) {
+                live.push_back({extent.blocks[at], extent.stream});
+            }
+        }
+        return live;
+    }
+
+    std::array<Device, 64> devices_;
+    std::atomic<bool> is_initialized_ = false;
+    std::atomic<bool> is_recording_ = false;
+    std::atomic<int> route_count_ = 0;
+    std::mutex observers_mutex_;
+    std::vector<OutOfMemoryObserver> observers_;
+};
+
+// It is never destroyed: tensors in other libraries' globals are freed at any point of the exit.
+Allocator *const instance = new Allocator;
+
+// In the child of a process that has used CUDA, a lock may be held by a thread that is not there.
+bool is_forked_child = false;
+
+// It runs in destructors, so it throws nothing.
+void deallocate(void *ptr) try {
+    if (!is_forked_child) {
+        instance->raw_delete(ptr);
+    }
+} catch (const std::exception &error) {
+    std::fprintf(stderr, "pageloom: cannot free %p: %s\n", ptr, error.what());
+}
+
+} // namespace
+} // namespace pageloom
+
+// Returns null, or why PyTorch keeps its own allocator.
+extern "C" const char *pageloom_torch_install() {
+    auto &current = c10::cuda::CUDACachingAllocator::allocator;
+    if (current.load()->initialized()) {
+        return "its present allocator is in use already; install Pageloom before any other";
+    }
+    pthread_atfork(nullptr, nullptr,
+                   [] { pageloom::is_forked_child = pageloom::instance->initialized(); });
+    current.store(pageloom::instance);
+    // This is where torch.accelerator looks.
+    c10::SetAllocator(c10::kCUDA, pageloom::instance);
+    return nullptr;
+}

@@ -1,0 +1,161 @@
+// What torch.cuda.memory._record_memory_history keeps of one device, and its snapshots' segments.
+
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <chrono>
+#include <deque>
+#include <mutex>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "common.hpp"
+
+namespace pageloom {
+
+class History {
+  public:
+    using TraceEntry = c10::CachingDeviceAllocator::TraceEntry;
+    using RecordContext = c10::CachingDeviceAllocator::RecordContext;
+    using SegmentInfo = c10::CachingDeviceAllocator::SegmentInfo;
+
+    struct Settings {
+        bool is_enabled = false;
+        c10::CachingDeviceAllocator::CreateContextFn gather = nullptr;
+        size_t max_entries = 1;
+        RecordContext when = RecordContext::NEVER;
+    };
+
+    // The blocks in `extents` are live already, and their frees are recorded too.
+    void configure(Settings settings, bool clear, const std::vector<std::string> &skipped,
+                   int device, const std::vector<Extent> &extents) {
+        std::unordered_set<TraceEntry::Action> actions;
+        for (const std::string &name : skipped) {
+            actions.insert(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
+        }
+        const std::lock_guard lock(mutex_);
+        settings_ = settings;
+        skipped_ = std::move(actions);
+        if (clear || !settings.is_enabled) {
+            entries_.clear();
+        }
+        if (!settings.is_enabled) {
+            live_.clear();
+            return;
+        }
+        for (const Extent &extent : extents) {
+            for (const pageloom_block &block : extent.blocks) {
+                live_.emplace(block.ptr, entry(block.ptr, block.size, device, extent.stream, {}));
+            }
+        }
+    }
+
+    void allocated(void *ptr, size_t size, int device, void *stream, c10::MempoolId_t pool) {
+        TraceEntry made = entry(ptr, size, device, stream, pool);
+        made.context_ = gather(RecordContext::STATE);
+        const std::lock_guard lock(mutex_);
+        live_.insert_or_assign(ptr, made);
+        add(TraceEntry::ALLOC, std::move(made));
+    }
+
+    void freeing(void *ptr) {
+        std::unique_lock lock(mutex_);
+        auto found = live_.extract(ptr);
+        lock.unlock();
+        if (found.empty()) {
+            return;
+        }
+        if (auto context = gather(RecordContext::ALL)) {
+            found.mapped().context_ = std::move(context);
+        }
+        lock.lock();
+        add(TraceEntry::FREE_REQUESTED, found.mapped());
+        add(TraceEntry::FREE_COMPLETED, found.mapped());
+    }
+
+    void ran_out(size_t size, size_t device_free, int device, void *stream) {
+        TraceEntry made = entry(reinterpret_cast<void *>(device_free), size, device, stream, {});
+        made.context_ = gather(RecordContext::STATE);
+        const std::lock_guard lock(mutex_);
+        add(TraceEntry::OOM, std::move(made));
+    }
+
+    std::vector<TraceEntry> entries() {
+        const std::lock_guard lock(mutex_);
+        return {entries_.begin(), entries_.end()};
+    }
+
+    SegmentInfo describe(const Extent &extent, int device, c10::MempoolId_t pool) {
+        SegmentInfo segment;
+        segment.device = static_cast<c10::DeviceIndex>(device);
+        segment.address = reinterpret_cast<size_t>(extent.ptr);
+        segment.total_size = extent.size;
+        segment.stream = extent.stream;
+        segment.is_large = !extent.is_small;
+        segment.is_expandable = true;
+        segment.owner_private_pool_id = pool;
+
+        size_t end = segment.address;
+        const auto add_gap_up_to = [&](size_t start) {
+            if (end < start) {
+                segment.blocks.emplace_back().size = start - end;
+            }
+        };
+        const std::lock_guard lock(mutex_);
+        for (const auto &[ptr, size] : extent.blocks) {
+            add_gap_up_to(reinterpret_cast<size_t>(ptr));
+            auto &block = segment.blocks.emplace_back();
+            block.size = rounded(std::max<size_t>(size, 1));
+            block.requested_size = size;
+            block.allocated = block.active = true;
+            if (const auto found = live_.find(ptr); found != live_.end()) {
+                block.context_when_allocated = found->second.context_;
+            }
+            segment.requested_size += size;
+            segment.active_size = segment.allocated_size += block.size;
+            end = reinterpret_cast<size_t>(ptr) + block.size;
+        }
+        add_gap_up_to(segment.address + extent.size);
+        return segment;
+    }
+
+  private:
+    static TraceEntry entry(void *ptr, size_t size, int device, void *stream, c10::MempoolId_t pool) {
+        const auto address = reinterpret_cast<size_t>(ptr);
+        return {TraceEntry::ALLOC, static_cast<c10::DeviceIndex>(device), address, size, stream, pool, 0};
+    }
+
+    // It takes the GIL, so it runs with no lock held.
+    std::shared_ptr<c10::GatheredContext> gather(RecordContext needed) {
+        std::unique_lock lock(mutex_);
+        const Settings now = settings_;
+        lock.unlock();
+        return now.is_enabled && now.gather != nullptr && now.when >= needed ? now.gather() : nullptr;
+    }
+
+    void add(TraceEntry::Action action, TraceEntry made) {
+        if (!settings_.is_enabled || skipped_.count(action) != 0) {
+            return;
+        }
+        const auto now = std::chrono::system_clock::now().time_since_epoch();
+        made.action_ = action;
+        made.time_.t_ = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
+        if (settings_.when < RecordContext::ALLOC) {
+            made.context_ = nullptr;
+        }
+        entries_.push_back(std::move(made));
+        while (entries_.size() > std::max<size_t>(settings_.max_entries, 1)) {
+            entries_.pop_front();
+        }
+    }
+
+    std::mutex mutex_;
+    Settings settings_;
+    std::unordered_set<TraceEntry::Action> skipped_;
+    std::deque<TraceEntry> entries_;
+    // The entry of each live block's allocation.
+    std::unordered_map<void *, TraceEntry> live_;
+};
+
+} // namespace pageloom

@@ -1,0 +1,155 @@
+// PyTorch's private pools of one device, and which allocations go to them.
+
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "common.hpp"
+
+namespace pageloom {
+
+struct Route {
+    c10::MempoolId_t id{};
+    pageloom_pool pool = PAGELOOM_ALLOCATOR;
+    // Whether it can keep other pools' blocks for its graphs.
+    bool is_fixed = false;
+};
+
+class Pools {
+  public:
+    using Upstream = std::shared_ptr<c10::cuda::CUDACachingAllocator::CUDAAllocator>;
+    using Filter = std::function<bool(cudaStream_t)>;
+
+    // Makes the pool at its first use, from the memory of `upstream` if there is one.
+    Route retain(int device, c10::MempoolId_t id, Upstream upstream) {
+        const std::lock_guard lock(mutex_);
+        if (pools_.count(id) == 0) {
+            const Route made{id, create(device, upstream), upstream == nullptr};
+            pools_[id] = {made, 0};
+            ids_[made.pool] = id;
+        }
+        ++pools_[id].use_count;
+        return pools_[id].route;
+    }
+
+    void release(c10::MempoolId_t id) {
+        std::unique_lock lock(mutex_);
+        const pageloom_pool pool = at(id).route.pool;
+        if (--at(id).use_count == 0) {
+            pools_.erase(id);
+            lock.unlock();
+            // Graphs are also destroyed during exit, when that fails and does not matter.
+            pageloom_pool_destroy(pool);
+        }
+    }
+
+    void begin(int device, c10::MempoolId_t id, Filter filter) {
+        const Route route = retain(device, id, nullptr);
+        check(pageloom_begin_capture(device));
+        const std::lock_guard lock(mutex_);
+        routes_.emplace(routes_.begin(), route, std::move(filter));
+        has_routes_ = true;
+    }
+
+    void end(int device, c10::MempoolId_t id) {
+        const std::lock_guard lock(mutex_);
+        const auto is_it = [&](const auto &each) { return each.first.id == id; };
+        const auto found = std::find_if(routes_.begin(), routes_.end(), is_it);
+        TORCH_CHECK(found != routes_.end(), "endAllocateToPool: not currently recording to mempool_id");
+        routes_.erase(found);
+        has_routes_ = !routes_.empty();
+        check(pageloom_end_capture(device));
+    }
+
+    // Where an allocation on `stream` goes.
+    Route route(cudaStream_t stream) { return first_route(stream, false); }
+
+    pageloom_pool graph_pool(cudaStream_t stream) { return first_route(stream, true).pool; }
+
+    pageloom_pool find(c10::MempoolId_t id) {
+        const std::lock_guard lock(mutex_);
+        return at(id).route.pool;
+    }
+
+    int use_count(c10::MempoolId_t id) {
+        const std::lock_guard lock(mutex_);
+        return pools_.count(id) == 0 ? 0 : pools_[id].use_count;
+    }
+
+    c10::MempoolId_t id_of(pageloom_pool pool) {
+        const std::lock_guard lock(mutex_);
+        return ids_.count(pool) == 0 ? c10::MempoolId_t{} : ids_[pool];
+    }
+
+  private:
+    struct Pool {
+        Route route;
+        int use_count;
+    };
+
+    struct Source {
+        Upstream upstream;
+        c10::DeviceIndex device;
+    };
+
+    static pageloom_pool create(int device, const Upstream &upstream) {
+        pageloom_pool pool = 0;
+        if (upstream == nullptr) {
+            check(pageloom_pool_create(PAGELOOM_POOL_FIXED, device, &pool));
+            return pool;
+        }
+        // The source is never deleted, since blocks can outlive their pool.
+        auto *source = new Source{upstream, static_cast<c10::DeviceIndex>(device)};
+        const auto allocate = [](void *context, size_t size) {
+            void *ptr = nullptr;
+            call(context, [&](const Upstream &upstream) { ptr = upstream->raw_alloc(size); });
+            return ptr;
+        };
+        const auto deallocate = [](void *context, void *ptr, size_t) {
+            call(context, [&](const Upstream &upstream) { upstream->raw_delete(ptr); });
+        };
+        check(pageloom_pool_create_custom(allocate, deallocate, source, device, &pool));
+        return pool;
+    }
+
+    template <typename Action> static void call(void *context, Action action) noexcept try {
+        const Source &source = *static_cast<Source *>(context);
+        const c10::cuda::CUDAGuard on_device(source.device);
+        const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+        action(source.upstream);
+    } catch (const std::exception &error) {
+        std::fprintf(stderr, "pageloom: a pool's own allocator has failed: %s\n", error.what());
+    }
+
+    Pool &at(c10::MempoolId_t id) {
+        TORCH_CHECK(pools_.count(id) != 0, "there is no pool (", id.first, ", ", id.second, ")");
+        return pools_[id];
+    }
+
+    Route first_route(cudaStream_t stream, bool must_be_fixed) {
+        if (has_routes_) {
+            const std::lock_guard lock(mutex_);
+            for (const auto &[route, filter] : routes_) {
+                if ((route.is_fixed || !must_be_fixed) && filter(stream)) {
+                    return route;
+                }
+            }
+        }
+        return {};
+    }
+
+    std::mutex mutex_;
+    std::map<c10::MempoolId_t, Pool> pools_;
+    // Those of released pools too, whose blocks may live on.
+    std::map<pageloom_pool, c10::MempoolId_t> ids_;
+    // Newest first.
+    std::vector<std::pair<Route, Filter>> routes_;
+    std::atomic<bool> has_routes_ = false;
+};
+
+} // namespace pageloom

@@ -1,0 +1,1 @@
+../../../c/include/pageloom.h

@@ -1,0 +1,1 @@
+../../../../backends/include/pageloom_sycl.hpp

@@ -1,0 +1,137 @@
+//! The functions that are no more than a C call.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, OsString, c_char, c_void};
+
+use pageloom_abi::*;
+use pyo3::prelude::*;
+
+use crate::error::{call, call_for};
+
+fn lasting_text(text: *const c_char) -> String {
+    // SAFETY: both callers pass a C string that lasts for ever.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
+
+#[pyfunction]
+pub fn version() -> String {
+    lasting_text(pageloom_version())
+}
+
+#[pyfunction]
+pub fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| pageloom_cli::run(arguments))
+}
+
+#[pyfunction]
+pub fn configure(py: Python<'_>, settings: CString) -> PyResult<()> {
+    // SAFETY: it is a C string.
+    call(py, || unsafe { pageloom_configure(settings.as_ptr()) })
+}
+
+#[pyfunction]
+pub fn require_backend(py: Python<'_>, name: CString) -> PyResult<()> {
+    // SAFETY: it is a C string.
+    call(py, || unsafe { pageloom_require_backend(name.as_ptr()) })
+}
+
+#[pyfunction]
+pub fn backend(py: Python<'_>) -> PyResult<(String, i32)> {
+    let mut device_count = 0;
+    // SAFETY: both can be written.
+    let name = call_for(py, |name| unsafe { pageloom_backend(name, &mut device_count) })?;
+    Ok((lasting_text(name), device_count))
+}
+
+#[pyfunction]
+pub fn set_cap(py: Python<'_>, device: i32, bytes: usize) -> PyResult<()> {
+    call(py, || pageloom_set_cap(device, bytes))
+}
+
+#[pyfunction]
+pub fn trim(py: Python<'_>, device: i32) -> PyResult<()> {
+    call(py, || pageloom_trim(device))
+}
+
+#[pyfunction]
+pub fn reset_peaks(py: Python<'_>, device: i32) -> PyResult<()> {
+    call(py, || pageloom_reset_peaks(device))
+}
+
+#[pyfunction]
+pub fn add_peer(py: Python<'_>, device: i32, peer: i32) -> PyResult<()> {
+    call(py, || pageloom_add_peer(device, peer))
+}
+
+#[pyfunction]
+pub fn synchronize(py: Python<'_>, device: i32) -> PyResult<()> {
+    call(py, || pageloom_synchronize(device))
+}
+
+#[pyfunction]
+pub fn order_streams(py: Python<'_>, device: i32, first: usize, then: usize) -> PyResult<()> {
+    // SAFETY: the Python caller answers for its stream handles.
+    call(py, || unsafe {
+        pageloom_order_streams(device, first as *mut c_void, then as *mut c_void)
+    })
+}
+
+#[pyfunction]
+pub fn stats(py: Python<'_>, pool: u64, device: i32) -> PyResult<HashMap<&'static str, u64>> {
+    // SAFETY: the whole struct can be written.
+    let stats = call_for(py, |stats| unsafe {
+        pageloom_get_stats(pool, device, stats, size_of::<pageloom_stats>())
+    })?;
+    macro_rules! by_name {
+        ($($field:ident)*) => {{
+            let pageloom_stats { $($field),* } = stats;
+            HashMap::from([$((stringify!($field), $field)),*])
+        }};
+    }
+    Ok(by_name!(
+        live_bytes peak_live_bytes live_block_count deferred_bytes held_bytes peak_held_bytes
+        cap_bytes device_bytes page_count created_count created_bytes reserved_bytes
+        spare_mapping_count miss_count moved_page_count device_wait_count host_wait_count
+    ))
+}
+
+/// The base, size, pool, device and kind.
+#[pyfunction]
+pub fn owner_of(py: Python<'_>, address: usize) -> PyResult<(usize, usize, u64, i32, i32)> {
+    // SAFETY: the whole struct can be written.
+    let owner = call_for(py, |owner| unsafe {
+        pageloom_owner_of(address as *const c_void, owner, size_of::<pageloom_owner>())
+    })?;
+    Ok((owner.base as usize, owner.size, owner.pool, owner.device, owner.kind))
+}
+
+#[pyfunction]
+pub fn pool_create(py: Python<'_>, kind: i32, device: i32) -> PyResult<u64> {
+    // SAFETY: the result can be written.
+    call_for(py, |pool| unsafe { pageloom_pool_create(kind, device, pool) })
+}
+
+#[pyfunction]
+pub fn pool_create_over(
+    py: Python<'_>,
+    upstream: u64,
+    initial_bytes: usize,
+    max_bytes: usize,
+    device: i32,
+) -> PyResult<u64> {
+    // SAFETY: the result can be written.
+    call_for(py, |pool| unsafe {
+        pageloom_pool_create_over(upstream, initial_bytes, max_bytes, device, pool)
+    })
+}
+
+#[pyfunction]
+pub fn pool_drain(py: Python<'_>, pool: u64) -> PyResult<()> {
+    call(py, || pageloom_pool_drain(pool))
+}
+
+/// It runs in finalizers, in a forked child too, so it raises nothing.
+#[pyfunction]
+pub fn pool_destroy(py: Python<'_>, pool: u64) {
+    py.detach(|| pageloom_pool_destroy(pool));
+}

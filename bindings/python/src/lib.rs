@@ -1,0 +1,23 @@
+//! `pageloom._native`: the C functions, for the typed Python package around it.
+//!
+//! It calls only those functions, never the allocator itself, since another copy of the library
+//! may be the one that has the process's allocators. No call that can wait holds the GIL.
+
+mod block;
+mod dlpack;
+mod error;
+mod functions;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::block::Block;
+    #[pymodule_export]
+    use crate::dlpack::dlpack_capsule;
+    #[pymodule_export]
+    use crate::functions::{
+        add_peer, backend, command, configure, order_streams, owner_of, pool_create,
+        pool_create_over, pool_destroy, pool_drain, require_backend, reset_peaks, set_cap, stats,
+        synchronize, trim, version,
+    };
+}
