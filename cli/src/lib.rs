@@ -3,6 +3,7 @@
 mod check;
 mod devices;
 mod failure;
+mod generate;
 mod replay;
 mod size;
 mod trace;
@@ -28,6 +29,8 @@ enum Command {
     Check(check::Options),
     /// Replay a trace of allocations, and report the memory and the time that it takes
     Replay(replay::Options),
+    /// Write a made-up trace that is hard on an allocator, to standard output
+    Generate(generate::Options),
 }
 
 /// Runs the command, and returns its exit status. The first argument is the program's name. After
@@ -37,6 +40,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Devices => devices::run(),
         Command::Check(options) => check::run(&options),
         Command::Replay(options) => replay::run(&options),
+        Command::Generate(options) => generate::run(&options),
     };
     match result {
         Ok(()) => 0,
@@ -47,9 +51,14 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     }
 }
 
-/// Prints a result. A reader that has gone, as `head` does, is no failure.
+/// Prints a result.
 fn print(text: impl std::fmt::Display) -> Result<(), Failure> {
-    match writeln!(io::stdout(), "{text}") {
+    ended_output(writeln!(io::stdout(), "{text}"))
+}
+
+/// A reader of standard output that has gone, as `head` does, is no failure.
+fn ended_output(written: io::Result<()>) -> Result<(), Failure> {
+    match written {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Failure::Failed(format!("cannot write the output: {error}")))
         }

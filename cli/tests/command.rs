@@ -1,9 +1,8 @@
 //! The command, as a user runs it.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
+mod common;
 
-use serde_json::Value;
+use common::{pageloom, replay};
 
 const TRACES: [&str; 2] = [
     concat!(env!("CARGO_MANIFEST_DIR"), "/../traces/resnet_fixed.csv.gz"),
@@ -15,47 +14,6 @@ const TWO_STREAMS: &str = "Thread,Time,Action,Pointer,Size,Stream
 1,00:00:00.1,free,0xa00,8388608,0x10
 1,00:00:00.2,allocate,0xa00,8388608,0x20
 ";
-
-struct Run {
-    status: i32,
-    stdout: String,
-    stderr: String,
-}
-
-impl Run {
-    fn json(&self) -> Value {
-        serde_json::from_str(&self.stdout)
-            .unwrap_or_else(|error| panic!("{error}: {}", self.stderr))
-    }
-}
-
-fn pageloom(backend: &str, arguments: &[&str], input: &str) -> Run {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_pageloom"));
-    command.args(arguments).env("PAGELOOM_BACKEND", backend);
-    let mut child = command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
-    // It may have refused its arguments, and gone.
-    let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
-    let output = child.wait_with_output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Run {
-        status: output.status.code().unwrap(),
-        stdout: text(output.stdout),
-        stderr: text(output.stderr),
-    }
-}
-
-fn replay(file: &str, flags: &str, input: &str) -> Run {
-    pageloom(
-        "host",
-        &["replay", file].into_iter().chain(flags.split_whitespace()).collect::<Vec<_>>(),
-        input,
-    )
-}
 
 #[test]
 fn devices_lists_every_backend() {
@@ -141,7 +99,7 @@ fn out_of_memory_is_status_1_with_the_line() {
 #[test]
 fn bad_input_is_status_2_with_the_cause() {
     let cases = [
-        (replay("-", "", &TWO_STREAMS.replace("free", "lose")), "line 3: Action \"lose\""),
+        (replay("-", "", TWO_STREAMS.replace("free", "lose")), "line 3: Action \"lose\""),
         (replay("missing.csv", "", ""), "missing.csv: No such file"),
         (replay("-", "--cap 1.02", TWO_STREAMS), "write 1.02x"),
         (replay("-", "--passes 0", TWO_STREAMS), "--passes"),

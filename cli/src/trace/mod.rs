@@ -10,6 +10,7 @@ use std::path::Path;
 use flate2::read::MultiGzDecoder;
 
 use crate::failure::Failure;
+pub use rmm::HEADER;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use super::Trace;
 use super::builder::{Builder, StreamName};
 
-const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream";
+pub const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream";
 
 /// A real row has under 100 bytes.
 const LONGEST_LINE: u64 = 1 << 20;

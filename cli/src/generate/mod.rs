@@ -1,0 +1,91 @@
+//! `pageloom generate`
+
+mod job;
+mod kinds;
+
+use std::io::{self, BufWriter};
+
+use clap::{Args, ValueEnum, value_parser};
+use pageloom::hal::Bytes;
+
+use crate::failure::Failure;
+use crate::{ended_output, size};
+use job::{Job, Stop};
+
+/// Every kind has room for its blocks from this peak up.
+const SMALLEST_PEAK: usize = 1 << 20;
+
+#[derive(Args)]
+pub struct Options {
+    /// What makes the trace hard
+    kind: Kind,
+
+    /// The same seed and flags give the same file
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+
+    /// How many allocations and frees to write
+    #[arg(long, value_name = "N", default_value_t = 300_000, value_parser = value_parser!(u64).range(1..))]
+    events: u64,
+
+    /// The most bytes that are live at once
+    #[arg(long, value_name = "SIZE", default_value = "16GiB", value_parser = size::parse)]
+    peak: usize,
+
+    /// How many streams allocate [default: 1, or 4 for producer-consumer]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=4096))]
+    streams: Option<u32>,
+
+    /// How many blocks stay live (many-blocks) [default: 100000]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    blocks: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Kind {
+    /// Sizes only grow, so no freed block fits a later request
+    Growing,
+    /// Small blocks that live long, between big ones that do not
+    LongLived,
+    /// Twelve phases, each with its own sizes, and a few survivors of each
+    Phases,
+    /// Half of the streams allocate blocks that the other half free
+    ProducerConsumer,
+    /// 100,000 live blocks, replaced at random
+    ManyBlocks,
+}
+
+pub fn run(options: &Options) -> Result<(), Failure> {
+    let &Options { kind, seed, events, peak, .. } = options;
+    let streams = options.streams.unwrap_or(if kind == Kind::ProducerConsumer { 4 } else { 1 });
+    let blocks = options.blocks.unwrap_or(100_000) as usize;
+    let refuse = |cause: String| Err(Failure::BadInput(cause));
+    match kind {
+        _ if peak < SMALLEST_PEAK => {
+            return refuse(format!("--peak must be at least {}", Bytes(SMALLEST_PEAK)));
+        }
+        Kind::ProducerConsumer if streams < 2 => {
+            return refuse("producer-consumer needs --streams 2 or more".into());
+        }
+        Kind::ManyBlocks if events < blocks as u64 || peak < blocks => {
+            return refuse(format!("{blocks} blocks need at least as many --events and --peak"));
+        }
+        Kind::ManyBlocks => {}
+        _ if options.blocks.is_some() => return refuse("--blocks is for many-blocks".into()),
+        _ => {}
+    }
+
+    let mut output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    let Err(stop) =
+        Job::start(&mut output, seed, events, peak, streams).and_then(|mut job| match kind {
+            Kind::Growing => kinds::growing(&mut job),
+            Kind::LongLived => kinds::long_lived(&mut job),
+            Kind::Phases => kinds::phases(&mut job),
+            Kind::ProducerConsumer => kinds::producer_consumer(&mut job),
+            Kind::ManyBlocks => kinds::many_blocks(&mut job, blocks),
+        });
+    ended_output(match stop {
+        Stop::Done => io::Write::flush(&mut output),
+        Stop::CannotWrite(error) => Err(error),
+    })
+}

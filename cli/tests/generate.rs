@@ -1,0 +1,87 @@
+//! `pageloom generate`, as a user runs it.
+
+mod common;
+
+use std::collections::HashMap;
+
+use common::{Run, pageloom, replay};
+
+const KINDS: [&str; 5] =
+    ["growing", "long-lived", "phases", "producer-consumer", "many-blocks --blocks 3000"];
+
+fn generate(flags: &str) -> Run {
+    let arguments: Vec<_> = ["generate"].into_iter().chain(flags.split_whitespace()).collect();
+    pageloom("host", &arguments, "")
+}
+
+/// Whether each row allocates, with its pointer, size and stream.
+fn rows(trace: &str) -> impl Iterator<Item = (bool, &str, u64, &str)> {
+    trace.lines().skip(1).map(|line| {
+        let fields: Vec<_> = line.split(',').collect();
+        (fields[2] == "allocate", fields[3], fields[4].parse().unwrap(), fields[5])
+    })
+}
+
+#[test]
+fn every_kind_replays_and_comes_near_its_peak() {
+    for kind in KINDS {
+        for (peak, bytes) in [("1MiB", 1 << 20), ("2GiB", 2 << 30)] {
+            let trace = generate(&format!("{kind} --events 12000 --peak {peak} --streams 3"));
+            let run = replay("-", "--json", trace.stdout);
+            let report = run.json();
+            assert_eq!((run.status, &*run.stderr), (0, ""), "{kind}");
+            assert_eq!((&report["events"], &report["streams"]), (&12000.into(), &3.into()));
+            let live = report["peak_live_bytes"].as_u64().unwrap();
+            assert!((bytes / 10 * 8..=bytes).contains(&live), "{kind}: {live} of {bytes}");
+        }
+    }
+}
+
+#[test]
+fn the_seed_alone_decides_the_file() {
+    for kind in KINDS {
+        let [first, again, other] =
+            [7, 7, 8].map(|seed| generate(&format!("{kind} --events 4000 --seed {seed}")).stdout);
+        assert!(first == again && first != other, "{kind}");
+    }
+}
+
+#[test]
+fn growing_sizes_only_grow() {
+    let trace = generate("growing --events 2000").stdout;
+    let sizes: Vec<_> = rows(&trace).filter(|row| row.0).map(|row| row.2).collect();
+    assert!(sizes.len() > 1000 && sizes.is_sorted_by(|earlier, later| earlier < later));
+}
+
+#[test]
+fn many_blocks_keeps_100_000_live() {
+    let (trace, mut live, mut most) = (generate("many-blocks").stdout, 0, 0);
+    for (allocates, ..) in rows(&trace) {
+        live += if allocates { 1 } else { -1 };
+        most = most.max(live);
+    }
+    assert_eq!((most, live), (100_000, 100_000));
+}
+
+#[test]
+fn consumers_free_what_producers_allocate() {
+    let (trace, mut owners) = (generate("producer-consumer --events 2000").stdout, HashMap::new());
+    let handed_over = rows(&trace)
+        .filter(|&(_, pointer, _, stream)| *owners.entry(pointer).or_insert(stream) != stream);
+    assert!(handed_over.count() > 400);
+}
+
+#[test]
+fn flags_that_do_not_fit_the_kind_are_refused() {
+    let cases = [
+        ("phases --blocks 5", "--blocks is for many-blocks"),
+        ("many-blocks --events 50", "100000 blocks need"),
+        ("producer-consumer --streams 1", "--streams 2 or more"),
+        ("growing --peak 1000", "at least 1 MiB"),
+    ];
+    for (flags, cause) in cases {
+        let run = generate(flags);
+        assert_eq!((run.status, &*run.stdout), (2, ""));
+        assert!(run.stderr.contains(cause), "{cause:?} is not in {}", run.stderr);
+    }
+}
