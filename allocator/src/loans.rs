@@ -21,9 +21,20 @@ pub(crate) struct Placement<B: AllocatorBackend> {
     pub reservation: Reservation<B>,
     /// The reservation was made for this mapping, and is not a caller's.
     pub is_own: bool,
+    /// A caller was given its memory, and may have mapped it anywhere.
+    pub is_exposed: bool,
 }
 
 impl<B: AllocatorBackend> Placement<B> {
+    pub(crate) fn new(mapping: Mapping<B>, reservation: Reservation<B>, is_own: bool) -> Self {
+        Self { mapping, reservation, is_own, is_exposed: false }
+    }
+
+    /// Whether no caller can reach its memory, so that another block may have it.
+    pub(crate) fn is_private(&self) -> bool {
+        !self.is_exposed || self.mapping.memory().is_last_clone()
+    }
+
     pub(crate) fn range(&self) -> Range<Address> {
         self.mapping.address()..self.mapping.address() + self.mapping.size()
     }
@@ -97,12 +108,6 @@ impl<B: AllocatorBackend> Loans<B> {
             }
             Err(_) => std::mem::forget(pending),
         }
-    }
-
-    /// Gives back what was lent, and what no work has used.
-    pub(crate) fn return_unused(&self, loan: Loan<B>, owner: ResourceId) -> Result<()> {
-        self.push(Pending { loan, owner, stream: None }, Vec::new());
-        self.finish_ready(|pending| pending.owner == owner).map(drop)
     }
 
     /// Takes back the oldest that `fits` and that the stream `id` can use at once. One that was

@@ -13,7 +13,7 @@ use crate::allocation::check_other_stream;
 use crate::allocator::no_such_block;
 use crate::index::{self, Owner};
 use crate::lane::{Request, lock};
-use crate::loans::Loan;
+use crate::loans::{Loan, Pending};
 use crate::settings::Settings;
 use crate::{Allocator, AllocatorBackend};
 
@@ -41,9 +41,21 @@ impl<B: AllocatorBackend> PlainResource<B> {
     }
 
     /// Device memory that counts against the cap of `allocator`, whose idle pages make way for it.
+    ///
+    /// If that allocator may not [wait](crate::AllocatorBuilder::waits), freed blocks are handed
+    /// back only when it is dropped.
     pub fn under(allocator: &Allocator<B>) -> Self {
         let (id, accounts) = (ResourceId::unique(), allocator.clone());
         Self(Arc::new(Inner { id, accounts, live: Mutex::default() }))
+    }
+
+    /// Hands back what its streams have passed, unless the driver's free could break a capture.
+    fn free_ready(&self, stream: &Stream<B>) -> Result<()> {
+        let Inner { id, accounts, .. } = &*self.0;
+        if !stream.is_capturing()? && accounts.may_synchronize()? {
+            accounts.loans().finish_ready(|pending| pending.owner == *id)?;
+        }
+        Ok(())
     }
 
     fn create(&self, size: usize) -> Result<PlainMemory<B>> {
@@ -71,14 +83,14 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for PlainResource<B> {
         let (Inner { id, accounts, live }, request) =
             (&*self.0, Request::new(len, alignment, true)?);
         accounts.check_stream(stream)?;
-        if !stream.is_capturing()? && accounts.may_synchronize()? {
-            accounts.loans().finish_ready(|pending| pending.owner == *id)?;
-        }
+        self.free_ready(stream)?;
         // Drivers mostly align better than they promise, and padding would hide the block's start
         // from old-style CUDA IPC.
         let mut memory = self.create(request.size())?;
         if !memory.address().0.is_multiple_of(request.alignment as u64) {
-            accounts.loans().return_unused(Loan::Plain(memory), *id)?;
+            let unused = Pending { loan: Loan::Plain(memory), owner: *id, stream: None };
+            accounts.loans().push(unused, Vec::new());
+            self.free_ready(stream)?;
             memory = self.create(request.size() + request.alignment - DRIVERS_ALIGNMENT)?;
         }
         let address = Address(memory.address().0.next_multiple_of(request.alignment as u64));

@@ -11,7 +11,8 @@ use crate::{AllocatorBackend, index};
 
 impl<B: AllocatorBackend> WholeResource<B> {
     /// Maps the live block that starts at `block` once more, at `offset` in the caller's
-    /// `reservation`, for work on `stream`. Returns the alias's address.
+    /// `reservation`, for work on `stream`. Returns the alias's address. From now on the block
+    /// counts as used on `stream`, as after [`record_stream`](crate::Allocation::record_stream).
     ///
     /// If a freed block or a removed alias is pending there and cannot be revived, it waits for that.
     ///
@@ -50,7 +51,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
                 Some(alias) => alias,
                 None if vacated => {
                     let mapping = reservation.map(offset, memory, Access::ReadWrite)?;
-                    Placement { mapping, reservation: reservation.clone(), is_own: false }
+                    Placement::new(mapping, reservation.clone(), false)
                 }
                 None => {
                     drop(guard);

@@ -81,10 +81,14 @@ impl<B: AllocatorBackend> WholeResource<B> {
         self.0.accounts.loans().pending_bytes(|pending| pending.owner == self.0.id)
     }
 
-    /// The physical memory behind any address in a live block or alias. It counts against the cap
-    /// for as long as the caller keeps it.
+    /// The physical memory behind any address in a live block or alias. For as long as the caller
+    /// keeps it, it counts against the cap and no other block gets it.
     pub fn memory_of(&self, address: Address) -> Option<PhysicalMemory<B>> {
-        Some(self.table().ok()?.placement(address)?.mapping.memory().clone())
+        let table = &mut *self.table().ok()?;
+        let start = table.placement(address)?.mapping.address();
+        let home = &mut table.records.get_mut(table.aliases.get(&start).unwrap_or(&start))?.home;
+        home.is_exposed = true;
+        Some(home.mapping.memory().clone())
     }
 
     /// The reservation around any address in a live block or alias.

@@ -130,12 +130,18 @@ impl<B: AllocatorBackend> WholeResource<B> {
     ) -> Result<Option<Placement<B>>> {
         let accounts = &self.0.accounts;
         let fits = |pending: &Pending<B>| {
-            pending.owner == self.0.id && matches!(&pending.loan, Loan::Whole(old) if fits(old))
+            pending.owner == self.0.id
+                && matches!(&pending.loan, Loan::Whole(old) if fits(old) && old.is_private())
         };
-        let Some(Loan::Whole(home)) = accounts.loans().revive(stream.id(), fits)? else {
+        let Some(Loan::Whole(mut home)) = accounts.loans().revive(stream.id(), fits)? else {
             return Ok(None);
         };
-        accounts.renew_loan(home.mapping.size())?;
+        if let Err(error) = accounts.renew_loan(home.mapping.size()) {
+            // Work may still use it.
+            std::mem::forget(home);
+            return Err(error);
+        }
+        home.is_exposed = false;
         Ok(Some(home))
     }
 
@@ -155,7 +161,10 @@ impl<B: AllocatorBackend> WholeResource<B> {
         while self.is_over_budget()
             && accounts.may_synchronize()?
             && accounts.loans().finish_oldest(is_a_block)?
-        {}
+        {
+            // A removed alias holds that block's memory too.
+            accounts.loans().finish_ready(is_ours)?;
+        }
 
         // Intel's driver runs out of memory at the map, so that is tried again too.
         let mapping = accounts.lend(size, |ledger| {
@@ -164,6 +173,6 @@ impl<B: AllocatorBackend> WholeResource<B> {
             // The first error is the one to report. Memory that is not released stays counted.
             mapped.inspect_err(|_| drop(ledger.give_back(memory)))
         })?;
-        Ok(Placement { mapping, reservation, is_own })
+        Ok(Placement::new(mapping, reservation, is_own))
     }
 }
