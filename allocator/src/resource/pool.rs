@@ -28,7 +28,7 @@ pub struct PoolResource<B: AllocatorBackend = AnyBackend> {
 pub struct PoolBuilder<B: AllocatorBackend = AnyBackend> {
     upstream: Resource<B>,
     initial_bytes: usize,
-    settings: Settings,
+    max_bytes: usize,
 }
 
 impl<B: AllocatorBackend> PoolBuilder<B> {
@@ -41,7 +41,7 @@ impl<B: AllocatorBackend> PoolBuilder<B> {
 
     /// The most that it may take from the upstream. The default is all that the upstream gives.
     pub fn max_bytes(mut self, bytes: usize) -> Self {
-        self.settings.cap_bytes = self.settings.cap_bytes.min(bytes);
+        self.max_bytes = bytes;
         self
     }
 
@@ -52,7 +52,9 @@ impl<B: AllocatorBackend> PoolBuilder<B> {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the initial size is above the
     /// maximum, or the upstream's error if it cannot give the initial size.
     pub fn build(self) -> Result<PoolResource<B>> {
-        let Self { upstream, initial_bytes, settings } = self;
+        let Self { upstream, initial_bytes, max_bytes } = self;
+        let mut settings = Settings::default_for(upstream.device(), upstream.kind());
+        settings.cap_bytes = settings.cap_bytes.min(max_bytes);
         let most = settings.cap_bytes;
         if initial_bytes > most {
             let (initial, most) = (Bytes(initial_bytes), Bytes(most));
@@ -77,8 +79,7 @@ impl<B: AllocatorBackend> PoolResource<B> {
 
     /// Starts from the default settings.
     pub fn builder(upstream: impl MemoryResource<B>) -> PoolBuilder<B> {
-        let settings = Settings::default_for(upstream.device(), upstream.kind());
-        PoolBuilder { upstream: Resource::new(upstream), initial_bytes: 0, settings }
+        PoolBuilder { upstream: Resource::new(upstream), initial_bytes: 0, max_bytes: usize::MAX }
     }
 
     /// The resource that it draws on.
