@@ -53,14 +53,15 @@ impl Owner {
 }
 
 /// The live block that `address` lies in, in any pool of this process, or `None`. Where one pool
-/// draws on another, the answer is the inner block. It takes time logarithmic in their number.
+/// draws on another, the answer is the inner block; between those it is the upstream's block,
+/// which is live. An adaptor is no pool. It takes time logarithmic in the number of blocks.
 ///
 /// ```
 /// let device = pageloom::open_device(0)?;
 /// let block = pageloom::Allocator::new(&device)?.allocate(1000, &device.create_stream()?)?;
 /// let owner = pageloom::owner_of(block.address() + 999).unwrap();
 /// assert_eq!((owner.base, owner.len), (block.address(), 1000));
-/// assert_eq!(pageloom::owner_of(block.address() + 1000), None);
+/// assert_ne!(pageloom::owner_of(block.address() + 1000), Some(owner));
 /// # Ok::<(), pageloom::Error>(())
 /// ```
 pub fn owner_of(address: Address) -> Option<Owner> {

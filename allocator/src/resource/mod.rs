@@ -21,8 +21,17 @@
 //! | [`WholeResource`] | are one mapping each, at an address of their own or of the caller's |
 //! | [`PlainResource`] | are the driver's own allocations of device, pinned or shared memory |
 //! | [`PoolResource`] | are cut from large blocks of any other resource |
+//!
+//! An adaptor wraps any of them, or another adaptor: [`LimitAdaptor`], [`StatisticsAdaptor`],
+//! [`TrackingAdaptor`], [`LogAdaptor`] and [`CallbackAdaptor`]. A library that is handed no resource
+//! takes [`Resource::current`], and a runtime with many devices keeps a [`PoolManager`].
 
+mod adaptors;
+#[cfg(feature = "cudarc-0-19")]
+pub mod cudarc_0_19;
+mod current;
 mod handle;
+mod manager;
 mod plain;
 mod pool;
 mod trace_writer;
@@ -35,7 +44,12 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Device, MemoryKind, Result, Stream};
 
 use crate::AllocatorBackend;
+pub use adaptors::{
+    CallbackAdaptor, Failure, LimitAdaptor, LogAdaptor, StatisticsAdaptor, StatisticsScope,
+    TrackedBlock, TrackingAdaptor, Usage,
+};
 pub use handle::Resource;
+pub use manager::{PoolDescriptor, PoolManager};
 pub use plain::PlainResource;
 pub use pool::{PoolBuilder, PoolResource};
 pub use trace_writer::TraceWriter;

@@ -1,0 +1,69 @@
+//! A last chance before running out of memory.
+
+use std::sync::Arc;
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Address, Error, ErrorKind, Result, Stream};
+
+use super::relay::Relay;
+use crate::AllocatorBackend;
+use crate::resource::MemoryResource;
+
+/// Calls back when its upstream is [out of memory](ErrorKind::OutOfMemory), and tries again for as
+/// long as the callback returns `true`. Other errors pass through. Clones share it.
+///
+/// The callback runs on the asking thread with none of Pageloom's locks held, so it may free and
+/// allocate. Several threads may be in it at once.
+pub struct CallbackAdaptor<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
+
+/// A request that ran out of memory.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The bytes that were asked for.
+    pub len: usize,
+    /// What the caller gets unless there is a retry.
+    pub error: Error,
+    /// How often this request was retried already.
+    pub retry_count: usize,
+}
+
+struct Inner<B: AllocatorBackend> {
+    relay: Relay<B>,
+    should_retry: Box<dyn Fn(&Failure) -> bool + Send + Sync>,
+}
+
+super::adaptor!(CallbackAdaptor);
+
+impl<B: AllocatorBackend> CallbackAdaptor<B> {
+    /// Asks `should_retry` whenever `upstream` is out of memory.
+    pub fn new(
+        upstream: impl MemoryResource<B>,
+        should_retry: impl Fn(&Failure) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(Inner { relay: Relay::new(upstream), should_retry: Box::new(should_retry) }))
+    }
+}
+
+impl<B: AllocatorBackend> Inner<B> {
+    fn allocate(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
+        let mut retry_count = 0;
+        loop {
+            let failure = match self.relay.allocate(len, alignment, stream, || Ok(())) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    Failure { len, error, retry_count }
+                }
+                result => return result,
+            };
+            if !(self.should_retry)(&failure) {
+                return Err(failure.error);
+            }
+            retry_count += 1;
+        }
+    }
+
+    unsafe fn deallocate(&self, address: Address, stream: &Stream<B>) -> Result<()> {
+        // SAFETY: the caller of `deallocate_raw` promised it.
+        unsafe { self.relay.deallocate(address, stream) }.map(drop)
+    }
+}

@@ -1,0 +1,79 @@
+//! Resources that pass each request to an upstream, and add one thing. They stack in any order.
+
+mod callback;
+mod limit;
+mod log;
+mod relay;
+mod statistics;
+mod tracking;
+
+pub use callback::{CallbackAdaptor, Failure};
+pub use limit::LimitAdaptor;
+pub use log::LogAdaptor;
+pub use statistics::{StatisticsAdaptor, StatisticsScope, Usage};
+pub use tracking::{TrackedBlock, TrackingAdaptor};
+
+/// Writes what all adaptors have in common. `$name` wraps an `Arc` of a type with a field `relay`,
+/// and with the methods `allocate` and `deallocate`.
+macro_rules! adaptor {
+    ($name:ident) => {
+        impl<B: crate::AllocatorBackend> $name<B> {
+            /// The resource that it passes requests to.
+            pub fn upstream(&self) -> &crate::resource::Resource<B> {
+                &self.0.relay.upstream
+            }
+        }
+
+        // SAFETY: each block is the upstream's, allocated and freed with the same arguments.
+        unsafe impl<B: crate::AllocatorBackend> crate::resource::MemoryResource<B> for $name<B> {
+            fn id(&self) -> crate::resource::ResourceId {
+                self.0.relay.id
+            }
+
+            fn device(&self) -> &crate::Device<B> {
+                self.upstream().device()
+            }
+
+            fn kind(&self) -> crate::hal::MemoryKind {
+                self.upstream().kind()
+            }
+
+            fn allocate_raw(
+                &self,
+                len: usize,
+                alignment: usize,
+                stream: &crate::Stream<B>,
+            ) -> crate::Result<crate::Address> {
+                self.0.allocate(len, alignment, stream)
+            }
+
+            unsafe fn deallocate_raw(
+                &self,
+                address: crate::Address,
+                _len: usize,
+                _alignment: usize,
+                stream: &crate::Stream<B>,
+            ) -> crate::Result<()> {
+                // SAFETY: the caller's promise.
+                unsafe { self.0.deallocate(address, stream) }
+            }
+
+            fn drain(&self) -> crate::Result<()> {
+                self.upstream().drain()
+            }
+        }
+
+        impl<B: crate::AllocatorBackend> Clone for $name<B> {
+            fn clone(&self) -> Self {
+                Self(std::sync::Arc::clone(&self.0))
+            }
+        }
+
+        impl<B: crate::AllocatorBackend> std::fmt::Debug for $name<B> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                write!(f, "{}(over {:?})", stringify!($name), self.upstream())
+            }
+        }
+    };
+}
+use adaptor;

@@ -1,0 +1,109 @@
+//! Typed buffers for cudarc 0.19, whose memory is a [`Resource`]'s. It needs the feature
+//! `cudarc-0-19`.
+//!
+//! ```no_run
+//! use pageloom::resource::Resource;
+//! use pageloom::resource::cudarc_0_19::CudaAllocator;
+//!
+//! let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;
+//! let allocator = CudaAllocator::new(Resource::current(&pageloom::open_device(0)?)?, &stream)?;
+//!
+//! let mut buffer = allocator.alloc_zeros::<f32>(3)?;
+//! stream.memcpy_htod(&[1.0, 2.0], &mut buffer)?;
+//! assert_eq!(stream.clone_dtoh(&buffer)?, [1.0, 2.0, 0.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod buffer;
+mod visits;
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaStream, DeviceRepr, DriverError, ValidAsZeroBits};
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Device, Error, ErrorKind, Result, Stream, StreamHandle};
+
+use super::{MemoryResource, Resource};
+use crate::AllocatorBackend;
+pub use buffer::CudaBuffer;
+
+/// The handle of CUDA's per-thread default stream.
+const PER_THREAD: usize = 2;
+
+/// Makes [`CudaBuffer`]s from one resource, on one cudarc stream.
+#[derive(Debug)]
+pub struct CudaAllocator<B: AllocatorBackend = AnyBackend> {
+    resource: Resource<B>,
+    ours: Stream<B>,
+    /// The same stream, which this keeps alive.
+    theirs: Arc<CudaStream>,
+}
+
+impl<B: AllocatorBackend> CudaAllocator<B> {
+    /// Pairs `resource` with `stream`. This makes several driver calls, so keep the result.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] unless the resource's device is CUDA's and works in the
+    /// stream's context, or if this is the per-thread default stream: a buffer can change threads.
+    pub fn new(resource: impl MemoryResource<B>, stream: &Arc<CudaStream>) -> Result<Self> {
+        let (resource, handle) = (Resource::new(resource), stream.cu_stream() as usize);
+        if handle == PER_THREAD {
+            return Err(Error::invalid("the per-thread default stream cannot own buffers"));
+        }
+        check_context(resource.device(), stream)?;
+        // SAFETY: it is a stream of the device's context. This value and each buffer keep it alive.
+        let ours = unsafe { Stream::from_raw(resource.device(), StreamHandle(handle as u64)) }?;
+        Ok(Self { resource, ours, theirs: Arc::clone(stream) })
+    }
+
+    /// Allocates `len` elements with unspecified contents.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Resource::allocate`].
+    ///
+    /// # Safety
+    ///
+    /// No element is read before it was written, unless any bits are a valid `T`.
+    pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<CudaBuffer<T, B>> {
+        let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| {
+            let message = format!("cannot allocate {len} elements of {} bytes", size_of::<T>());
+            Error::new(ErrorKind::OutOfMemory, message)
+        })?;
+        let block = self.resource.allocate_aligned(bytes, align_of::<T>(), &self.ours)?;
+        Ok(CudaBuffer::new(block, len, &self.theirs))
+    }
+
+    /// Allocates `len` elements, and queues the work that sets them to zero.
+    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        len: usize,
+    ) -> Result<CudaBuffer<T, B>> {
+        // SAFETY: all of it is written before anyone else has it.
+        let mut buffer = unsafe { self.alloc(len) }?;
+        self.theirs.memset_zeros(&mut buffer).map_err(failure("cuMemsetD8Async"))?;
+        Ok(buffer)
+    }
+}
+
+/// The device's fences must work on the stream. An event can be recorded only in its own context,
+/// which tells contexts apart whether they are primary or adopted.
+fn check_context<B: AllocatorBackend>(device: &Device<B>, stream: &CudaStream) -> Result<()> {
+    if device.backend().name() != "cuda" {
+        return Err(Error::invalid(format!("cudarc cannot use the memory of {device}")));
+    }
+    let (context, probe) = (stream.context(), device.create_stream()?);
+    let event = context.new_event(None).map_err(failure("cuEventCreate"))?;
+    // SAFETY: `probe` is a CUDA stream, and outlives the wrapper, which only records this event.
+    let wrapper = unsafe { context.wrap_borrowed_stream(probe.handle().0 as _) };
+    event.record(&wrapper).map_err(|error| {
+        let why = format!("the cudarc stream is not in the context of {device}");
+        Error::driver(ErrorKind::InvalidArgument, "cuEventRecord", error.0 as i64, why)
+    })
+}
+
+/// Only the code is kept: formatting a `DriverError` calls the driver, and can panic.
+fn failure(call: &'static str) -> impl Fn(DriverError) -> Error {
+    move |error| Error::driver(ErrorKind::Other, call, error.0 as i64, "reported by cudarc")
+}
