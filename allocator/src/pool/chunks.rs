@@ -117,9 +117,10 @@ impl<B: AllocatorBackend> World<'_, B> {
         Some(self.take_idle_chunks()).filter(|chunks| !chunks.is_empty()).map(Errand::Release)
     }
 
-    /// Takes out the chunks whose every page is idle, and used by no work.
+    /// Takes out the chunks whose every page is idle, and used by no work. The upstream may hand
+    /// them to the driver, whose free waits for the whole device.
     pub(super) fn take_idle_chunks(&mut self) -> Vec<Allocation<B>> {
-        if self.store.chunks.all.is_empty() {
+        if self.store.chunks.all.is_empty() || !self.may_synchronize(None) {
             return Vec::new();
         }
         let mut pieces = self.survey(None);
