@@ -10,9 +10,10 @@ use crate::segment::PageSource;
 use crate::{Allocation, AllocatorBackend};
 
 impl<B: AllocatorBackend> Allocator<B> {
-    /// Repeats `attempt`, and runs its errands in between.
+    /// Repeats `attempt`, which needs `size` bytes, and runs its errands in between.
     pub(super) fn until_done<T>(
         &self,
+        size: usize,
         mut attempt: impl FnMut(&mut Pool<B>, &Tries) -> Result<Attempt<T, B>>,
     ) -> Result<T> {
         let mut tries = Tries::default();
@@ -20,6 +21,7 @@ impl<B: AllocatorBackend> Allocator<B> {
             let outcome = attempt(&mut *self.pool()?, &tries);
             match outcome {
                 Ok(Attempt::Done(value)) => return Ok(value),
+                Ok(Attempt::Needs(Errand::Wait(_))) if self.finish_ready_loans()? => {}
                 Ok(Attempt::Needs(Errand::Wait(markers))) => {
                     markers.iter().try_for_each(Marker::wait)?;
                     tries.wait_count += 1;
@@ -34,7 +36,9 @@ impl<B: AllocatorBackend> Allocator<B> {
                     self.release_chunks(chunks)?;
                     tries.refusal = None;
                 }
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && self.finish_a_loan()? => {
+                Err(error)
+                    if error.kind() == ErrorKind::OutOfMemory && self.finish_a_loan(size)? =>
+                {
                     tries.refusal = None;
                 }
                 Err(error) => return Err(error),
@@ -42,12 +46,20 @@ impl<B: AllocatorBackend> Allocator<B> {
         }
     }
 
-    /// Gives back freed loans that are ready, or else waits for the oldest. Says whether it did.
-    fn finish_a_loan(&self) -> Result<bool> {
-        let loans = &self.0.loans;
+    /// Gives back freed loans that are ready, or else waits for the oldest, unless `size` bytes
+    /// would not fit even without any. Says whether it did.
+    fn finish_a_loan(&self, size: usize) -> Result<bool> {
+        let stats = self.pool()?.stats()?;
+        if stats.live_bytes.saturating_add(size) > stats.cap_bytes {
+            return Ok(false);
+        }
+        Ok(self.finish_ready_loans()?
+            || (self.may_synchronize()? && self.0.loans.finish_oldest(|_| true)?))
+    }
+
+    fn finish_ready_loans(&self) -> Result<bool> {
         let may_synchronize = self.may_synchronize()?;
-        Ok(loans.finish_ready(|pending| may_synchronize || !pending.is_plain())?
-            || (may_synchronize && loans.finish_oldest(|_| true)?))
+        self.0.loans.finish_ready(|pending| may_synchronize || !pending.is_plain())
     }
 
     /// Gets a chunk from the upstream. The ledger was charged `most`.
@@ -75,7 +87,7 @@ impl<B: AllocatorBackend> Allocator<B> {
         size: usize,
         create: impl Fn(&Ledger<B>) -> Result<T>,
     ) -> Result<T> {
-        self.until_done(|pool, tries| pool.lend(size, tries, &create))
+        self.until_done(size, |pool, tries| pool.lend(size, tries, &create))
     }
 
     /// Counts a freed loan as live again.
@@ -95,7 +107,7 @@ impl<B: AllocatorBackend> Allocator<B> {
 
 impl<B: AllocatorBackend> PageSource<B> for Allocator<B> {
     fn take(&self, size: usize) -> Result<PhysicalMemory<B>> {
-        self.until_done(|pool, tries| pool.lend_page(size, tries))
+        self.until_done(size, |pool, tries| pool.lend_page(size, tries))
     }
 
     fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {

@@ -127,7 +127,9 @@ impl<B: AllocatorBackend> Allocator<B> {
     fn miss(&self, request: Request, domain: Domain, stream: &Stream<B>) -> Result<Served<B>> {
         self.check_stream(stream)?;
         let (lane, placed) = self
-            .until_done(|pool, tries| pool.serve(request, (domain, stream), &self.0.pool, tries))
+            .until_done(request.len, |pool, tries| {
+                pool.serve(request, (domain, stream), &self.0.pool, tries)
+            })
             .inspect_err(|error| tracing::debug!(%error, "a request failed"))?;
         cache::put((domain.id.number(), stream.id()), &lane);
         Ok((lane, placed))

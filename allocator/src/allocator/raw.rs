@@ -84,7 +84,8 @@ impl<B: AllocatorBackend> Allocator<B> {
             return Ok(());
         }
         check_other_stream(self.device(), stream)?;
-        self.free_behind(address, &Behind::Stream(stream)).map(drop)
+        let free = |lane: &Lane<B>| lane.free_raw(address.0 as usize, 0, &Behind::Stream(stream));
+        self.in_its_lane(address, |lane| (lane.domain == domain).then(|| free(lane))?).map(drop)
     }
 }
 
