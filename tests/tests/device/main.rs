@@ -5,11 +5,13 @@
 //! On a stand-in driver, a test also fails if it leaks or misuses anything.
 
 mod allocator;
+mod buffers;
 mod cuda;
 mod faults;
 mod intel;
 mod kernels;
 mod raw;
+mod resources;
 mod segment;
 mod stand_in;
 mod vendors;
@@ -64,12 +66,14 @@ fn suites(kind: BackendKind) -> Vec<(&'static str, Vec<(&'static str, Test)>)> {
         ("conformance", conformance_tests()),
         ("segment", segment::tests()),
         ("allocator", allocator::tests()),
+        ("resources", resources::tests()),
     ];
     if kind != BackendKind::Host {
         suites.push(("faults", stand_in::only(faults::tests())));
     }
     if kind == BackendKind::Cuda {
         suites.push(("application", cuda::application::tests()));
+        suites.push(("buffers", buffers::tests()));
         suites.push(("kernels", stand_in::never(kernels::tests())));
     }
     if [BackendKind::LevelZero, BackendKind::Sycl].contains(&kind) {

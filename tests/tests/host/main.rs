@@ -7,3 +7,4 @@ mod model;
 mod ordering;
 mod policy;
 mod process;
+mod resources;
