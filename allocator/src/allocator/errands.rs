@@ -3,6 +3,7 @@
 use pageloom_hal::{ErrorKind, PhysicalMemory, Result};
 
 use super::Allocator;
+use super::trips::Ended;
 use crate::loans::Loans;
 use crate::marker::Marker;
 use crate::pool::{Attempt, Errand, Ledger, Pool, Tries};
@@ -16,9 +17,20 @@ impl<B: AllocatorBackend> Allocator<B> {
         size: usize,
         mut attempt: impl FnMut(&mut Pool<B>, &Tries) -> Result<Attempt<T, B>>,
     ) -> Result<T> {
-        let mut tries = Tries::default();
+        let (mut tries, trips, mut seen) = (Tries::default(), &self.0.trips, Ended::default());
         loop {
-            let outcome = attempt(&mut *self.pool()?, &tries);
+            let mut pool = self.pool()?;
+            if std::mem::replace(&mut seen, trips.ended()).releases != seen.releases {
+                // The upstream has more room than when it refused.
+                tries.refusal = None;
+            }
+            let outcome = attempt(&mut pool, &tries);
+            let _trip = match outcome {
+                Ok(Attempt::Needs(Errand::Grow { .. })) => Some(trips.begin_growth()),
+                Ok(Attempt::Needs(Errand::Release(_))) => Some(trips.begin_release()),
+                _ => None,
+            };
+            drop(pool);
             match outcome {
                 Ok(Attempt::Done(value)) => return Ok(value),
                 Ok(Attempt::Needs(Errand::Wait(_))) if self.finish_ready_loans()? => {}
@@ -32,15 +44,10 @@ impl<B: AllocatorBackend> Allocator<B> {
                     }
                     result => result?,
                 },
-                Ok(Attempt::Needs(Errand::Release(chunks))) => {
-                    self.release_chunks(chunks)?;
-                    tries.refusal = None;
-                }
-                Err(error)
-                    if error.kind() == ErrorKind::OutOfMemory && self.finish_a_loan(size)? =>
-                {
-                    tries.refusal = None;
-                }
+                Ok(Attempt::Needs(Errand::Release(chunks))) => _ = self.release_chunks(chunks)?,
+                Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
+                Err(_) if self.finish_a_loan(size)? => tries.refusal = None,
+                Err(_) if size <= self.0.ledger.cap_bytes() && trips.wait_past(seen) => {}
                 Err(error) => return Err(error),
             }
         }

@@ -4,6 +4,7 @@ mod errands;
 mod fixed;
 mod raw;
 mod shared;
+mod trips;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -21,6 +22,7 @@ use crate::settings::Settings;
 use crate::{Allocation, AllocatorBackend, AllocatorBuilder, Extent, Stats};
 pub use fixed::{Capture, FixedPool};
 pub(crate) use raw::no_such_block;
+use trips::Trips;
 
 /// A stream-ordered allocator for one device. Clones share it, between threads too.
 ///
@@ -41,6 +43,7 @@ struct Shared<B: AllocatorBackend> {
     ledger: Arc<Ledger<B>>,
     loans: Loans<B>,
     upstream: Option<Upstream<B>>,
+    trips: Trips,
     pool: Arc<Mutex<Pool<B>>>,
 }
 
@@ -69,6 +72,7 @@ impl<B: AllocatorBackend> Allocator<B> {
             device,
             ledger,
             upstream,
+            trips: Trips::new(),
         }))
     }
 
@@ -158,7 +162,10 @@ impl<B: AllocatorBackend> Allocator<B> {
             self.0.loans.drain(|_| true)?;
         }
         let finished = pending.saturating_sub(self.0.loans.pending_bytes(|_| true));
-        let (pages, chunks) = self.pool()?.trim()?;
+        let mut pool = self.pool()?;
+        let (pages, chunks) = pool.trim()?;
+        let _trip = (!chunks.is_empty()).then(|| self.0.trips.begin_release());
+        drop(pool);
         Ok(finished + pages + self.release_chunks(chunks)?)
     }
 

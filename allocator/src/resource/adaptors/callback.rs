@@ -13,7 +13,9 @@ use crate::resource::MemoryResource;
 /// long as the callback returns `true`. Other errors pass through. Clones share it.
 ///
 /// The callback runs on the asking thread with none of Pageloom's locks held, so it may free and
-/// allocate. Several threads may be in it at once.
+/// allocate. Several threads may be in it at once. Under a
+/// [pool](crate::resource::PoolResource) it must not wait for another thread's request to that
+/// pool: a request that finds no room waits for the pool's calls to its upstream.
 pub struct CallbackAdaptor<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
 
 /// A request that ran out of memory.

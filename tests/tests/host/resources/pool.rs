@@ -1,10 +1,13 @@
 //! The pool over any upstream.
 
 use std::collections::HashSet;
+use std::sync::mpsc::channel;
+use std::sync::{Arc, Mutex};
 
 use pageloom::hal::MemoryKind;
 use pageloom::resource::{
-    LimitAdaptor, MemoryResource, PlainResource, PoolResource, Resource, StatisticsAdaptor,
+    CallbackAdaptor, LimitAdaptor, MemoryResource, PlainResource, PoolResource, Resource,
+    StatisticsAdaptor,
 };
 use pageloom::{ErrorKind, Result};
 use pageloom_tests::{Call, MIB, Outstanding, Rig, Spy, assert_signed, sign};
@@ -187,5 +190,56 @@ fn a_failure_of_the_upstream_changes_nothing() -> Result<()> {
     rig.spy.fail(ErrorKind::OutOfMemory, |_, call| call == Call::Allocate { size: 2 * MIB });
     let _block = pool.allocate(100, &stream)?;
     assert_eq!(pool.pool_size(), 4096);
+    Ok(())
+}
+
+/// The driver's call of one thread stands still until a second thread has found no room.
+#[test]
+fn a_request_waits_for_memory_that_is_on_its_way_in_or_out() -> Result<()> {
+    for grows in [true, false] {
+        let rig = Rig::new(true);
+        let builder = PoolResource::builder(LimitAdaptor::new(plain(&rig), 2 * MIB));
+        let pool = builder.initial_bytes(if grows { 0 } else { MIB }).max_bytes(MIB).build()?;
+        let (first, second) = (rig.device.create_stream()?, rig.device.create_stream()?);
+        let (other, (sender, askers)) = (Mutex::new(Some((pool.clone(), second))), channel());
+        rig.spy.set_hook(move |call| {
+            let is_it = matches!(call, Call::Allocate { .. } | Call::Deallocate);
+            if let Some((pool, stream)) = is_it.then(|| other.lock().unwrap().take()).flatten() {
+                let (watched, misses) = (pool.clone(), pool.stats().miss_count);
+                let asker = std::thread::spawn(move || pool.allocate(100, &stream).map(drop));
+                while watched.stats().miss_count == misses && !asker.is_finished() {
+                    std::thread::yield_now();
+                }
+                sender.send(asker).unwrap();
+            }
+            Ok(())
+        });
+        if grows {
+            pool.allocate(100, &first)?;
+        } else {
+            pool.drain()?;
+        }
+        askers.try_recv().expect("the driver was not called").join().unwrap()?;
+        assert_eq!(pool.pool_size(), MIB);
+    }
+    Ok(())
+}
+
+#[test]
+fn an_upstream_that_calls_back_into_the_pool_does_not_wait_for_itself() -> Result<()> {
+    let rig = Rig::new(true);
+    let (stream, (sender, answers)) = (rig.device.create_stream()?, channel());
+    let slot = Arc::new(Mutex::new(None::<PoolResource<Spy>>));
+    let (inner, inner_stream) = (Arc::clone(&slot), stream.clone());
+    let upstream = CallbackAdaptor::new(LimitAdaptor::new(plain(&rig), 0), move |_| {
+        if let Some(pool) = inner.lock().unwrap().take() {
+            sender.send(pool.allocate(100, &inner_stream).map(drop)).unwrap();
+        }
+        false
+    });
+    let pool = PoolResource::builder(upstream).max_bytes(MIB).build()?;
+    *slot.lock().unwrap() = Some(pool.clone());
+    assert_refused(pool.allocate(100, &stream), ErrorKind::OutOfMemory, "limit of 0 B");
+    assert_refused(answers.try_recv().unwrap(), ErrorKind::OutOfMemory, "cap of 1 MiB");
     Ok(())
 }
