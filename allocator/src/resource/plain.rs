@@ -31,8 +31,10 @@ struct Inner<B: AllocatorBackend> {
     id: ResourceId,
     /// Has the cap, the statistics and the queue of frees.
     accounts: Allocator<B>,
-    live: Mutex<HashMap<Address, (PlainMemory<B>, Users<B>)>>,
+    live: Mutex<HashMap<Address, Record<B>>>,
 }
+
+type Record<B> = (PlainMemory<B>, Users<B>);
 
 impl<B: AllocatorBackend> PlainResource<B> {
     /// Memory of `kind`, under no cap but the device's size.
