@@ -1,0 +1,233 @@
+// Tests of the C library on the host backend, whose blocks a program can touch: `cases NAME`.
+
+#define _GNU_SOURCE
+#include <pageloom.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define MIB ((size_t)1 << 20)
+#define STREAM(number) ((void *)(uintptr_t)(number))
+
+#define CHECK(condition)                                                                     \
+    do {                                                                                     \
+        if (!(condition)) {                                                                  \
+            fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, pageloom_last_error()); \
+            _exit(1);                                                                        \
+        }                                                                                    \
+    } while (0)
+#define OK(call) CHECK((call) == PAGELOOM_OK)
+#define REFUSED(call, words) \
+    CHECK((call) == PAGELOOM_INVALID_ARGUMENT && strstr(pageloom_last_error(), words))
+
+static pageloom_stats stats(void) {
+    pageloom_stats now;
+    OK(pageloom_get_stats(PAGELOOM_ALLOCATOR, 0, &now, sizeof now));
+    return now;
+}
+
+static unsigned char *filled(size_t size, void *stream, int byte) {
+    unsigned char *block = pageloom_malloc(size, 0, stream);
+    CHECK(block != NULL && (uintptr_t)block % 512 == 0);
+    return memset(block, byte, size);
+}
+
+static int holds(const unsigned char *block, size_t size, int byte) {
+    return size == 0 || (block[0] == byte && memcmp(block, block + 1, size - 1) == 0);
+}
+
+static void any_value_names_a_stream(void) {
+    const size_t sizes[] = {0, 1, 513, MIB, MIB + 1, 9 * MIB};
+    unsigned char *blocks[6];
+    for (int at = 0; at < 6; at++) {
+        blocks[at] = filled(sizes[at], STREAM(at * 0x1234567), at);
+    }
+    CHECK(stats().live_block_count == 6);
+    for (int at = 0; at < 6; at++) {
+        CHECK(holds(blocks[at], sizes[at], at));
+        pageloom_free(blocks[at], at % 2 ? sizes[at] : 0, 0, STREAM(UINTPTR_MAX - at));
+    }
+    OK(pageloom_trim(0));
+    CHECK(stats().live_bytes == 0 && stats().held_bytes == 0);
+}
+
+static void a_wrong_free_changes_nothing(void) {
+    unsigned char *kept = filled(4096, NULL, 7), *gone = filled(4096, NULL, 8);
+    pageloom_free(gone, 4096, 0, NULL);
+    pageloom_free(NULL, 0, 0, NULL);
+    CHECK(pageloom_last_status() == PAGELOOM_OK);
+
+    void *wrong[] = {gone, kept + 512, &kept, STREAM(UINTPTR_MAX)};
+    for (int at = 0; at < 4; at++) {
+        pageloom_free(wrong[at], 4096, 0, NULL);
+        REFUSED(pageloom_last_status(), "no live block");
+        REFUSED(pageloom_deallocate(wrong[at], PAGELOOM_ALLOCATOR, NULL, NULL), "no live block");
+    }
+    CHECK(stats().live_bytes == 4096 && filled(4096, NULL, 9) != kept && holds(kept, 4096, 7));
+}
+
+static void bad_arguments_are_named(void) {
+    void *block = NULL;
+    pageloom_pool pool;
+    REFUSED(pageloom_configure("colour=red"), "cap, slack");
+    REFUSED(pageloom_configure(NULL), "settings");
+    CHECK(pageloom_malloc(1, 99, NULL) == NULL && pageloom_malloc(1, -1, NULL) == NULL);
+    REFUSED(pageloom_last_status(), "no device -1");
+    CHECK(pageloom_malloc(SIZE_MAX, 0, NULL) == NULL);
+    CHECK(pageloom_last_status() == PAGELOOM_OUT_OF_MEMORY);
+    REFUSED(pageloom_allocate(PAGELOOM_ALLOCATOR, 1, 3, 0, NULL, 0, &block), "alignment");
+    REFUSED(pageloom_allocate(PAGELOOM_ALLOCATOR, 1, 0, 0, NULL, 64, &block), "flags");
+    REFUSED(pageloom_allocate(PAGELOOM_ALLOCATOR, 1, 0, 0, NULL, 0, NULL), "`ptr`");
+    REFUSED(pageloom_allocate(12345, 1, 0, 0, NULL, 0, &block), "no pool 12345");
+    REFUSED(pageloom_pool_create(99, 0, &pool), "unknown kind");
+    REFUSED(pageloom_end_capture(0), "no capture");
+    REFUSED(pageloom_configure("cap=1GiB"), "too late");
+    CHECK(block == NULL && stats().held_bytes == 0);
+}
+
+static void each_pool_owns_its_blocks(void) {
+    for (int kind = PAGELOOM_POOL_FIXED; kind <= PAGELOOM_POOL_PLAIN_SHARED; kind++) {
+        pageloom_pool pools[2];
+        OK(pageloom_pool_create(kind, 0, &pools[0]));
+        OK(pageloom_pool_create_over(pools[0], 0, SIZE_MAX, 0, &pools[1]));
+        for (int at = 1; at >= 0; at--) {
+            void *block;
+            pageloom_owner owner;
+            size_t size;
+            OK(pageloom_allocate(pools[at], 3000, 0, 0, STREAM(8), 0, &block));
+            OK(pageloom_owner_of((char *)block + 2999, &owner, sizeof owner));
+            CHECK(owner.base == block && owner.size == 3000 && owner.pool == pools[at]);
+            OK(pageloom_pool_destroy(pools[at]));
+            CHECK(holds(memset(block, kind, 3000), 3000, kind));
+            OK(pageloom_record_stream(block, 0, STREAM(16), 0));
+            OK(pageloom_deallocate(block, PAGELOOM_ALLOCATOR, &size, NULL));
+            CHECK(size == 3000);
+            REFUSED(pageloom_pool_destroy(pools[at]), "no pool");
+        }
+    }
+    OK(pageloom_trim(0));
+    CHECK(stats().live_bytes == 0 && stats().held_bytes == 0);
+}
+
+static void an_older_struct_is_not_overrun(void) {
+    uint64_t words[2] = {0, 77};
+    filled(100, NULL, 0);
+    OK(pageloom_get_stats(PAGELOOM_ALLOCATOR, 0, (pageloom_stats *)words, sizeof words[0]));
+    CHECK(words[0] == 100 && words[1] == 77);
+}
+
+static atomic_int is_done;
+
+static void *churn(void *stream) {
+    for (size_t turn = 0; turn < 200 || !is_done; turn++) {
+        const size_t size = 1 + turn * 104729 % (3 * MIB), ends = size < 64 ? size : 64;
+        unsigned char *block = pageloom_malloc(size, 0, stream);
+        if (block == NULL) {
+            // Only the exit of the process ends the service.
+            CHECK(pageloom_last_status() == PAGELOOM_DEVICE_LOST);
+            break;
+        }
+        memset(block + size - ends, (int)(uintptr_t)stream, ends);
+        sched_yield();
+        CHECK(holds(block + size - ends, ends, (int)(uintptr_t)stream));
+        pageloom_free(block, size, 0, stream);
+    }
+    return NULL;
+}
+
+static void threads_get_their_own_bytes(void) {
+    pthread_t threads[4];
+    is_done = 1;
+    for (int at = 0; at < 4; at++) {
+        CHECK(pthread_create(&threads[at], NULL, churn, STREAM(at + 1)) == 0);
+    }
+    for (int at = 0; at < 4; at++) {
+        CHECK(pthread_join(threads[at], NULL) == 0);
+    }
+    CHECK(stats().live_bytes == 0 && stats().peak_live_bytes > 0);
+}
+
+static void a_forked_child_leaves_the_parent_alone(void) {
+    unsigned char *block = filled(5 * MIB, NULL, 42);
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, churn, STREAM(3)) == 0);
+    for (int turn = 0; turn < 50; turn++) {
+        int status;
+        const pid_t child = fork();
+        if (child == 0) {
+            alarm(60);
+            pageloom_free(block, 5 * MIB, 0, NULL);
+            CHECK(pageloom_malloc(100, 0, STREAM(3)) == NULL);
+            CHECK(pageloom_last_status() == PAGELOOM_DEVICE_LOST);
+            CHECK(strstr(pageloom_last_error(), "forked") && pageloom_trim(0) != PAGELOOM_OK);
+            exit(0);
+        }
+        CHECK(waitpid(child, &status, 0) == child && status == 0);
+    }
+    is_done = 1;
+    CHECK(pthread_join(thread, NULL) == 0);
+    CHECK(holds(block, 5 * MIB, 42) && stats().live_bytes == 5 * MIB);
+}
+
+static void *left_over;
+
+static void free_left_over(void) { pageloom_free(left_over, 0, 0, STREAM(5)); }
+
+// It touches no block that the main thread has, so it runs on any backend.
+static void exit_with_live_blocks(void) {
+    pageloom_pool pool;
+    void *block;
+    // Registered first, so it runs after the library's own handler.
+    atexit(free_left_over);
+    left_over = pageloom_malloc(3 * MIB, 0, NULL);
+    OK(pageloom_pool_create(PAGELOOM_POOL_FIXED, 0, &pool));
+    OK(pageloom_allocate(pool, MIB, 0, 0, NULL, 0, &block));
+    pageloom_free(pageloom_malloc(8 * MIB, 0, NULL), 0, 0, NULL);
+    CHECK(left_over != NULL && stats().live_block_count == 2);
+}
+
+static void exit_while_a_thread_allocates(void) {
+    pthread_t thread;
+    exit_with_live_blocks();
+    CHECK(pthread_create(&thread, NULL, churn, STREAM(3)) == 0);
+    usleep(2000);
+}
+
+static void crash_after_five_events(void) {
+    filled(1000, NULL, 0);
+    pageloom_free(filled(4 * MIB, STREAM(8), 0), 0, 0, STREAM(8));
+    pageloom_free(filled(2 * MIB, NULL, 0), 0, 0, NULL);
+    raise(SIGKILL);
+}
+
+int main(int argc, char **argv) {
+#define CASE(name) {#name, name}
+    const struct {
+        const char *name;
+        void (*run)(void);
+    } cases[] = {
+        CASE(any_value_names_a_stream),
+        CASE(a_wrong_free_changes_nothing),
+        CASE(bad_arguments_are_named),
+        CASE(each_pool_owns_its_blocks),
+        CASE(an_older_struct_is_not_overrun),
+        CASE(threads_get_their_own_bytes),
+        CASE(a_forked_child_leaves_the_parent_alone),
+        CASE(exit_with_live_blocks),
+        CASE(exit_while_a_thread_allocates),
+        CASE(crash_after_five_events),
+    };
+    for (size_t at = 0; argc == 2 && at < sizeof cases / sizeof *cases; at++) {
+        if (strcmp(argv[1], cases[at].name) == 0) {
+            cases[at].run();
+            return 0;
+        }
+    }
+    fprintf(stderr, "usage: cases NAME\n");
+    return 2;
+}

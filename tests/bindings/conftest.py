@@ -1,0 +1,60 @@
+"""Tests of the C library and of the installed wheel. `ci/test-bindings` builds both and runs them."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+os.environ.setdefault("PAGELOOM_BACKEND", "host")
+
+
+@pytest.fixture(scope="session")
+def run():
+    def run(*command, status=0, timeout=240, **variables):
+        done = subprocess.run(
+            [str(word) for word in command],
+            env={**os.environ, **{name: str(value) for name, value in variables.items()}},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def python(run, tmp_path):
+    """Runs a script in a process of its own, for what can be done only once in one."""
+
+    def python(source, *before, **options):
+        script = tmp_path / "script.py"
+        script.write_text(textwrap.dedent(source))
+        return run(sys.executable, *before, script, **options)
+
+    return python
+
+
+@pytest.fixture(scope="session")
+def libraries():
+    """The folder with libpageloom.so and libpageloom.a."""
+    return Path(os.environ.get("PAGELOOM_TEST_LIBRARIES", ROOT / "target/debug")).absolute()
+
+
+@pytest.fixture(scope="session")
+def compile_c(run, libraries, tmp_path_factory):
+    def compile_c(source, static=False):
+        program = tmp_path_factory.mktemp("c") / Path(source).stem
+        shared = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lpageloom"]
+        flags = ["-std=c11", "-g", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/bindings/c/include"]
+        library = [libraries / "libpageloom.a", "-ldl", "-lm"] if static else shared
+        run("cc", *flags, ROOT / source, *library, "-pthread", "-o", program)
+        return program
+
+    return compile_c

@@ -1,0 +1,65 @@
+import json
+import shutil
+import signal
+import sys
+
+import pytest
+
+CASES = [
+    "any_value_names_a_stream",
+    "a_wrong_free_changes_nothing",
+    "bad_arguments_are_named",
+    "each_pool_owns_its_blocks",
+    "an_older_struct_is_not_overrun",
+    "threads_get_their_own_bytes",
+]
+
+
+@pytest.fixture(scope="module")
+def cases(compile_c):
+    return compile_c("tests/bindings/c/cases.c")
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_the_example_runs(run, compile_c, static):
+    output = run(compile_c("bindings/c/examples/blocks.c", static)).stdout
+    assert "out of memory" in output and "200 MiB live" in output
+
+
+@pytest.mark.parametrize("name", [*CASES, "a_forked_child_leaves_the_parent_alone"])
+def test_case(run, cases, name):
+    complaints = run(cases, name).stderr.splitlines()
+    assert len(complaints) == (4 if name == "a_wrong_free_changes_nothing" else 0)
+
+
+@pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind is not installed")
+@pytest.mark.parametrize("name", [*CASES, "exit_with_live_blocks"])
+def test_valgrind_finds_nothing(run, cases, name):
+    flags = ["--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite"]
+    report = run("valgrind", *flags, cases, name).stderr
+    assert "ERROR SUMMARY: 0 errors" in report
+
+
+@pytest.mark.parametrize("name", ["exit_with_live_blocks", "exit_while_a_thread_allocates"])
+def test_a_hundred_exits_are_clean(run, cases, name):
+    assert [run(cases, name).stderr for _ in range(100)] == [""] * 100
+
+
+@pytest.mark.parametrize("file", ["job.csv", "job.csv.gz"])
+def test_a_trace_is_whole_after_a_crash(run, cases, tmp_path, file):
+    run(cases, "crash_after_five_events", status=-signal.SIGKILL, PAGELOOM_TRACE=tmp_path / file)
+    done = run(sys.executable, "-m", "pageloom", "replay", tmp_path / file, "--json")
+    report = json.loads(done.stdout)
+    assert (report["events"], report["peak_live_bytes"]) == (5, (4 << 20) + 1000)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "words"),
+    [
+        ("PAGELOOM_CONF", "cup=1GiB", "the known keys are cap"),
+        ("PAGELOOM_BACKEND", "abacus", "abacus"),
+        ("PAGELOOM_TRACE", "/no/such/folder/job.csv", "PAGELOOM_TRACE"),
+    ],
+)
+def test_a_bad_variable_is_named(run, cases, variable, value, words):
+    assert words in run(cases, "any_value_names_a_stream", status=1, **{variable: value}).stderr
