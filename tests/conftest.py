@@ -1,4 +1,7 @@
-"""Tests of the C library and of the installed wheel. `ci/test-bindings` builds both and runs them."""
+"""Tests of the C library and of the installed wheel.
+
+`ci/test-bindings` runs those in bindings/ on the host backend, and `ci/gpu-run` those in gpu/.
+"""
 
 import os
 import subprocess
@@ -8,9 +11,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-
-os.environ.setdefault("PAGELOOM_BACKEND", "host")
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,75 @@
+import gc
+
+import pageloom
+import pytest
+
+MIB = 1 << 20
+
+
+def test_arrays_are_pageloom_blocks(cupy):
+    array = cupy.arange(1000, dtype="int64")
+    address = array.data.ptr
+    assert pageloom.owner_of(address).size == 8000 and array.sum() == 499500
+    del array
+    assert pageloom.owner_of(address) is None
+
+
+def test_streams_are_destroyed_while_their_blocks_are_cached(cupy, allow):
+    totals = cupy.zeros(40, dtype="uint8")
+    cupy.cuda.Device().synchronize()
+    allow(400 * MIB)
+    for turn in range(40):
+        with cupy.cuda.Stream(non_blocking=True):
+            array = cupy.full((200 + turn) * MIB, turn, dtype="uint8")
+            totals[turn] = array[:: MIB // 2].min()
+            del array
+    cupy.cuda.Device().synchronize()
+    assert totals.tolist() == list(range(40))
+
+
+def test_cupy_gets_the_pages_that_pytorch_has_freed(torch, cupy, block, stall, allow):
+    torch.aminmax(block(1, 0))
+    allow(1000 * MIB)
+    tensor = block(800, 1)
+    stall()
+    extremes = torch.aminmax(tensor)
+    del tensor
+    with cupy.cuda.Stream(non_blocking=True):
+        array = cupy.full(800 * MIB, 2, dtype="uint8")
+        assert array[::4096].min() == 2
+    assert [each.item() for each in extremes] == [1, 1]
+
+
+def test_a_reference_cycle_is_collected_before_running_out(cupy, allow):
+    allow(1000 * MIB)
+    gc.disable()
+    try:
+        cycle = [cupy.empty(600 * MIB, dtype="uint8")]
+        cycle.append(cycle)
+        del cycle
+        kept = cupy.empty(600 * MIB, dtype="uint8")
+    finally:
+        gc.enable()
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.empty_like(kept)
+
+
+def test_a_captured_graph_keeps_its_temporaries(cupy):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        source = cupy.ones(4 * MIB, dtype="float32")
+        result = source * 2 + 1
+        stream.begin_capture()
+        result = source * 2 + 1
+        graph = stream.end_capture()
+        other = cupy.full(16 * MIB, 9, dtype="float32")
+        graph.launch()
+        assert (result == 3).all() and (other == 9).all()
+
+
+def test_a_buffer_is_one_array_in_both_frameworks(torch, cupy):
+    buffer = pageloom.Allocator().allocate(4000).view("float32", (10, 100))
+    tensor, array = torch.from_dlpack(buffer), cupy.from_dlpack(buffer)
+    assert tensor.data_ptr() == array.data.ptr == buffer.address
+    del buffer
+    tensor.fill_(2)
+    assert (array.shape, array.sum()) == ((10, 100), 2000)
