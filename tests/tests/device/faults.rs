@@ -14,6 +14,8 @@ crate::tests![
     an_allocator_survives_out_of_memory_at_each_call,
     a_failed_row_leaves_no_copy_on_its_way,
     a_lost_device_is_reported,
+    a_failure_of_any_other_call_is_reported_and_leaks_nothing,
+    an_event_is_not_reused_while_a_stream_waits_for_it,
 ];
 
 const PAGE: usize = 2 * MIB;
@@ -23,6 +25,8 @@ struct Driver {
     stand_in: StandIn,
     /// What it takes to put a new page at an address.
     paging_calls: &'static [&'static str],
+    /// What else a block, two streams and a fence need.
+    other_calls: &'static [&'static str],
     upload_call: &'static str,
     wait_call: &'static str,
     out_of_memory: u32,
@@ -35,6 +39,14 @@ fn driver(device: &Device) -> Driver {
         "cuda" => Driver {
             stand_in,
             paging_calls: &["cuMemCreate", "cuMemMap", "cuMemSetAccess"],
+            other_calls: &[
+                "cuMemAddressReserve",
+                "cuStreamCreate",
+                "cuStreamGetId",
+                "cuEventCreate",
+                "cuEventRecord",
+                "cuStreamWaitEvent",
+            ],
             upload_call: "cuMemcpyHtoDAsync_v2",
             wait_call: "cuEventSynchronize",
             out_of_memory: 2,
@@ -43,6 +55,16 @@ fn driver(device: &Device) -> Driver {
         _ => Driver {
             stand_in,
             paging_calls: &["zePhysicalMemCreate", "zeVirtualMemMap"],
+            other_calls: match device.backend().name() {
+                // The SYCL runtime keeps its lists for reuse, and its adapters differ in their calls.
+                "sycl" => &["zeVirtualMemReserve", "zeVirtualMemQueryPageSize"],
+                _ => &[
+                    "zeVirtualMemReserve",
+                    "zeVirtualMemQueryPageSize",
+                    "zeCommandListCreateImmediate",
+                    "zeCommandListAppendBarrier",
+                ],
+            },
             upload_call: "zeCommandListAppendMemoryCopy",
             wait_call: "zeEventHostSynchronize",
             out_of_memory: 0x7000_0003,
@@ -167,4 +189,39 @@ fn a_lost_device_is_reported(device: &Device) -> Result<()> {
     });
     assert_eq!(waited.unwrap().unwrap_err().kind(), ErrorKind::DeviceLost);
     Ok(())
+}
+
+/// The harness checks the counts.
+fn a_failure_of_any_other_call_is_reported_and_leaks_nothing(device: &Device) -> Result<()> {
+    let Driver { stand_in, other_calls, device_lost, .. } = driver(device);
+    let work = || {
+        let (first, second) = (device.create_stream()?, device.create_stream()?);
+        let memory = PhysicalMemory::new(device, PAGE)?;
+        let _mapping = Reservation::new(device, PAGE)?.map(0, &memory, Access::ReadWrite)?;
+        second.wait(&first.record()?)
+    };
+    for call in other_calls {
+        let outcomes = (0..).map_while(|skip| stand_in.failing(call, skip, device_lost, work));
+        let kinds: Vec<_> =
+            stand_in.paused(|| outcomes.map(|outcome| Some(outcome.err()?.kind())).collect());
+        let reported = kinds.iter().all(|&kind| kind == Some(ErrorKind::DeviceLost));
+        assert!(reported && !kinds.is_empty(), "{call}: {kinds:?}");
+    }
+    work()
+}
+
+/// On Intel's driver an event is a flag, and the second stream would miss it after a reset.
+fn an_event_is_not_reused_while_a_stream_waits_for_it(device: &Device) -> Result<()> {
+    let (stand_in, first, second) =
+        (driver(device).stand_in, device.create_stream()?, device.create_stream()?);
+    let misuses = stand_in.count(c"misuses");
+    stand_in.paused(|| {
+        let fence = first.record()?;
+        second.wait(&fence)?;
+        fence.wait()?;
+        drop(fence);
+        (0..1000).try_for_each(|_| first.record()?.wait())?;
+        assert_eq!(stand_in.count(c"misuses"), misuses);
+        second.synchronize()
+    })
 }
