@@ -39,6 +39,16 @@ pub(crate) struct Receipt<B: AllocatorBackend> {
     pub alignment: usize,
 }
 
+/// The address of the offsets `range` in a block of `len` bytes at `base`, if they are within it.
+pub(crate) fn address_within(base: Address, len: usize, range: Range<usize>) -> Result<Address> {
+    if range.start > range.end || range.end > len {
+        return Err(Error::invalid(format!(
+            "bytes {range:?} are not within a block of {len} bytes"
+        )));
+    }
+    Ok(base + range.start)
+}
+
 /// Checks that a block of `device` can be used on `stream`.
 pub(crate) fn check_other_stream<B: AllocatorBackend>(
     device: &Device<B>,
@@ -135,13 +145,12 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
     }
 
     fn address_of(&self, range: Range<usize>) -> Result<Address> {
-        if range.start > range.end || range.end > self.len {
-            return Err(Error::invalid(format!(
-                "bytes {range:?} are not within a block of {} bytes",
-                self.len
-            )));
+        if let Source::Lane(lane, _) = &self.source
+            && lane.process.check().and_then(|()| lane.lock())?.asleep
+        {
+            return Err(Error::invalid("cannot copy a block that is asleep: wake its tag first"));
         }
-        Ok(self.address + range.start)
+        address_within(self.address, self.len, range)
     }
 }
 

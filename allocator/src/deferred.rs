@@ -61,6 +61,13 @@ impl<T, B: StreamBackend> Deferred<T, B> {
         self.0.remove(index)
     }
 
+    /// Takes all that are `wanted`, passed or not.
+    pub(crate) fn take_all(&mut self, wanted: impl Fn(&T) -> bool) -> Vec<T> {
+        let taken: VecDeque<_>;
+        (taken, self.0) = self.0.drain(..).partition(|entry| wanted(&entry.item));
+        taken.into_iter().map(|entry| entry.item).collect()
+    }
+
     /// Takes all that are `wanted` and have passed. After an error, it leaves the rest. `in_use` is
     /// a stream that is known to be alive.
     pub(crate) fn take_passed(

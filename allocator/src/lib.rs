@@ -22,6 +22,8 @@
 //!
 //! - [`Allocator`] hands out blocks in stream order. A live block's address and pages never change.
 //!   The [`resource`] module has other pools, and the trait that libraries are handed.
+//!   On the same pages stand a [`GrowableBuffer`], a [`Tag`] that sleeps and wakes, and memory to
+//!   [`share`] between processes.
 //! - [`ExpandableSegment`] is one range of addresses, whose parts you map and unmap yourself.
 //! - [`hal`] has the driver's own operations, behind safe owners:
 //!
@@ -49,6 +51,7 @@ mod allocator;
 mod conf;
 mod deferred;
 mod fit;
+mod growable;
 mod index;
 mod lane;
 mod layout;
@@ -59,11 +62,13 @@ mod pool;
 pub mod resource;
 mod segment;
 mod settings;
+pub mod share;
 mod stats;
 
 pub use allocation::Allocation;
-pub use allocator::{Allocator, Capture, FixedPool};
+pub use allocator::{Allocator, Capture, Contents, FixedPool, KeepAwake, Tag};
 pub use conf::check_settings;
+pub use growable::GrowableBuffer;
 pub use index::{Owner, owner_of};
 pub use layout::Extent;
 pub use pageloom_backends as backends;

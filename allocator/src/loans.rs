@@ -1,6 +1,7 @@
-//! Plain allocations and whole mappings that were freed, until their streams have passed the free.
+//! Memory that was lent and is freed, until its streams have passed the free.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use pageloom_hal::{
@@ -43,6 +44,8 @@ impl<B: AllocatorBackend> Placement<B> {
 pub(crate) enum Loan<B: AllocatorBackend> {
     Plain(PlainMemory<B>),
     Whole(Placement<B>),
+    /// A page of a growable buffer. Nobody counts on reviving it, so it goes as soon as it can.
+    Page(Placement<B>),
     /// A second address of memory that is counted where its first is.
     Alias(Placement<B>),
 }
@@ -58,7 +61,9 @@ impl<B: AllocatorBackend> Pending<B> {
     pub(crate) fn placement(&self) -> Option<&Placement<B>> {
         match &self.loan {
             Loan::Plain(_) => None,
-            Loan::Whole(placement) | Loan::Alias(placement) => Some(placement),
+            Loan::Whole(placement) | Loan::Page(placement) | Loan::Alias(placement) => {
+                Some(placement)
+            }
         }
     }
 
@@ -66,10 +71,14 @@ impl<B: AllocatorBackend> Pending<B> {
         matches!(self.loan, Loan::Plain(_))
     }
 
+    fn is_page(&self) -> bool {
+        matches!(self.loan, Loan::Page(_))
+    }
+
     pub(crate) fn size(&self) -> usize {
         match &self.loan {
             Loan::Plain(memory) => memory.size(),
-            Loan::Whole(placement) => placement.mapping.size(),
+            Loan::Whole(placement) | Loan::Page(placement) => placement.mapping.size(),
             Loan::Alias(_) => 0,
         }
     }
@@ -80,6 +89,8 @@ pub(crate) struct Loans<B: AllocatorBackend> {
     state: Mutex<State<B>>,
     ledger: Arc<Ledger<B>>,
     process: ProcessGuard,
+    /// False only if the queue has no `Loan::Page`.
+    may_have_pages: AtomicBool,
 }
 
 struct State<B: AllocatorBackend> {
@@ -91,7 +102,8 @@ struct State<B: AllocatorBackend> {
 impl<B: AllocatorBackend> Loans<B> {
     pub(crate) fn new(ledger: &Arc<Ledger<B>>) -> Self {
         let state = Mutex::new(State { queue: Deferred::new(), held_elsewhere: Vec::new() });
-        Self { state, ledger: Arc::clone(ledger), process: ledger.device.process() }
+        let (process, may_have_pages) = (ledger.device.process(), AtomicBool::new(false));
+        Self { state, ledger: Arc::clone(ledger), process, may_have_pages }
     }
 
     fn state(&self) -> Result<MutexGuard<'_, State<B>>> {
@@ -104,6 +116,7 @@ impl<B: AllocatorBackend> Loans<B> {
         match self.state() {
             Ok(mut state) => {
                 self.ledger.end_loan(pending.size());
+                self.may_have_pages.fetch_or(pending.is_page(), Ordering::Relaxed);
                 state.queue.push(pending, markers);
             }
             Err(_) => std::mem::forget(pending),
@@ -141,6 +154,31 @@ impl<B: AllocatorBackend> Loans<B> {
         })
     }
 
+    /// Takes back the pages that are `wanted`, passed or not.
+    pub(crate) fn revive_pages(
+        &self,
+        wanted: impl Fn(&Pending<B>) -> bool,
+    ) -> Result<Vec<Placement<B>>> {
+        let pages = self.state()?.queue.take_all(|pending| pending.is_page() && wanted(pending));
+        let placement = |pending: Pending<B>| match pending.loan {
+            Loan::Page(placement) => Some(placement),
+            _ => None,
+        };
+        Ok(pages.into_iter().filter_map(placement).collect())
+    }
+
+    /// Gives back the pages whose streams have passed, so that new memory takes their place.
+    #[inline]
+    pub(crate) fn finish_ready_pages(&self) -> Result<()> {
+        if self.may_have_pages.load(Ordering::Relaxed) {
+            self.finish_ready(Pending::is_page)?;
+            let state = self.state()?;
+            let any = state.queue.iter().any(|entry| entry.item.is_page());
+            self.may_have_pages.store(any, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
     pub(crate) fn pending_bytes(&self, wanted: impl Fn(&Pending<B>) -> bool) -> usize {
         let sizes = |state: MutexGuard<'_, State<B>>| {
             state
@@ -164,7 +202,7 @@ impl<B: AllocatorBackend> Loans<B> {
             match pending.loan {
                 Loan::Plain(memory) => plain.push(memory),
                 Loan::Alias(placement) => result = result.and(placement.mapping.unmap()),
-                Loan::Whole(placement) => {
+                Loan::Whole(placement) | Loan::Page(placement) => {
                     let memory = placement.mapping.memory().clone();
                     let unmapped = placement.mapping.unmap();
                     result = result.and(unmapped.map(|()| state.held_elsewhere.push(memory)));

@@ -13,6 +13,8 @@ pub struct Stats {
     pub live_block_count: usize,
     /// The bytes of freed blocks that wait for a stream, or a graph, that used them.
     pub deferred_bytes: usize,
+    /// The part of `live_bytes` that is [asleep](crate::Tag::sleep), and so is not held.
+    pub sleeping_bytes: usize,
     /// All physical memory: live, deferred, idle, or leaked after a driver's error.
     pub held_bytes: usize,
     /// The most that `held_bytes` has been.

@@ -27,6 +27,7 @@ mod backend;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod copy;
+mod descriptor;
 mod device;
 mod error;
 mod fence;
@@ -41,6 +42,7 @@ mod types;
 
 pub use backend::{Backend, CopyBackend, PlainBackend, StreamBackend, VirtualMemoryBackend};
 pub use copy::Rows;
+pub use descriptor::Descriptor;
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use fence::Fence;

@@ -99,6 +99,11 @@ impl<B: StreamBackend> Stream<B> {
         self.0.tenure != Tenure::Borrowed && self.0.thread.is_none()
     }
 
+    /// Whether only one thread can use it, as with CUDA's per-thread default stream.
+    pub fn is_per_thread(&self) -> bool {
+        self.0.thread.is_some()
+    }
+
     /// Whether the handle is known to name another stream by now: a driver reuses the handles of
     /// destroyed ones. It is cheaper than to wrap the handle again.
     ///

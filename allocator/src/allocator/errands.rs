@@ -1,6 +1,6 @@
 //! What the pool asks to be done without its lock, and the memory that it lends.
 
-use pageloom_hal::{ErrorKind, PhysicalMemory, Result};
+use pageloom_hal::{Device, ErrorKind, PhysicalMemory, Result};
 
 use super::Allocator;
 use super::trips::Ended;
@@ -18,6 +18,7 @@ impl<B: AllocatorBackend> Allocator<B> {
         mut attempt: impl FnMut(&mut Pool<B>, &Tries) -> Result<Attempt<T, B>>,
     ) -> Result<T> {
         let (mut tries, trips, mut seen) = (Tries::default(), &self.0.trips, Ended::default());
+        self.0.loans.finish_ready_pages()?;
         loop {
             let mut pool = self.pool()?;
             if std::mem::replace(&mut seen, trips.ended()).releases != seen.releases {
@@ -57,7 +58,7 @@ impl<B: AllocatorBackend> Allocator<B> {
     /// would not fit even without any. Says whether it did.
     fn finish_a_loan(&self, size: usize) -> Result<bool> {
         let stats = self.pool()?.stats()?;
-        if stats.live_bytes.saturating_add(size) > stats.cap_bytes {
+        if (stats.live_bytes - stats.sleeping_bytes).saturating_add(size) > stats.cap_bytes {
             return Ok(false);
         }
         Ok(self.finish_ready_loans()?
@@ -100,6 +101,10 @@ impl<B: AllocatorBackend> Allocator<B> {
     /// Counts a freed loan as live again.
     pub(crate) fn renew_loan(&self, size: usize) -> Result<()> {
         self.pool()?.count_loan(size)
+    }
+
+    pub(crate) fn peers(&self) -> Result<Vec<Device<B>>> {
+        Ok(self.pool()?.peers().to_vec())
     }
 
     pub(crate) fn loans(&self) -> &Loans<B> {

@@ -8,7 +8,7 @@ use pageloom_hal::{Address, Device, Error, MemoryKind, Result, Stream};
 
 use super::Allocator;
 use crate::fit::UNIT;
-use crate::lane::{Behind, Domain, Request};
+use crate::lane::{Behind, Domain, DomainKind, Request};
 use crate::resource::{MemoryResource, Resource, ResourceId};
 use crate::settings::Settings;
 use crate::{Allocation, AllocatorBackend};
@@ -61,7 +61,7 @@ impl<B: AllocatorBackend> Drop for Capture<B> {
 impl<B: AllocatorBackend> FixedPool<B> {
     /// An empty pool that takes its pages from `allocator`.
     pub fn new(allocator: &Allocator<B>) -> Self {
-        let domain = Domain { id: ResourceId::unique(), fixed: true };
+        let domain = Domain::new(DomainKind::Fixed);
         Self(Arc::new(Inner { allocator: allocator.clone(), domain }))
     }
 

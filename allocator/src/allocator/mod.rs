@@ -4,6 +4,7 @@ mod errands;
 mod fixed;
 mod raw;
 mod shared;
+mod tag;
 mod trips;
 
 use std::fmt;
@@ -13,15 +14,16 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Device, Error, MemoryKind, Result, Stream};
 
 use crate::fit::UNIT;
-use crate::lane::{self, Domain, Request, cache};
+use crate::lane::{self, Domain, DomainKind, Request, cache};
 use crate::loans::Loans;
 use crate::marker::Marker;
 use crate::pool::{Ledger, Pool, SMALLEST_PAGE, Served, Upstream};
-use crate::resource::{MemoryResource, Resource, ResourceId};
+use crate::resource::{MemoryResource, Resource};
 use crate::settings::Settings;
 use crate::{Allocation, AllocatorBackend, AllocatorBuilder, Extent, Stats};
 pub use fixed::{Capture, FixedPool};
 pub(crate) use raw::no_such_block;
+pub use tag::{Contents, KeepAwake, Tag};
 use trips::Trips;
 
 /// A stream-ordered allocator for one device. Clones share it, between threads too.
@@ -65,7 +67,7 @@ impl<B: AllocatorBackend> Allocator<B> {
     ) -> Self {
         let ledger = Arc::new(Ledger::new(&device, settings.cap_bytes));
         Self(Arc::new(Shared {
-            domain: Domain { id: ResourceId::unique(), fixed: false },
+            domain: Domain::new(DomainKind::Ordinary),
             kind: settings.kind,
             loans: Loans::new(&ledger),
             pool: Arc::new(Mutex::new(Pool::new(&ledger, settings))),

@@ -136,6 +136,18 @@ impl Arena {
         self.heap.take(range);
     }
 
+    /// Joins neighbours that both `can_join` into pages of up to `most` bytes.
+    pub(crate) fn join_pages(&mut self, most: usize, mut can_join: impl FnMut(&Page) -> bool) {
+        self.pages.dedup_by(|high, low| {
+            let fits = low.adjoins(high) && low.small == high.small && high.end - low.start <= most;
+            let joins = fits && can_join(low) && can_join(high);
+            if joins {
+                (low.end, low.epoch) = (high.end, low.epoch.max(high.epoch));
+            }
+            joins
+        });
+    }
+
     /// Each free block that is large enough to hold a page, with the idle pages in it.
     pub(crate) fn free_blocks(&self) -> impl Iterator<Item = (Page, &[Page])> {
         self.heap.free_ranges(self.granule).map(|(range, group)| {

@@ -66,7 +66,7 @@ impl<B: AllocatorBackend> Lane<B> {
         }
         let mut others = lane.recorded.remove(&address).unwrap_or_default();
         match *behind {
-            Behind::Domain(keeper) if !self.domain.fixed => {
+            Behind::Domain(keeper) if !self.domain.is_fixed() => {
                 lane.keep(keeper, placed, len);
                 return Some(len);
             }

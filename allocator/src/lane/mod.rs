@@ -32,8 +32,26 @@ const LARGEST_SMALL: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Domain {
     pub id: ResourceId,
+    pub kind: DomainKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum DomainKind {
+    Ordinary,
     /// Its pages stay where they are, idle or not, until it is closed.
-    pub fixed: bool,
+    Fixed,
+    /// Its blocks lie at their pages' homes, and can be put to sleep.
+    Tag,
+}
+
+impl Domain {
+    pub(crate) fn new(kind: DomainKind) -> Self {
+        Self { id: ResourceId::unique(), kind }
+    }
+
+    pub(crate) fn is_fixed(self) -> bool {
+        self.kind == DomainKind::Fixed
+    }
 }
 
 /// Aligned so that two threads' lanes share no cache line.
@@ -64,6 +82,8 @@ pub(crate) struct LaneState<B: AllocatorBackend> {
     last_free: u64,
     /// Nobody can allocate in its domain any more.
     pub closed: bool,
+    /// Its pages keep their addresses, but may have no memory.
+    pub asleep: bool,
     arenas: [Arena; 2],
     pub timeline: Timeline<B>,
     /// Each view that a block lies in, by its address.
@@ -110,10 +130,11 @@ impl<B: AllocatorBackend> Lane<B> {
             live_block_count: 0,
             allowance: 0,
             // Where pages cannot move, a second arena only splits what is free.
-            largest_small: if domain.fixed || settings.chunked { 0 } else { LARGEST_SMALL },
-            eager: !domain.fixed,
+            largest_small: if domain.is_fixed() || settings.chunked { 0 } else { LARGEST_SMALL },
+            eager: !domain.is_fixed(),
             last_free: 0,
             closed: false,
+            asleep: false,
             arenas: [Arena::new(settings.granule), Arena::new(settings.granule)],
             timeline: Timeline::new(),
             stitched: BTreeMap::new(),
@@ -142,7 +163,7 @@ impl<B: AllocatorBackend> Lane<B> {
     #[inline]
     pub(crate) fn hit(&self, request: Request) -> Option<Placed> {
         let mut lane = self.lock().ok()?;
-        if request.len > lane.allowance - lane.live_bytes {
+        if lane.asleep || request.len > lane.allowance - lane.live_bytes {
             return None;
         }
         let class = lane.class_of(request.padded());
@@ -182,6 +203,11 @@ impl<B: AllocatorBackend> LaneState<B> {
 
     pub(crate) fn page_bytes(&self) -> usize {
         self.arenas.iter().map(Arena::page_bytes).sum()
+    }
+
+    /// The bytes of its pages, unless they are asleep.
+    pub(crate) fn awake_page_bytes(&self) -> usize {
+        if self.asleep { 0 } else { self.page_bytes() }
     }
 
     /// Takes a block from the arena `class`, if any free block there fits. It counts nothing.

@@ -36,19 +36,25 @@ impl<B: AllocatorBackend> LaneState<B> {
 impl<B: AllocatorBackend> Locked<'_, B> {
     /// Whether its idle pages are its alone, and stay where they are.
     pub(crate) fn is_pinned(&self) -> bool {
-        self.lane.domain.fixed && !self.closed
+        (self.lane.domain.is_fixed() && !self.closed) || (self.asleep && self.page_bytes() > 0)
+    }
+
+    /// Whether any thread can use its stream now. No stream is destroyed before its blocks are freed.
+    pub(crate) fn stream_is_alive(&self) -> bool {
+        let stream = &self.lane.stream;
+        stream.is_durable() || (self.live_block_count > 0 && !stream.is_per_thread())
     }
 
     /// Whether a fence can be put on its stream now, and would cover all work on its pages. None
     /// covers a graph, which replays on any stream.
     pub(crate) fn can_be_fenced(&self, in_use: bool) -> bool {
-        !self.lane.domain.fixed && (in_use || self.lane.stream.is_durable())
+        !self.lane.domain.is_fixed() && (in_use || self.lane.stream.is_durable())
     }
 
     /// Nobody will allocate in its domain again.
     pub(crate) fn close(&mut self) {
         self.closed = true;
-        if self.lane.domain.fixed {
+        if self.lane.domain.is_fixed() {
             self.last_free = self.timeline.current();
         }
     }
@@ -70,7 +76,7 @@ impl<B: AllocatorBackend> Locked<'_, B> {
 
     /// Fences may be put off only while they can be recorded at any time.
     pub(crate) fn allow_late_fences(&mut self, allow: bool) {
-        let eager = !(self.lane.domain.fixed || allow && self.lane.stream.is_durable());
+        let eager = !(self.lane.domain.is_fixed() || allow && self.lane.stream.is_durable());
         if eager && !self.eager {
             let LaneState { timeline, arenas, last_free, .. } = &mut *self.state;
             timeline.close(*last_free, &self.lane.stream, true);

@@ -97,7 +97,7 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
     }
 
     pub(super) fn free_empty_segments(&mut self) {
-        self.segments.retain(|(_, segment)| segment.pages().len() > 0);
+        self.segments.retain(|(_, segment)| !segment.is_unused());
     }
 
     /// The segment that has `address`, and the offset in it.
@@ -139,6 +139,21 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
         if let Ok((segment, offset)) = self.locate(slot.start) {
             segment.roll_back(offset..offset + slot.len());
         }
+    }
+
+    pub(super) fn has_page_at(&mut self, address: usize) -> bool {
+        self.locate(address).is_ok_and(|(segment, offset)| segment.page_at(offset).is_some())
+    }
+
+    /// Keeps `slot` for a page that sleeps, or stops doing so.
+    pub(super) fn set_aside(&mut self, slot: Range<usize>, is_aside: bool) {
+        if let Ok((segment, offset)) = self.locate(slot.start) {
+            segment.set_aside(offset..offset + slot.len(), is_aside);
+        }
+    }
+
+    pub(super) fn peers(&self) -> &[Device<B>] {
+        &self.peers
     }
 
     pub(super) fn add_peer(&mut self, peer: &Device<B>) -> Result<()> {

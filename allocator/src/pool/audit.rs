@@ -1,5 +1,7 @@
 //! The invariants of all the pool's records, for tests.
 
+use std::ops::Range;
+
 use pageloom_hal::Result;
 
 use super::addresses::Zone;
@@ -16,7 +18,16 @@ impl<B: AllocatorBackend> Pool<B> {
             let mut pages: Vec<_> = arenas().flat_map(Arena::pages).map(Page::range).collect();
             pages.sort_by_key(|page| page.start);
             let Store { addresses, chunks, views, stats, ledger, .. } = &*world.store;
+            let holes: Vec<_> = addresses.holes(Zone::Large).collect();
+            let is_offered =
+                |page: &Range<usize>| holes.iter().any(|hole| hole.contains(&page.start));
+            assert!(!pages.iter().any(is_offered), "a page's slot counts as vacant");
             let homes = [addresses.homes(), chunks.homes()].concat();
+            let asleep =
+                world.lanes.iter().filter(|lane| lane.asleep).flat_map(|lane| lane.arenas());
+            let asleep: Vec<_> =
+                asleep.flat_map(|(_, arena)| arena.pages()).map(Page::range).collect();
+            pages.retain(|page| !asleep.contains(page) || homes.contains(page));
             assert_eq!(pages, homes, "each page is in exactly one arena");
             let spare: Vec<_> = views.iter().flat_map(|view| &view.homes).collect();
             assert!(

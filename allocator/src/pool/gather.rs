@@ -8,7 +8,7 @@ use super::survey::{Piece, Readiness, page_bytes, runs, span};
 use super::views::View;
 use crate::AllocatorBackend;
 use crate::fit::Page;
-use crate::lane::{Class, Place, Placed};
+use crate::lane::{Class, DomainKind, Place, Placed};
 
 /// The first of `candidates` that come to `size` bytes, or all. The last is the smallest that is
 /// enough and needs no longer wait, since the rest of it is wasted.
@@ -45,10 +45,12 @@ fn idle_prefix(view: &View, size: usize, pieces: &[Piece]) -> Option<Vec<Piece>>
 
 impl<B: AllocatorBackend> Miss<'_, '_, B> {
     /// How much of a view the request needs. Its block must start in the first page, so a request
-    /// with a coarser alignment than a page's can use none. Nor can a graph: views come and go.
+    /// with a coarser alignment than a page's can use none. Nor can a graph or a tag: views
+    /// come and go.
     fn size_in_a_view(&self) -> Option<usize> {
         let granularity = self.world.store.ledger.device.granularity().recommended;
-        (self.request.alignment <= granularity && !self.is_fixed()).then(|| self.request.size())
+        let is_ordinary = self.world.lanes[self.own].lane.domain.kind == DomainKind::Ordinary;
+        (self.request.alignment <= granularity && is_ordinary).then(|| self.request.size())
     }
 
     /// Puts the block in a view that is still mapped, with no driver call.

@@ -137,7 +137,7 @@ impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
     }
 
     pub(super) fn is_fixed(&self) -> bool {
-        self.world.lanes[self.own].lane.domain.fixed
+        self.world.lanes[self.own].lane.domain.is_fixed()
     }
 
     fn place_large(&mut self, pieces: &[Piece]) -> Step {
@@ -230,7 +230,7 @@ impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
     }
 
     pub(super) fn is_within_budget(&self, new_bytes: usize) -> bool {
-        let pages: usize = self.world.lanes.iter().map(|lane| lane.page_bytes()).sum();
+        let pages: usize = self.world.lanes.iter().map(|lane| lane.awake_page_bytes()).sum();
         pages + self.world.store.ledger.lent_bytes() + new_bytes <= self.budget.total
     }
 

@@ -15,6 +15,7 @@ mod ledger;
 mod miss;
 mod policy;
 mod release;
+mod sleep;
 mod survey;
 mod views;
 mod waits;
@@ -84,6 +85,8 @@ struct Store<B: AllocatorBackend> {
     device_is_tight: bool,
     /// How many captures the application has announced.
     capture_count: usize,
+    /// The tags that are asleep.
+    sleeping: Vec<Domain>,
 }
 
 impl<B: AllocatorBackend> Pool<B> {
@@ -97,6 +100,7 @@ impl<B: AllocatorBackend> Pool<B> {
             stats: Stats::default(),
             device_is_tight: false,
             capture_count: 0,
+            sleeping: Vec::new(),
         };
         Self { lanes: Vec::new(), store }
     }
@@ -128,6 +132,11 @@ impl<B: AllocatorBackend> Pool<B> {
         this: &Arc<Mutex<Self>>,
         tries: &Tries,
     ) -> Result<Attempt<Served<B>, B>> {
+        if self.store.sleeping.contains(&domain) {
+            return Err(Error::invalid(
+                "cannot allocate under a tag that is asleep: wake it first",
+            ));
+        }
         let own = self.lane_for(domain, stream, this);
         let lane = Arc::clone(&self.lanes[own]);
         if let Some(placed) = lane.hit(request) {
@@ -159,6 +168,7 @@ impl<B: AllocatorBackend> Pool<B> {
     }
 
     pub(crate) fn close_domain(&mut self, domain: Domain) -> Result<()> {
+        self.store.sleeping.retain(|sleeping| *sleeping != domain);
         for lane in &self.lanes {
             let mut locked = lane.lock()?;
             locked.stop_keeping(domain.id);
@@ -210,6 +220,10 @@ impl<B: AllocatorBackend> Pool<B> {
         self.with_world(|world| Ok(world.may_synchronize(None)))
     }
 
+    pub(crate) fn may_be_capturing(&mut self) -> Result<bool> {
+        self.with_world(|world| Ok(world.may_be_capturing(None)))
+    }
+
     /// What a trim must wait for if it is to release every page that is idle now.
     pub(crate) fn markers_behind_frees(&mut self) -> Result<Vec<Marker<B>>> {
         self.with_world(|world| world.refresh(None).map(|()| world.markers_behind_frees(None)))
@@ -241,6 +255,10 @@ impl<B: AllocatorBackend> Pool<B> {
         self.store.addresses.add_peer(peer)
     }
 
+    pub(crate) fn peers(&self) -> &[Device<B>] {
+        self.store.addresses.peers()
+    }
+
     pub(crate) fn stats(&mut self) -> Result<Stats> {
         self.with_world(|world| {
             let Store { ledger, addresses, stats, .. } = &*world.store;
@@ -248,6 +266,7 @@ impl<B: AllocatorBackend> Pool<B> {
                 live_bytes: world.live_bytes(),
                 live_block_count: world.lanes.iter().map(|lane| lane.live_block_count).sum(),
                 deferred_bytes: world.deferred_bytes(),
+                sleeping_bytes: world.sleeping_bytes(),
                 held_bytes: ledger.held_bytes(),
                 peak_held_bytes: ledger.peak_held_bytes(),
                 cap_bytes: ledger.cap_bytes(),

@@ -9,7 +9,7 @@ use crate::settings::Settings;
 const FOOTPRINT_PER_PAGE: usize = 512;
 const FOOTPRINT_PER_STARTING_PAGE: usize = 16;
 const STARTING_PAGE: usize = 16 << 20;
-const LARGEST_PAGE: usize = 128 << 20;
+pub(super) const LARGEST_PAGE: usize = 128 << 20;
 
 /// The same for the pages of small requests, and their own footprint.
 const FOOTPRINT_PER_SMALL_PAGE: usize = 64;

@@ -64,12 +64,24 @@ impl<B: AllocatorBackend> World<'_, B> {
         Ok(Attempt::Done(page))
     }
 
-    /// Releases idle pages until `create` can charge `size` bytes, and stay within the budget.
+    /// Makes room for `size` bytes that `create` charges, and counts them as live.
     pub(super) fn lend<T>(
         &mut self,
         size: usize,
         tries: &Tries,
         create: impl Fn(&Ledger<B>) -> Result<T>,
+    ) -> Result<Attempt<T, B>> {
+        self.with_room(size, tries, |world| {
+            create(&world.store.ledger).inspect(|_| world.count_loan(size))
+        })
+    }
+
+    /// Releases idle pages until `create` can charge `size` bytes, and stay within the budget.
+    pub(super) fn with_room<T>(
+        &mut self,
+        size: usize,
+        tries: &Tries,
+        create: impl Fn(&mut Self) -> Result<T>,
     ) -> Result<Attempt<T, B>> {
         self.refresh(None)?;
         let budget = self.store.policy.budget(self.bytes_in_use().saturating_add(size)).total;
@@ -77,9 +89,9 @@ impl<B: AllocatorBackend> World<'_, B> {
         while self.room() + page_bytes(&idle) >= size {
             let within_budget = self.store.ledger.held_bytes() + size <= budget;
             if self.room() >= size && (within_budget || idle.is_empty()) {
-                match create(&self.store.ledger) {
+                match create(self) {
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => refusal = Some(error),
-                    result => return result.inspect(|_| self.count_loan(size)).map(Attempt::Done),
+                    result => return result.map(Attempt::Done),
                 }
             }
             let Some(piece) = idle.pop() else { break };

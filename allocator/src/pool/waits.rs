@@ -22,18 +22,25 @@ impl<B: AllocatorBackend> World<'_, B> {
 
     /// A wait on the host could break a capture, or wait for work that is never launched.
     fn may_wait_on_host(&self, own: Option<usize>) -> bool {
-        let streams = self.lanes.iter().map(|locked| &locked.lane.stream).enumerate();
-        let mut alive =
-            streams.filter(|(index, stream)| own == Some(*index) || stream.is_durable());
-        self.store.policy.settings.waits
-            && !alive.any(|(_, stream)| stream.is_capturing().unwrap_or(false))
+        self.store.policy.settings.waits && !self.sees_a_capture(own)
     }
 
-    /// To synchronise the device breaks any capture, also on a stream that cannot be asked.
+    fn sees_a_capture(&self, own: Option<usize>) -> bool {
+        let lanes = self.lanes.iter().enumerate();
+        let mut alive = lanes.filter(|(index, lane)| own == Some(*index) || lane.stream_is_alive());
+        alive.any(|(_, lane)| lane.lane.stream.is_capturing().unwrap_or(false))
+    }
+
+    /// Whether a capture may be under way, also on a stream that cannot be asked.
+    pub(super) fn may_be_capturing(&self, own: Option<usize>) -> bool {
+        self.store.capture_count > 0
+            || self.sees_a_capture(own)
+            || self.lanes.iter().any(|lane| lane.may_be_in_a_capture())
+    }
+
+    /// To synchronise the device breaks any capture.
     pub(super) fn may_synchronize(&self, own: Option<usize>) -> bool {
-        self.may_wait_on_host(own)
-            && self.store.capture_count == 0
-            && !self.lanes.iter().any(|lane| lane.may_be_in_a_capture())
+        self.store.policy.settings.waits && !self.may_be_capturing(own)
     }
 
     /// The markers behind every idle page and deferred block that the host may wait for.

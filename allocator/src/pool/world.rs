@@ -21,7 +21,7 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
         // A fence that is recorded late stands behind all newer work, and has seldom passed. That
         // costs nothing only if no other stream wants the page, and a move needs no unmap.
         let settings = &store.policy.settings;
-        let late_fences = lanes.iter().filter(|lane| !lane.domain.fixed).count() == 1
+        let late_fences = lanes.iter().filter(|lane| !lane.domain.is_fixed()).count() == 1
             && (settings.aliasing || settings.chunked);
         let mut lanes = lanes.iter().map(|lane| lane.lock()).collect::<Result<Vec<_>>>()?;
         lanes.iter_mut().for_each(|lane| lane.allow_late_fences(late_fences));
@@ -46,6 +46,10 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
             + self.store.ledger.lent_bytes()
     }
 
+    pub(super) fn sleeping_bytes(&self) -> usize {
+        self.lanes.iter().filter(|lane| lane.asleep).map(|lane| lane.live_bytes).sum()
+    }
+
     pub(super) fn deferred_bytes(&self) -> usize {
         self.lanes.iter().map(|lane| lane.deferred_bytes()).sum()
     }
@@ -53,7 +57,7 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
     /// The bytes that no wait can make available.
     fn taken_bytes(&self) -> usize {
         let taken = |lane: &Locked<'_, B>| {
-            if lane.is_pinned() { lane.page_bytes() } else { lane.live_bytes }
+            if lane.is_pinned() { lane.awake_page_bytes() } else { lane.live_bytes }
         };
         self.lanes.iter().map(taken).sum::<usize>() + self.store.ledger.lent_bytes()
     }
@@ -67,7 +71,9 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
     /// Learns how far every stream has come. `own` is the lane whose stream the caller passed in.
     pub(super) fn refresh(&mut self, own: Option<usize>) -> Result<()> {
         let in_use = own.map(|own| &self.lanes[own].lane.stream);
-        self.lanes.iter_mut().try_for_each(|lane| lane.refresh(in_use))
+        self.lanes.iter_mut().try_for_each(|lane| lane.refresh(in_use))?;
+        self.forget_idle_sleepers();
+        Ok(())
     }
 
     /// Raises the peak to the live bytes, and returns how much of it the lanes may share.
@@ -208,7 +214,7 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
              {} is held under a cap of {}, and the device has {free}",
             Bytes(len),
             ledger.device,
-            Bytes(self.live_bytes()),
+            Bytes(self.live_bytes() - self.sleeping_bytes()),
             Bytes(bytes(true)),
             Bytes(bytes(false) + self.deferred_bytes()),
             Bytes(ledger.held_bytes()),

@@ -53,6 +53,7 @@ pub use manager::{PoolDescriptor, PoolManager};
 pub use plain::PlainResource;
 pub use pool::{PoolBuilder, PoolResource};
 pub use trace_writer::TraceWriter;
+pub(crate) use users::Users;
 pub use whole::WholeResource;
 
 /// Tells resources apart. Those with one id can free each other's blocks.

@@ -48,6 +48,8 @@ pub struct ExpandableSegment<B: VirtualMemoryBackend = AnyBackend> {
     table: BTreeMap<usize, Mapping<B>>,
     /// Offsets that the driver refused to unmap during a rollback, and that are lost.
     lost: Vec<Range<usize>>,
+    /// The end of each slot that is kept for a sleeping page, by its start.
+    aside: BTreeMap<usize, usize>,
     reservation: Reservation<B>,
     capacity: usize,
     page_bytes: usize,
@@ -75,6 +77,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         Self {
             table: BTreeMap::new(),
             lost: Vec::new(),
+            aside: BTreeMap::new(),
             reservation,
             capacity,
             page_bytes,
@@ -149,9 +152,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     /// capacity. After a driver's error, [`mapped_runs`](Self::mapped_runs) tells what is left.
     pub fn unmap(&mut self, range: Range<usize>) -> Result<Vec<Range<usize>>> {
         self.check_range(&range)?;
-        let inside =
-            self.table.range(range.clone()).map(|(&offset, page)| offset..offset + page.size());
-        let inside: Vec<_> = inside.filter(|page| page.end <= range.end).collect();
+        let inside = self.pages_within(range);
         inside.iter().try_for_each(|page| self.vacate(page.start))?;
         Ok(runs(inside))
     }
@@ -190,7 +191,7 @@ impl<B: VirtualMemoryBackend + CopyBackend> ExpandableSegment<B> {
         unsafe { self.device().create_stream()?.read_to_vec(address, range.len()) }
     }
 
-    fn address_of(&self, range: Range<usize>) -> Result<Address> {
+    pub(crate) fn address_of(&self, range: Range<usize>) -> Result<Address> {
         self.check_range(&range)?;
         let mut offset = range.start;
         while offset < range.end {
@@ -207,7 +208,7 @@ impl<B: VirtualMemoryBackend + CopyBackend> ExpandableSegment<B> {
 }
 
 /// Joins ordered ranges that touch.
-fn runs(pages: impl IntoIterator<Item = Range<usize>>) -> Vec<Range<usize>> {
+pub(crate) fn runs(pages: impl IntoIterator<Item = Range<usize>>) -> Vec<Range<usize>> {
     let mut runs: Vec<Range<usize>> = Vec::new();
     for page in pages {
         match runs.last_mut() {

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use pageloom_hal::{
-    Access, Device, Error, ErrorKind, Mapping, PhysicalMemory, Result, VirtualMemoryBackend,
+    Access, Device, Error, ErrorKind, Mapping, PhysicalMemory, Reservation, Result,
+    VirtualMemoryBackend,
 };
 
 use super::ExpandableSegment;
@@ -39,6 +40,47 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         self.table.iter().map(|(&offset, page)| offset..offset + page.size())
     }
 
+    /// Those of them that lie wholly within `range`.
+    pub(crate) fn pages_within(&self, range: Range<usize>) -> Vec<Range<usize>> {
+        let pages = self.table.range(range.clone()).map(|(&at, page)| at..at + page.size());
+        pages.filter(|page| page.end <= range.end).collect()
+    }
+
+    pub(crate) fn reservation(&self) -> &Reservation<B> {
+        &self.reservation
+    }
+
+    /// Takes the page at `offset` out of the table, still mapped.
+    pub(crate) fn take_out(&mut self, offset: usize) -> Option<Mapping<B>> {
+        self.table.remove(&offset)
+    }
+
+    /// Undoes `take_out`, and returns the page's offsets.
+    pub(crate) fn put_back(&mut self, mut mapping: Mapping<B>) -> Range<usize> {
+        let offset = (mapping.address().0 - self.address().0) as usize;
+        let slot = offset..offset + mapping.size();
+        for peer in &self.peers {
+            // It fails only for a peer that was added meanwhile, whose work then faults.
+            if let Err(error) = mapping.set_access(peer, Access::ReadWrite) {
+                tracing::warn!(%error, "a peer has no access to a page");
+            }
+        }
+        self.table.insert(offset, mapping);
+        slot
+    }
+
+    /// Keeps `holes` from offering the offsets `slot`, which have no page, or lets it again.
+    pub(crate) fn set_aside(&mut self, slot: Range<usize>, is_aside: bool) {
+        match is_aside {
+            true => self.aside.insert(slot.start, slot.end),
+            false => self.aside.remove(&slot.start),
+        };
+    }
+
+    pub(crate) fn is_unused(&self) -> bool {
+        self.table.is_empty() && self.aside.is_empty()
+    }
+
     pub(crate) fn page_at(&self, offset: usize) -> Option<&PhysicalMemory<B>> {
         self.table.get(&offset).map(Mapping::memory)
     }
@@ -47,10 +89,15 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     pub(crate) fn holes(&self, end: usize) -> Vec<Range<usize>> {
         let mut taken = self.mapped_runs();
         taken.extend(self.lost.iter().cloned());
+        taken.extend(self.aside.iter().map(|(&start, &end)| start..end));
         taken.push(end..end);
         taken.sort_by_key(|run| run.start);
         let mut from = 0;
-        let holes = taken.into_iter().map(|run| std::mem::replace(&mut from, run.end)..run.start);
+        let holes = taken.into_iter().map(|run| {
+            let hole = from..run.start;
+            from = run.end.max(from);
+            hole
+        });
         holes.filter(|hole| !hole.is_empty()).collect()
     }
 

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
 
-use pageloom_hal::{Access, Address, Error, ErrorKind, Result};
+use pageloom_hal::{Access, Address, Descriptor, Error, ErrorKind, Result};
 use rustix::fs::{
     FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fcntl_get_seals, fstat,
     ftruncate, memfd_create,
@@ -34,14 +34,17 @@ const VACANT: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 /// One file serves all pages but the exportable ones, since a descriptor each would soon pass the process's limit.
 /// Offsets are never reused: 63 bits of them do not run out.
 pub(super) struct PageFile {
-    file: OwnedFd,
+    file: Descriptor,
     len: u64,
 }
 
 impl PageFile {
     pub(super) fn new() -> Result<Self> {
-        let file = memfd_create("pageloom", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
-        Ok(Self { file: file.map_err(failed("memfd_create", ErrorKind::OutOfMemory))?, len: 0 })
+        let file = Descriptor::open(|| {
+            memfd_create("pageloom", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+                .map_err(failed("memfd_create", ErrorKind::OutOfMemory))
+        })?;
+        Ok(Self { file, len: 0 })
     }
 
     /// A file for one piece of memory. Its size is sealed, so no process can cut another's pages off.
@@ -61,7 +64,8 @@ impl PageFile {
                 "the descriptor is not exported memory of {size} bytes"
             )));
         }
-        let file = fcntl_dupfd_cloexec(descriptor, 0).map_err(failed("fcntl", ErrorKind::Other))?;
+        let copy = || fcntl_dupfd_cloexec(descriptor, 0).map_err(failed("fcntl", ErrorKind::Other));
+        let file = Descriptor::open(copy)?;
         Ok(Self { file, len: size as u64 })
     }
 

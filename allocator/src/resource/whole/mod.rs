@@ -41,6 +41,8 @@ struct Inner<B: AllocatorBackend> {
     id: ResourceId,
     /// Has the cap, the statistics and the queue of frees.
     accounts: Allocator<B>,
+    /// Other processes may have seen its memory, so no block gets that of another.
+    exportable: bool,
     max_pending_bytes: AtomicUsize,
     table: Mutex<Table<B>>,
 }
@@ -62,9 +64,14 @@ struct Record<B: AllocatorBackend> {
 impl<B: AllocatorBackend> WholeResource<B> {
     /// A resource that counts against the cap of `allocator`, whose idle pages make way for it.
     pub fn under(allocator: &Allocator<B>) -> Self {
+        Self::with_export(allocator, false)
+    }
+
+    pub(crate) fn with_export(allocator: &Allocator<B>, exportable: bool) -> Self {
         Self(Arc::new(Inner {
             id: ResourceId::unique(),
             accounts: allocator.clone(),
+            exportable,
             max_pending_bytes: AtomicUsize::new(allocator.device().total_bytes() / 16),
             table: Mutex::new(Table { records: BTreeMap::new(), aliases: BTreeMap::new() }),
         }))
@@ -112,6 +119,11 @@ impl<B: AllocatorBackend> WholeResource<B> {
     fn add_to_index(&self, address: Address, len: usize) {
         let owner = Owner::of_pool(self.0.id, self.device(), self.kind());
         index::add_block(owner.at(address.0 as usize, len));
+    }
+
+    /// Gives back the freed blocks that neither a stream nor a caller holds any more.
+    pub(crate) fn finish_ready(&self) -> Result<bool> {
+        self.0.accounts.loans().finish_ready(|pending| pending.owner == self.0.id)
     }
 
     fn is_over_budget(&self) -> bool {
@@ -172,7 +184,7 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
         record.users.give_back(Loan::Whole(record.home), self.0.id, loans);
         drop(table);
         if self.is_over_budget()
-            && let Err(error) = loans.finish_ready(|pending| pending.owner == self.0.id)
+            && let Err(error) = self.finish_ready()
         {
             // This free has happened, and must not be reported as refused.
             tracing::warn!(%error, "a freed block was leaked");

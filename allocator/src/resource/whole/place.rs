@@ -1,6 +1,8 @@
 //! Finds or makes the mapping of a new block.
 
-use pageloom_hal::{Access, Address, Bytes, Error, ErrorKind, Reservation, Result, Stream};
+use pageloom_hal::{
+    Access, Address, Bytes, Error, ErrorKind, MemoryOptions, Reservation, Result, Stream,
+};
 
 use super::WholeResource;
 use crate::AllocatorBackend;
@@ -131,6 +133,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         let accounts = &self.0.accounts;
         let fits = |pending: &Pending<B>| {
             pending.owner == self.0.id
+                && !self.0.exportable
                 && matches!(&pending.loan, Loan::Whole(old) if fits(old) && old.is_private())
         };
         let Some(Loan::Whole(mut home)) = accounts.loans().revive(stream.id(), fits)? else {
@@ -166,10 +169,17 @@ impl<B: AllocatorBackend> WholeResource<B> {
             accounts.loans().finish_ready(is_ours)?;
         }
 
+        let peers = accounts.peers()?;
+        let map = |memory: &_| {
+            let mut mapping = reservation.map(offset, memory, Access::ReadWrite)?;
+            peers.iter().try_for_each(|peer| mapping.set_access(peer, Access::ReadWrite))?;
+            Ok(mapping)
+        };
         // Intel's driver runs out of memory at the map, so that is tried again too.
         let mapping = accounts.lend(size, |ledger| {
-            let memory = ledger.take(size)?;
-            let mapped = reservation.map(offset, &memory, Access::ReadWrite);
+            let memory =
+                ledger.create(size, MemoryOptions::default().exportable(self.0.exportable))?;
+            let mapped = map(&memory);
             // The first error is the one to report. Memory that is not released stays counted.
             mapped.inspect_err(|_| drop(ledger.give_back(memory)))
         })?;

@@ -1,0 +1,250 @@
+//! Blocks that can be put to sleep.
+
+mod saved;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Address, CopyBackend, Device, Error, ErrorKind, MemoryKind, Result, Stream};
+
+use super::Allocator;
+use crate::fit::UNIT;
+use crate::lane::{Domain, DomainKind, Request, lock};
+use crate::resource::{MemoryResource, ResourceId};
+use crate::{Allocation, AllocatorBackend};
+use saved::Saved;
+
+/// A set of an allocator's blocks that sleep and wake together. Clones share it.
+///
+/// Its pages hold only its own blocks. Asleep, they are back with the driver, and the blocks keep
+/// their addresses, so pointers and captured graphs are valid again after the wake. A sleeping
+/// block can be freed, but work that touches one faults.
+///
+/// ```
+/// use pageloom::{Allocator, Contents, Tag};
+///
+/// let device = pageloom::open_device(0)?;
+/// let allocator = Allocator::new(&device)?;
+/// let weights = Tag::new(&allocator);
+/// let mut block = weights.allocate(8 << 20, &device.create_stream()?)?;
+/// block.write(0, b"weft")?;
+///
+/// weights.sleep(Contents::Save)?;
+/// assert_eq!(allocator.stats().held_bytes, 0);
+/// weights.wake()?;
+/// assert_eq!(block.read_to_vec(0..4)?, b"weft");
+/// # Ok::<(), pageloom::Error>(())
+/// ```
+pub struct Tag<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
+
+struct Inner<B: AllocatorBackend> {
+    allocator: Allocator<B>,
+    domain: Domain,
+    /// It is locked for all of a sleep or a wake, and the pool only for their steps.
+    state: Mutex<State<B>>,
+}
+
+struct State<B: AllocatorBackend> {
+    is_asleep: bool,
+    saved: Saved<B>,
+    reasons: Vec<Weak<str>>,
+}
+
+/// What becomes of a sleeping tag's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Contents {
+    /// They are copied to pinned host memory, and back at the wake.
+    Save,
+    /// They are unspecified after the wake.
+    Drop,
+}
+
+/// While this lives, its tag refuses to sleep.
+#[derive(Debug)]
+#[must_use = "the tag is kept awake only until this is dropped"]
+pub struct KeepAwake(#[expect(dead_code, reason = "the tag has a weak reference")] Arc<str>);
+
+impl<B: AllocatorBackend> Tag<B> {
+    /// An empty tag that takes its pages from `allocator`.
+    pub fn new(allocator: &Allocator<B>) -> Self {
+        let state = State { is_asleep: false, saved: Saved::new(), reasons: Vec::new() };
+        let (allocator, domain) = (allocator.clone(), Domain::new(DomainKind::Tag));
+        Self(Arc::new(Inner { allocator, domain, state: Mutex::new(state) }))
+    }
+
+    /// As [`Allocator::allocate`]. A sleeping tag refuses.
+    pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
+        let Inner { allocator, domain, .. } = &*self.0;
+        let (lane, placed) = allocator.serve(Request::new(len, UNIT, false)?, *domain, stream)?;
+        Ok(Allocation::in_lane(lane, placed, len))
+    }
+
+    /// Whether it was put to sleep, and not woken since.
+    pub fn is_asleep(&self) -> bool {
+        self.state().is_ok_and(|state| state.is_asleep)
+    }
+
+    /// Forbids sleep while something holds on to the tag's physical pages, such as a network card
+    /// that they are registered with. The refusal quotes `reason`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] if it is asleep.
+    pub fn keep_awake(&self, reason: &str) -> Result<KeepAwake> {
+        let (mut state, reason) = (self.state()?, Arc::from(reason));
+        if state.is_asleep {
+            return Err(Error::invalid("the tag is asleep: wake it first"));
+        }
+        state.reasons.retain(|other| other.strong_count() > 0);
+        state.reasons.push(Arc::downgrade(&reason));
+        Ok(KeepAwake(reason))
+    }
+
+    fn state(&self) -> Result<MutexGuard<'_, State<B>>> {
+        self.device().process().check()?;
+        lock(&self.0.state)
+    }
+
+    /// Both a sleep and a wake block until the device is done, which would break a capture.
+    fn check_may_wait(&self, verb: &str) -> Result<()> {
+        if self.0.allocator.pool()?.may_be_capturing()? {
+            return Err(Error::invalid(format!("cannot {verb} while a graph is being captured")));
+        }
+        Ok(())
+    }
+}
+
+impl<B: AllocatorBackend + CopyBackend> Tag<B> {
+    /// Waits for all work on the device, and gives the tag's pages back to the driver. No thread may
+    /// queue work on its blocks from now until the wake. A second sleep keeps what the first saved.
+    ///
+    /// The host memory that it saves to is kept for the next sleep, until a
+    /// [drain](MemoryResource::drain) while it is awake.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] if the device has no virtual memory, and
+    /// [`ErrorKind::InvalidArgument`] during a capture or while it is [kept awake](Self::keep_awake).
+    /// It stays awake after any error but one: if the driver refuses to take a page back, the tag is
+    /// asleep, and another sleep tries that page again.
+    pub fn sleep(&self, contents: Contents) -> Result<()> {
+        let (Inner { allocator, domain, .. }, device) = (&*self.0, self.device());
+        let mut state = self.state()?;
+        if !device.capabilities().virtual_memory {
+            let message = format!("{device} lacks the capability `virtual_memory`, to sleep");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if let Some(reason) = state.reasons.iter().find_map(Weak::upgrade) {
+            return Err(Error::invalid(format!("the tag cannot sleep: {reason}")));
+        }
+        if !state.is_asleep {
+            self.check_may_wait("sleep")?;
+            allocator.pool()?.set_asleep(*domain, true)?;
+            if let Err(error) = self.put_away(&mut state.saved, contents) {
+                return allocator.pool()?.set_asleep(*domain, false).and(Err(error));
+            }
+            state.is_asleep = true;
+        }
+        allocator.pool()?.release_sleeping(*domain)
+    }
+
+    fn put_away(&self, saved: &mut Saved<B>, contents: Contents) -> Result<()> {
+        let Inner { allocator, domain, .. } = &*self.0;
+        allocator.peers()?.iter().chain([self.device()]).try_for_each(Device::synchronize)?;
+        let runs = match contents {
+            Contents::Save => allocator.pool()?.runs_in_use(*domain)?,
+            Contents::Drop => Vec::new(),
+        };
+        // SAFETY: the pages of a sleeping tag stay mapped until it releases them.
+        unsafe { saved.save(self.device(), runs) }
+    }
+
+    /// Puts pages behind the tag's blocks again, and restores what was saved. Any stream can use them
+    /// when it returns. It does nothing to a tag that is awake.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::OutOfMemory`] if there is no room. After any error the tag is wholly asleep and
+    /// has what it saved, so the wake can be tried again.
+    pub fn wake(&self) -> Result<()> {
+        let Inner { allocator, domain, .. } = &*self.0;
+        let mut state = self.state()?;
+        if !state.is_asleep {
+            return Ok(());
+        }
+        self.check_may_wait("wake")?;
+        let size = allocator.pool()?.missing_bytes(*domain)?;
+        allocator.until_done(size, |pool, tries| pool.refill(*domain, size, tries))?;
+        let runs = allocator.pool()?.runs_in_use(*domain)?;
+        // SAFETY: they were just mapped, and stay so while the tag counts as asleep.
+        if let Err(error) = unsafe { state.saved.restore(self.device(), &runs) } {
+            // A copy that may yet run needs its pages.
+            if self.device().synchronize().is_ok() {
+                let _ = allocator.pool()?.release_sleeping(*domain);
+            }
+            return Err(error);
+        }
+        state.is_asleep = false;
+        allocator.pool()?.set_asleep(*domain, false)
+    }
+}
+
+// SAFETY: as for the allocator, whose lanes it uses. Whoever puts it to sleep keeps work off it.
+unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
+    fn id(&self) -> ResourceId {
+        self.0.domain.id
+    }
+
+    fn device(&self) -> &Device<B> {
+        self.0.allocator.device()
+    }
+
+    fn kind(&self) -> MemoryKind {
+        self.0.allocator.kind()
+    }
+
+    fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
+        self.0.allocator.allocate_raw_in(self.0.domain, len, alignment, stream)
+    }
+
+    unsafe fn deallocate_raw(
+        &self,
+        address: Address,
+        len: usize,
+        _alignment: usize,
+        stream: &Stream<B>,
+    ) -> Result<()> {
+        self.0.allocator.deallocate_raw_in(self.0.domain, address, len, stream)
+    }
+
+    /// Frees the host memory that it saves to, unless it is asleep. Its idle pages are the
+    /// allocator's to give back.
+    fn drain(&self) -> Result<()> {
+        let mut state = self.state()?;
+        if !state.is_asleep && !self.0.allocator.pool()?.may_be_capturing()? {
+            state.saved = Saved::new();
+        }
+        Ok(())
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Inner<B> {
+    fn drop(&mut self) {
+        // It fails only where nothing can be released any more.
+        let _ = self.allocator.pool().and_then(|mut pool| pool.close_domain(self.domain));
+    }
+}
+
+impl<B: AllocatorBackend> Clone for Tag<B> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<B: AllocatorBackend> fmt::Debug for Tag<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tag({:?} on {})", self.id(), self.device())
+    }
+}

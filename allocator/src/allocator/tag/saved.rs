@@ -1,0 +1,92 @@
+//! The bytes of a sleeping tag, in pinned host memory.
+
+use std::ops::Range;
+use std::ptr;
+
+use pageloom_hal::{Address, CopyBackend, Device, MemoryKind, PlainMemory, Result, Rows, Stream};
+
+use crate::AllocatorBackend;
+
+pub(super) struct Saved<B: AllocatorBackend> {
+    /// Pinning takes longer than copying, so it is kept from one sleep to the next.
+    buffer: Option<PlainMemory<B>>,
+    /// The device's addresses, in order, whose bytes lie in the buffer one after the other.
+    runs: Vec<Range<usize>>,
+    /// A copy was queued and could not be waited for.
+    may_be_in_use: bool,
+}
+
+impl<B: AllocatorBackend> Saved<B> {
+    pub(super) fn new() -> Self {
+        Self { buffer: None, runs: Vec::new(), may_be_in_use: false }
+    }
+}
+
+impl<B: AllocatorBackend + CopyBackend> Saved<B> {
+    /// # Safety
+    ///
+    /// `runs` are mapped, and the device was synchronised.
+    pub(super) unsafe fn save(
+        &mut self,
+        device: &Device<B>,
+        runs: Vec<Range<usize>>,
+    ) -> Result<()> {
+        let size = runs.iter().map(Range::len).sum();
+        if size > self.buffer.as_ref().map_or(0, PlainMemory::size) {
+            self.buffer = None;
+            self.buffer = Some(PlainMemory::new(device, MemoryKind::Host, size)?);
+        }
+        self.runs = runs.clone();
+        // SAFETY: the caller answers for the rows, and `copy` for the buffer.
+        self.copy(device, &runs, |stream, host, rows| unsafe { stream.copy_to_host(host, rows) })
+    }
+
+    /// Restores the saved bytes that lie in `runs`.
+    ///
+    /// # Safety
+    ///
+    /// `runs` are mapped. After an error, they stay so until the device was synchronised.
+    pub(super) unsafe fn restore(
+        &mut self,
+        device: &Device<B>,
+        runs: &[Range<usize>],
+    ) -> Result<()> {
+        // SAFETY: the caller answers for the rows, and `copy` for the buffer.
+        self.copy(device, runs, |stream, host, rows| unsafe { stream.copy_to_device(rows, host) })
+    }
+
+    /// Queues a copy for each part of `wanted` that has a place in the buffer, and waits for all.
+    fn copy(
+        &mut self,
+        device: &Device<B>,
+        wanted: &[Range<usize>],
+        queue: impl Fn(&Stream<B>, *mut u8, Rows) -> Result<()>,
+    ) -> Result<()> {
+        let Some(buffer) = self.buffer.as_ref().filter(|_| !self.runs.is_empty()) else {
+            return Ok(());
+        };
+        let (stream, mut place) = (device.create_stream()?, buffer.address().0 as usize);
+        let queued = self.runs.iter().try_for_each(|run| {
+            let first = wanted.partition_point(|part| part.end <= run.start);
+            for part in wanted[first..].iter().take_while(|part| part.start < run.end) {
+                let (start, end) = (part.start.max(run.start), part.end.min(run.end));
+                let host = ptr::with_exposed_provenance_mut(place + (start - run.start));
+                queue(&stream, host, Rows::one(Address(start as u64), end - start))?;
+            }
+            place += run.len();
+            Ok(())
+        });
+        let waited = stream.synchronize();
+        self.may_be_in_use |= waited.is_err();
+        queued.and(waited)
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Saved<B> {
+    fn drop(&mut self) {
+        let is_in_use = |buffer: &mut PlainMemory<B>| {
+            self.may_be_in_use && buffer.device().synchronize().is_err()
+        };
+        std::mem::forget(self.buffer.take_if(is_in_use));
+    }
+}

@@ -1,0 +1,238 @@
+//! A buffer that grows and shrinks in place.
+
+use std::fmt;
+use std::ops::Range;
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Address, Bytes, CopyBackend, Device, Error, MemoryKind, Result, Stream};
+
+use crate::allocation::check_other_stream;
+use crate::index::{self, Owner};
+use crate::loans::{Loan, Pending, Placement};
+use crate::resource::{ResourceId, Users};
+use crate::{Allocator, AllocatorBackend, ExpandableSegment};
+
+/// By default a full buffer has about this many pages, of at most this size.
+const PAGE_COUNT: usize = 512;
+const LARGEST_PAGE: usize = 64 << 20;
+
+/// A buffer that reserves its largest size, and has pages only where it is used. Its address never
+/// changes, and nothing is ever copied. Ranges are offsets in bytes.
+///
+/// Its pages come from an allocator's pool, under that cap. They go back in the order of its
+/// stream, at the drop too: work that is already queued there may go on using them.
+///
+/// ```
+/// let device = pageloom::open_device(0)?;
+/// let (allocator, stream) = (pageloom::Allocator::new(&device)?, device.create_stream()?);
+/// let mut buffer = pageloom::GrowableBuffer::new(&allocator, 1 << 30, &stream)?;
+/// buffer.resize(100)?;
+/// buffer.write(0, b"warp")?;
+///
+/// buffer.resize(50 << 20)?;
+/// assert_eq!(buffer.read_to_vec(0..4)?, b"warp");
+/// assert_eq!(allocator.stats().held_bytes, 50 << 20);
+/// # Ok::<(), pageloom::Error>(())
+/// ```
+pub struct GrowableBuffer<B: AllocatorBackend = AnyBackend> {
+    id: ResourceId,
+    allocator: Allocator<B>,
+    segment: ExpandableSegment<B>,
+    users: Users<B>,
+    capacity: usize,
+    len: usize,
+}
+
+impl<B: AllocatorBackend> GrowableBuffer<B> {
+    /// An empty buffer that can grow to `capacity` bytes, for work on `stream`. Its pages have about
+    /// 1/512 of that size, from 2 to 64 MiB.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device has no virtual memory, and
+    /// [`OutOfAddressSpace`](crate::ErrorKind::OutOfAddressSpace) if the driver refuses that size.
+    pub fn new(allocator: &Allocator<B>, capacity: usize, stream: &Stream<B>) -> Result<Self> {
+        let page_bytes = 1 << (capacity / PAGE_COUNT).clamp(2 << 20, LARGEST_PAGE).ilog2();
+        let unit = allocator.device().granularity().recommended;
+        Self::with_page_bytes(allocator, capacity, unit.max(page_bytes), stream)
+    }
+
+    /// As [`new`](Self::new), with pages of a multiple of the device's granularity. Large ones make
+    /// fewer driver calls, and small ones waste less.
+    pub fn with_page_bytes(
+        allocator: &Allocator<B>,
+        capacity: usize,
+        page_bytes: usize,
+        stream: &Stream<B>,
+    ) -> Result<Self> {
+        allocator.check_stream(stream)?;
+        let device = allocator.device();
+        let builder = ExpandableSegment::builder(device).pages_from(allocator);
+        let segment = builder.page_bytes(page_bytes).capacity_bytes(capacity.max(1)).build()?;
+        let (id, users) = (ResourceId::unique(), Users::new(stream));
+        let owner = Owner::of_pool(id, device, MemoryKind::Device);
+        index::add_block(owner.at(segment.address().0 as usize, capacity));
+        Ok(Self { id, allocator: allocator.clone(), segment, users, capacity, len: 0 })
+    }
+
+    /// The address of offset 0.
+    pub fn address(&self) -> Address {
+        self.segment.address()
+    }
+
+    /// The most that it can grow to.
+    pub fn capacity_bytes(&self) -> usize {
+        self.capacity
+    }
+
+    /// The length that it was last [resized](Self::resize) to.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether that length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The size of its pages.
+    pub fn page_bytes(&self) -> usize {
+        self.segment.page_bytes()
+    }
+
+    /// The bytes of all pages that are committed.
+    pub fn committed_bytes(&self) -> usize {
+        self.segment.mapped_bytes()
+    }
+
+    /// Commits the bytes from its length up to `len`, or gives back every page beyond `len`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`commit`](Self::commit).
+    pub fn resize(&mut self, len: usize) -> Result<()> {
+        if len >= self.len {
+            self.commit(self.len..len)?;
+        } else {
+            self.decommit(len..self.capacity)?;
+        }
+        self.len = len;
+        Ok(())
+    }
+
+    /// Puts a page behind every byte of `range`. Committed pages keep their contents, and those of
+    /// the others are unspecified.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` passes the capacity, and
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room. Nothing has changed then.
+    pub fn commit(&mut self, range: Range<usize>) -> Result<()> {
+        self.check(&range)?;
+        for peer in self.allocator.peers()? {
+            self.segment.add_peer(&peer)?;
+        }
+        let revived = self.revive(&range)?;
+        self.segment.map(range).map(drop).inspect_err(|_| self.give_back(revived))
+    }
+
+    /// Gives back every page that lies wholly within `range`, behind the work that is queued now.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` passes the capacity.
+    pub fn decommit(&mut self, range: Range<usize>) -> Result<()> {
+        self.check(&range)?;
+        // The last page may reach beyond the capacity.
+        let end = if range.end == self.capacity { usize::MAX } else { range.end };
+        self.give_back(self.segment.pages_within(range.start..end));
+        Ok(())
+    }
+
+    /// Says that the buffer is also used on `stream`, so that its pages wait for that too.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the stream is another backend's.
+    pub fn record_stream(&mut self, stream: &Stream<B>) -> Result<()> {
+        check_other_stream(self.device(), stream).map(|()| self.users.add(stream))
+    }
+
+    fn device(&self) -> &Device<B> {
+        self.allocator.device()
+    }
+
+    fn check(&self, range: &Range<usize>) -> Result<()> {
+        if range.start > range.end || range.end > self.capacity {
+            let capacity = Bytes(self.capacity);
+            let message = format!("bytes {range:?} are not within a capacity of {capacity}");
+            return Err(Error::invalid(message));
+        }
+        self.device().process().check()
+    }
+
+    /// Takes back the pages in `range` that are on their way out, with no driver call. It waits for
+    /// those that another stream may still use.
+    fn revive(&mut self, range: &Range<usize>) -> Result<Vec<Range<usize>>> {
+        let (id, loans) = (self.id, self.allocator.loans());
+        let (start, end) = (self.address() + range.start, self.address() + range.end);
+        let is_needed = |pending: &Pending<B>| {
+            let overlaps =
+                |page: &Placement<B>| page.range().start < end && start < page.range().end;
+            pending.owner == id && start < end && pending.placement().is_some_and(overlaps)
+        };
+        loans.drain(|pending| is_needed(pending) && pending.stream.is_none())?;
+        let pages = loans.revive_pages(is_needed)?;
+        let bytes = pages.iter().map(|page| page.mapping.size()).sum();
+        let revived = pages.into_iter().map(|page| self.segment.put_back(page.mapping)).collect();
+        self.allocator.renew_loan(bytes).map(|()| revived)
+    }
+
+    fn give_back(&mut self, pages: Vec<Range<usize>>) {
+        let reservation = self.segment.reservation().clone();
+        let mappings = pages.into_iter().filter_map(|page| self.segment.take_out(page.start));
+        let loans =
+            mappings.map(|each| Loan::Page(Placement::new(each, reservation.clone(), false)));
+        self.users.give_back_all(loans.collect(), self.id, self.allocator.loans());
+    }
+}
+
+impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
+    /// Copies `bytes` to `offset` on the buffer's stream, and returns when the copy is done.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless they are all committed.
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let address = self.segment.address_of(offset..offset.saturating_add(bytes.len()))?;
+        // SAFETY: the range is mapped, and `self` stays borrowed until the copy is done.
+        unsafe { self.users.own().write(address, bytes) }
+    }
+
+    /// Copies the offsets `range` to the host, behind the work on the buffer's stream.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless they are all committed.
+    pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
+        let address = self.segment.address_of(range.clone())?;
+        // SAFETY: the range is mapped, and `self` stays borrowed until the copy is done.
+        unsafe { self.users.own().read_to_vec(address, range.len()) }
+    }
+}
+
+impl<B: AllocatorBackend> Drop for GrowableBuffer<B> {
+    fn drop(&mut self) {
+        if self.device().process().check().is_ok() {
+            index::remove_block(self.address());
+            self.give_back(self.segment.pages().collect());
+        }
+    }
+}
+
+impl<B: AllocatorBackend> fmt::Debug for GrowableBuffer<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (committed, capacity) = (Bytes(self.committed_bytes()), Bytes(self.capacity));
+        write!(f, "GrowableBuffer({committed} of {capacity} at {})", self.address())
+    }
+}

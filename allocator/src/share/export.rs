@@ -1,0 +1,206 @@
+//! The exporter's side.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{
+    Access, Address, CopyBackend, Device, MemoryKind, PhysicalMemory, Result, Stream,
+};
+
+use super::server::{self, Exported};
+use super::{Ticket, check_capabilities};
+use crate::allocator::no_such_block;
+use crate::lane::lock;
+use crate::resource::{MemoryResource, ResourceId, WholeResource};
+use crate::{Allocator, AllocatorBackend};
+
+/// The zeros that come from the host. The device copies the rest from those.
+const FIRST_ZEROS: usize = 64 << 10;
+
+/// A resource whose blocks can be exported. Clones share it.
+///
+/// Each block has physical memory of its own, which starts as zeros and never serves another block.
+/// After the free it counts against the allocator's cap until the last importer has let go or died.
+pub struct ShareableResource<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
+
+struct Inner<B: AllocatorBackend> {
+    whole: WholeResource<B>,
+    live: Mutex<HashMap<Address, Live<B>>>,
+}
+
+/// A block, and the stream that it was allocated on.
+type Live<B> = (Arc<Block<B>>, Stream<B>);
+
+struct Block<B: AllocatorBackend> {
+    number: u64,
+    len: usize,
+    /// Declared first, so that it is let go of before the resource is told.
+    memory: PhysicalMemory<B>,
+    _owner: Owner<B>,
+}
+
+/// Has the resource give back what nothing holds any more.
+struct Owner<B: AllocatorBackend>(WholeResource<B>);
+
+impl<B: AllocatorBackend + CopyBackend> ShareableResource<B> {
+    /// A resource that counts against the cap of `allocator`, whose idle pages make way for it.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device lacks the capability `export`.
+    pub fn under(allocator: &Allocator<B>) -> Result<Self> {
+        check_capabilities(allocator.device(), Access::ReadWrite)?;
+        let whole = WholeResource::with_export(allocator, true);
+        whole.set_max_pending_bytes(0);
+        Ok(Self(Arc::new(Inner { whole, live: Mutex::default() })))
+    }
+
+    /// Waits for the work on the stream of the block at `address`, and makes a ticket that any number
+    /// of importers can use until the block is freed. None of them gets more than `access`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if no block of this resource starts
+    /// there, and [`Unsupported`](crate::ErrorKind::Unsupported) for a read-only ticket where the
+    /// device cannot enforce that.
+    pub fn export(&self, address: Address, access: Access) -> Result<Ticket> {
+        self.offer(address, access, |block| block.number)
+    }
+
+    /// As [`export`](Self::export), for one importer, and good after the free too. Until it is used
+    /// or this process ends, it keeps the memory. That suits a block that is sent through a queue.
+    pub fn export_once(&self, address: Address, access: Access) -> Result<Ticket> {
+        self.offer(address, access, |_| ResourceId::unique().number())
+    }
+
+    fn offer(
+        &self,
+        address: Address,
+        access: Access,
+        name: fn(&Block<B>) -> u64,
+    ) -> Result<Ticket> {
+        check_capabilities(self.device(), access)?;
+        let stream = self.live()?.get(&address).ok_or_else(|| no_such_block(address))?.1.clone();
+        stream.synchronize()?;
+        // Under the lock, so that a free cannot come before the offer that it must withdraw.
+        let live = self.live()?;
+        let (block, _) = live.get(&address).ok_or_else(|| no_such_block(address))?;
+        let (backend, offer) = (self.device().backend().name().into(), name(block));
+        let exporter = server::offer(offer, block.clone())?;
+        Ok(Ticket { backend, exporter, block: block.number, offer, access })
+    }
+
+    fn live(&self) -> Result<MutexGuard<'_, HashMap<Address, Live<B>>>> {
+        self.device().process().check()?;
+        lock(&self.0.live)
+    }
+
+    /// Zeroes a new block's memory, and enters the block.
+    fn enter(&self, address: Address, len: usize, stream: &Stream<B>) -> Result<()> {
+        let whole = &self.0.whole;
+        let memory = whole.memory_of(address).ok_or_else(|| no_such_block(address))?;
+        // Not on the block's stream, whose work would have to be waited for.
+        let (side, size) = (self.device().create_stream()?, memory.size());
+        let mut done = FIRST_ZEROS.min(size);
+        // SAFETY: the block is mapped, and nobody else has its address. Each copy reads zeros that
+        // lie below those that it writes.
+        let queued = unsafe {
+            side.write(address, &vec![0; done]).and_then(|()| {
+                while done < size {
+                    let more = done.min(size - done);
+                    side.copy_on_device(address + done, address, more)?;
+                    done += more;
+                }
+                Ok(())
+            })
+        };
+        // The free that follows a failure is ordered behind the block's own stream alone.
+        side.synchronize().or_else(|_| self.device().synchronize()).and(queued)?;
+        let number = ResourceId::unique().number();
+        let block = Block { number, len, memory, _owner: Owner(whole.clone()) };
+        self.live()?.insert(address, (Arc::new(block), stream.clone()));
+        Ok(())
+    }
+}
+
+// SAFETY: the blocks are those of a whole resource.
+unsafe impl<B: AllocatorBackend + CopyBackend> MemoryResource<B> for ShareableResource<B> {
+    fn id(&self) -> ResourceId {
+        self.0.whole.id()
+    }
+
+    fn device(&self) -> &Device<B> {
+        self.0.whole.device()
+    }
+
+    fn kind(&self) -> MemoryKind {
+        MemoryKind::Device
+    }
+
+    fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
+        let address = self.0.whole.allocate_raw(len, alignment, stream)?;
+        self.enter(address, len, stream).map(|()| address).inspect_err(|_| {
+            // SAFETY: the block was allocated just above, and the first error is the one to report.
+            let _ = unsafe { self.0.whole.deallocate_raw(address, len, alignment, stream) };
+        })
+    }
+
+    unsafe fn deallocate_raw(
+        &self,
+        address: Address,
+        len: usize,
+        alignment: usize,
+        stream: &Stream<B>,
+    ) -> Result<()> {
+        let mut live = self.live()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.0.whole.deallocate_raw(address, len, alignment, stream) }?;
+        let freed = live.remove(&address);
+        drop(live);
+        freed.into_iter().for_each(|(block, _)| server::withdraw(block.number));
+        Ok(())
+    }
+
+    fn drain(&self) -> Result<()> {
+        self.0.whole.drain()
+    }
+}
+
+impl<B: AllocatorBackend> Exported for Block<B> {
+    fn number(&self) -> u64 {
+        self.number
+    }
+
+    fn sizes(&self) -> (usize, usize) {
+        (self.len, self.memory.size())
+    }
+
+    fn descriptor(&self) -> Result<OwnedFd> {
+        self.memory.export()
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Owner<B> {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.finish_ready()
+            && self.0.device().process().check().is_ok()
+        {
+            tracing::warn!(%error, "a shared block was leaked");
+        }
+    }
+}
+
+impl<B: AllocatorBackend> Clone for ShareableResource<B> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<B: AllocatorBackend> fmt::Debug for ShareableResource<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ShareableResource({:?} on {})", self.0.whole.id(), self.0.whole.device())
+    }
+}

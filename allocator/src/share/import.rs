@@ -1,0 +1,240 @@
+//! The importer's side.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex, Weak};
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{
+    Access, Address, BackendId, CopyBackend, Descriptor, Error, ErrorKind, MemoryKind,
+    PhysicalMemory, Reservation, Result,
+};
+
+use super::socket::{Message, Socket};
+use super::{Ticket, check_capabilities};
+use crate::allocation::address_within;
+use crate::index::{self, Owner};
+use crate::lane::lock;
+use crate::loans::{Loan, Pending, Placement};
+use crate::marker::Marker;
+use crate::per_process::PerProcess;
+use crate::resource::ResourceId;
+use crate::{Allocator, AllocatorBackend};
+
+/// Another process's block, mapped in this one. Clones share it, and so do all imports of one block
+/// with one access. It counts against the exporter's cap, not this process's.
+///
+/// The last drop waits for the device's work, and unmaps it.
+pub struct Import<B: AllocatorBackend = AnyBackend>(Arc<Mapped<B>>);
+
+struct Mapped<B: AllocatorBackend> {
+    allocator: Allocator<B>,
+    key: Key,
+    address: Address,
+    len: usize,
+    /// It is there until the drop.
+    placement: Option<Placement<B>>,
+    _hold: Hold,
+}
+
+/// The exporter, the block, the access, and the device that has it.
+type Key = (u128, u64, Access, BackendId, u32);
+
+/// While this lives, the exporter keeps the block's memory.
+struct Hold {
+    connection: Arc<Connection>,
+    block: u64,
+}
+
+/// One serves all imports from an exporter, so that they cost no descriptor each.
+struct Connection {
+    socket: Mutex<Socket>,
+    process: pageloom_hal::ProcessGuard,
+}
+
+static CONNECTIONS: PerProcess<Mutex<HashMap<u128, Weak<Connection>>>> = PerProcess::new();
+static MAPPED: PerProcess<Mutex<HashMap<Key, Weak<dyn Any + Send + Sync>>>> = PerProcess::new();
+
+impl<B: AllocatorBackend> Import<B> {
+    /// Maps the block that `ticket` names on the device of `allocator`, which must be the physical
+    /// device that the block is on.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] if the block was freed, the exporter has ended or is another
+    /// user's, or the ticket does not allow `access`. [`ErrorKind::Unsupported`] names a capability
+    /// that the device lacks.
+    pub fn open(allocator: &Allocator<B>, ticket: &Ticket, access: Access) -> Result<Self> {
+        Self::open_or_share(allocator, ticket, access)
+            .map_err(|error| error.context("cannot import"))
+    }
+
+    fn open_or_share(allocator: &Allocator<B>, ticket: &Ticket, access: Access) -> Result<Self> {
+        let device = allocator.device();
+        check_capabilities(device, access)?;
+        if ticket.backend != device.backend().name() {
+            let theirs = &ticket.backend;
+            return Err(Error::invalid(format!(
+                "the block is of the {theirs} backend, not of {device}"
+            )));
+        }
+        if access > ticket.access {
+            return Err(Error::invalid("the block was exported for reading alone"));
+        }
+        let key = (ticket.exporter, ticket.block, access, device.backend().id(), device.index());
+        // Even for a block that is mapped already: a ticket for one importer must be used up.
+        let taken = Connection::to(ticket.exporter, allocator).and_then(|to| to.take(ticket));
+        let mut mapped = lock(MAPPED.get())?;
+        if let Some(same) = mapped.get(&key).and_then(|found| found.upgrade()?.downcast().ok()) {
+            return Ok(Self(same));
+        }
+        let (hold, descriptor, len, size) = taken?;
+        // SAFETY: Pageloom, in a process of the same user, has exported it on this kind of backend.
+        // The driver refuses a device that cannot reach it.
+        let memory = unsafe { PhysicalMemory::import(device, descriptor.as_fd(), size) }?;
+        let reservation = Reservation::new(device, size)?;
+        let mut mapping = reservation.map(0, &memory, access)?;
+        allocator.peers()?.iter().try_for_each(|peer| mapping.set_access(peer, access))?;
+
+        let (address, allocator) = (mapping.address(), allocator.clone());
+        let owner = Owner::of_pool(ResourceId::unique(), device, MemoryKind::Device);
+        index::add_block(owner.at(address.0 as usize, len));
+        let placement = Some(Placement::new(mapping, reservation, true));
+        let made = Arc::new(Mapped { allocator, key, address, len, placement, _hold: hold });
+        mapped.insert(key, Arc::downgrade(&made) as Weak<_>);
+        Ok(Self(made))
+    }
+
+    /// Its first address in this process.
+    pub fn address(&self) -> Address {
+        self.0.address
+    }
+
+    /// The bytes that the exporter asked for.
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether that is none.
+    pub fn is_empty(&self) -> bool {
+        self.0.len == 0
+    }
+
+    /// What this process may do with it.
+    pub fn access(&self) -> Access {
+        self.0.key.2
+    }
+}
+
+impl<B: AllocatorBackend + CopyBackend> Import<B> {
+    /// Copies `bytes` to `offset`, and returns when the copy is done.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] if they do not fit, or it is read-only.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        if self.access() != Access::ReadWrite {
+            return Err(Error::invalid("cannot write to a block that was imported read-only"));
+        }
+        let address =
+            address_within(self.address(), self.len(), offset..offset.saturating_add(bytes.len()))?;
+        // SAFETY: the range is within the block, which is mapped and writable while this lives.
+        unsafe { self.0.allocator.device().create_stream()?.write(address, bytes) }
+    }
+
+    /// Copies the offsets `range` to the host.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] if `range` does not fit.
+    pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
+        let address = address_within(self.address(), self.len(), range.clone())?;
+        // SAFETY: the range is within the block, which is mapped while this lives.
+        unsafe { self.0.allocator.device().create_stream()?.read_to_vec(address, range.len()) }
+    }
+}
+
+impl Connection {
+    fn to<B: AllocatorBackend>(exporter: u128, allocator: &Allocator<B>) -> Result<Arc<Self>> {
+        let mut all = lock(CONNECTIONS.get())?;
+        all.retain(|_, connection| connection.strong_count() > 0);
+        if let Some(connection) = all.get(&exporter).and_then(Weak::upgrade) {
+            return Ok(connection);
+        }
+        let socket = Mutex::new(Socket::connect(exporter)?);
+        let connection = Arc::new(Self { socket, process: allocator.device().process() });
+        all.insert(exporter, Arc::downgrade(&connection));
+        Ok(connection)
+    }
+
+    /// Also returns the block's length, and the size of its memory.
+    fn take(self: Arc<Self>, ticket: &Ticket) -> Result<(Hold, Descriptor, usize, usize)> {
+        let socket = lock(&self.socket)?;
+        let sent = socket.send(Message::Take { offer: ticket.offer }, None);
+        let answer = sent.and_then(|()| socket.receive());
+        drop(socket);
+        match answer.map_err(|_| Error::invalid("the exporter has ended"))? {
+            (Message::Granted { len, size }, descriptor) if len <= size => {
+                let hold = Hold { connection: self, block: ticket.block };
+                let lost = || Error::new(ErrorKind::Other, "this process has too many open files");
+                Ok((hold, descriptor.ok_or_else(lost)?, len as usize, size as usize))
+            }
+            (Message::Gone, _) => {
+                Err(Error::invalid("the block was freed, or its ticket is used up"))
+            }
+            _ => {
+                Err(Error::new(ErrorKind::Other, "the exporter's driver did not export the block"))
+            }
+        }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let Connection { socket, process } = &*self.connection;
+        // It fails only if the exporter is gone, or is not this process's to talk to.
+        let socket = process.check().and_then(|()| lock(socket));
+        let _ = socket.and_then(|socket| socket.send(Message::Release { block: self.block }, None));
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Mapped<B> {
+    fn drop(&mut self) {
+        let (allocator, device) = (&self.allocator, self.allocator.device());
+        let Some(placement) = self.placement.take().filter(|_| device.process().check().is_ok())
+        else {
+            return;
+        };
+        index::remove_block(self.address);
+        if let Ok(mut mapped) = lock(MAPPED.get())
+            && mapped.get(&self.key).is_some_and(|found| found.strong_count() == 0)
+        {
+            mapped.remove(&self.key);
+        }
+        // Any stream may have used it. During a capture it stays in the queue, until a trim.
+        let devices = allocator.peers().unwrap_or_default();
+        let markers = devices.iter().chain([device]).map(Marker::unfenced).collect();
+        let (loan, owner) = (Loan::Alias(placement), ResourceId::unique());
+        allocator.loans().push(Pending { loan, owner, stream: None }, markers);
+        if allocator.may_synchronize().unwrap_or(false)
+            && let Err(error) = allocator.loans().drain(|pending| pending.owner == owner)
+        {
+            tracing::warn!(%error, "an import was not unmapped");
+        }
+    }
+}
+
+impl<B: AllocatorBackend> Clone for Import<B> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<B: AllocatorBackend> fmt::Debug for Import<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Import({} bytes at {}, {:?})", self.len(), self.address(), self.access())
+    }
+}
