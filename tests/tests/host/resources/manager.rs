@@ -27,7 +27,7 @@ fn each_context_device_and_kind_gets_a_default_on_first_use() -> Result<()> {
             assert_eq!((pool.device(), pool.kind()), (&device, kind));
             assert_eq!(pool.id() == Allocator::shared(&device)?.id(), kind == MemoryKind::Device);
             assert_eq!(manager.get(descriptor), Some(pool.clone()));
-            assert!(pools.insert(pool));
+            assert!(pools.insert(pool.id()));
         }
     }
     let (pinned, stream) = (manager.get_or_default(&rig.device, KINDS[1])?, rig.held_stream());
