@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-COLUMNS = ["conformance", "segment", "allocator", "driver", "other", "replay"]
+COLUMNS = ["conformance", "segment", "allocator", "resources", "driver", "other", "replay"]
+EXAMPLES = ["pool_manager", "reservation_alias", "shared_pool"]
 OUTCOMES = {"ok": "passed", "FAILED": "failed", "ignored": "skipped"}
 MISSING = 77
 TIMEOUT_SECONDS = 900
@@ -80,13 +81,15 @@ class Run:
         except subprocess.TimeoutExpired as error:
             return subprocess.CompletedProcess(words, -1, "", str(error))
 
-    def problem_of(self, done: subprocess.CompletedProcess[str]) -> str | None:
-        """What went wrong in a program: its failure, or a leak or a misuse on a stand-in."""
+    def problem_of(self, done: subprocess.CompletedProcess[str], keeps: bool = False) -> str | None:
+        """What went wrong in a program: its failure, or a leak or a misuse on a stand-in. A
+        program that `keeps` memory until it exits does not leak it."""
         if done.returncode:
             return f"status {done.returncode}: {done.stderr[-2000:]}"
         if self.row.stand_in and "stand-in: at exit:" not in done.stderr:
             return "the stand-in gave no report"
-        left = re.findall(r"\b(?:reservations|memories|mappings|misuses)=[1-9]\d*", done.stderr)
+        counted = "misuses" if keeps else "reservations|memories|mappings|misuses"
+        left = re.findall(rf"\b(?:{counted})=[1-9]\d*", done.stderr)
         return f"the stand-in counted {' '.join(left)}" if left else None
 
     def cell(self, column: str) -> str:
@@ -137,7 +140,17 @@ def run_replays(run: Run, pageloom: Path, trace: Path) -> None:
     run.judge("replay", f"{name} under {cap}", run.problem_of(late))
 
 
-def run_row(row: Row, tests: Path, pageloom: Path, traces: list[Path]) -> Run:
+def run_example(run: Run, example: Path) -> None:
+    done = run.execute(example)
+    if done.stdout.startswith("skipped: "):
+        run.add("resources", "skipped", done.stdout.removeprefix("skipped: "))
+    else:
+        # Its default pool is the process's shared allocator, which is never dropped.
+        keeps = example.name == "pool_manager"
+        run.judge("resources", example.name, run.problem_of(done, keeps))
+
+
+def run_row(row: Row, tests: Path, pageloom: Path, examples: list[Path], traces: list[Path]) -> Run:
     print(f"row {row.name}", file=sys.stderr)
     run = Run(row)
     setup = run.execute(pageloom, "--version")
@@ -149,6 +162,10 @@ def run_row(row: Row, tests: Path, pageloom: Path, traces: list[Path]) -> Run:
         # With no GPU it can map no device memory.
         return run
     run.judge("other", "check", run.problem_of(run.execute(pageloom, "check")))
+    # No variable takes aliasing from the host backend, so they would repeat the row before.
+    if row.name != "host-no-aliasing":
+        for example in examples:
+            run_example(run, example)
     if row.name == "level-zero":
         broken = run.execute(pageloom, "check", STAND_IN_FAIL="zeMemAllocHost:0:0x70000002")
         noticed = broken.returncode == 1 and " 1 failed" in broken.stdout
@@ -199,8 +216,9 @@ def main() -> int:
 
     tests = build("test", "--quiet", "--no-run", "-p", "pageloom-tests", "--test", "device")
     pageloom = build("build", "--quiet", "-p", "pageloom-cli")
+    examples = [build("build", "--quiet", "-p", "pageloom", "--example", name) for name in EXAMPLES]
     rows = [row for row in ROWS if row.name in (arguments.rows or names)]
-    runs = [run_row(row, tests, pageloom, traces) for row in rows]
+    runs = [run_row(row, tests, pageloom, examples, traces) for row in rows]
     print_results(runs)
     return int(any(run.counts[column, "failed"] for run in runs for column in COLUMNS))
 
