@@ -25,12 +25,14 @@ const RESOURCES: [(&str, Make); 19] = [
     }),
     ("whole", |allocator| handle(WholeResource::under(allocator))),
     ("plain_device", |allocator| handle(PlainResource::under(allocator))),
-    ("plain_host", |allocator| handle(plain(allocator, MemoryKind::Host))),
+    ("plain_pinned", |allocator| handle(plain(allocator, MemoryKind::Host))),
     ("plain_shared", |allocator| handle(plain(allocator, MemoryKind::Shared))),
     ("pool_over_allocator", |allocator| handle(PoolResource::new(allocator.clone())?)),
     ("pool_over_whole", |allocator| handle(PoolResource::new(WholeResource::under(allocator))?)),
     ("pool_over_device", |allocator| handle(PoolResource::new(PlainResource::under(allocator))?)),
-    ("pool_over_host", |allocator| handle(PoolResource::new(plain(allocator, MemoryKind::Host))?)),
+    ("pool_over_pinned", |allocator| {
+        handle(PoolResource::new(plain(allocator, MemoryKind::Host))?)
+    }),
     ("pool_over_shared", |allocator| {
         let pool = PoolResource::builder(plain(allocator, MemoryKind::Shared));
         handle(pool.max_bytes(256 << 10).build()?)
