@@ -64,8 +64,11 @@ mod segment;
 mod settings;
 pub mod share;
 mod stats;
+mod sync;
 
 pub use allocation::Allocation;
+#[doc(hidden)]
+pub use allocator::Shortcut;
 pub use allocator::{Allocator, Capture, Contents, FixedPool, KeepAwake, Tag};
 pub use conf::check_settings;
 pub use growable::GrowableBuffer;

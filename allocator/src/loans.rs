@@ -1,8 +1,8 @@
 //! Memory that was lent and is freed, until its streams have passed the free.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use pageloom_hal::{
     Address, Mapping, PhysicalMemory, PlainMemory, ProcessGuard, Reservation, Result,
@@ -10,11 +10,11 @@ use pageloom_hal::{
 
 use crate::AllocatorBackend;
 use crate::deferred::Deferred;
-use crate::lane::lock;
 use crate::marker::Marker;
 use crate::pool::Ledger;
 use crate::resource::ResourceId;
 use crate::segment::PageSource;
+use crate::sync::{Mutex, MutexGuard, lock};
 
 /// One mapping of a whole resource.
 pub(crate) struct Placement<B: AllocatorBackend> {

@@ -4,25 +4,28 @@ mod errands;
 mod fixed;
 mod raw;
 mod shared;
+mod shortcut;
 mod tag;
 mod trips;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Device, Error, MemoryKind, Result, Stream};
 
 use crate::fit::UNIT;
-use crate::lane::{self, Domain, DomainKind, Request, cache};
+use crate::lane::{Domain, DomainKind, Request, cache};
 use crate::loans::Loans;
 use crate::marker::Marker;
 use crate::pool::{Ledger, Pool, SMALLEST_PAGE, Served, Upstream};
 use crate::resource::{MemoryResource, Resource};
 use crate::settings::Settings;
+use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{Allocation, AllocatorBackend, AllocatorBuilder, Extent, Stats};
 pub use fixed::{Capture, FixedPool};
 pub(crate) use raw::no_such_block;
+pub use shortcut::Shortcut;
 pub use tag::{Contents, KeepAwake, Tag};
 use trips::Trips;
 
@@ -225,14 +228,14 @@ impl<B: AllocatorBackend> Allocator<B> {
     fn pool(&self) -> Result<MutexGuard<'_, Pool<B>>> {
         // In a forked child the lock may be held by a thread that is not there.
         self.device().process().check()?;
-        lane::lock(&self.0.pool)
+        lock(&self.0.pool)
     }
 }
 
 impl<B: AllocatorBackend> Drop for Shared<B> {
     fn drop(&mut self) {
         // The pool and its lanes hold each other. Blocks that are still live hold their lanes.
-        let pool = self.device.process().check().and_then(|()| lane::lock(&self.pool));
+        let pool = self.device.process().check().and_then(|()| lock(&self.pool));
         let given_up = pool.map(|mut pool| pool.close());
         // A lane waits for its work when it is dropped, so the lock is released by now.
         drop(given_up);

@@ -3,14 +3,13 @@
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::Mutex;
 
 use pageloom_hal::{BackendId, Device, Result};
 
 use super::Allocator;
 use crate::AllocatorBackend;
-use crate::lane::lock;
 use crate::per_process::PerProcess;
+use crate::sync::{Mutex, lock};
 
 /// A wrapper of a backend has the same id as that backend, and another type.
 type Key = (TypeId, BackendId, u32);

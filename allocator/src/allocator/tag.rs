@@ -3,15 +3,16 @@
 mod saved;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, CopyBackend, Device, Error, ErrorKind, MemoryKind, Result, Stream};
 
 use super::Allocator;
 use crate::fit::UNIT;
-use crate::lane::{Domain, DomainKind, Request, lock};
+use crate::lane::{Domain, DomainKind, Request};
 use crate::resource::{MemoryResource, ResourceId};
+use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{Allocation, AllocatorBackend};
 use saved::Saved;
 

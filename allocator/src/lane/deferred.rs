@@ -45,6 +45,9 @@ impl<B: AllocatorBackend> Locked<'_, B> {
     pub(super) fn keep(&mut self, keeper: ResourceId, placed: Placed, len: usize) {
         self.leave(placed, len);
         self.kept.push((keeper, placed, len));
+        if self.live_block_count == 0 {
+            self.record_last_chance();
+        }
     }
 
     /// What was kept for the domain `closed` comes back when the device was synchronised.

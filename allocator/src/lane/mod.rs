@@ -10,17 +10,18 @@ mod timeline;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 
-use pageloom_hal::{Error, ErrorKind, ProcessGuard, Result, Stream};
+use pageloom_hal::{ProcessGuard, Result, Stream};
 
 use crate::AllocatorBackend;
 use crate::deferred::Deferred;
 use crate::fit::{Arena, Block, Tenant, UNIT};
 use crate::index::{self, Owner};
-use crate::pool::Pool;
+use crate::pool::{Ledger, Pool};
 use crate::resource::ResourceId;
 use crate::settings::Settings;
+use crate::sync::{Mutex, QuickGuard, QuickLock};
 pub(crate) use by_address::{Behind, add_other};
 pub(crate) use request::{Class, Place, Placed, Request, block_size};
 use timeline::Timeline;
@@ -57,7 +58,8 @@ impl Domain {
 /// Aligned so that two threads' lanes share no cache line.
 #[repr(align(128))]
 pub(crate) struct Lane<B: AllocatorBackend> {
-    state: Mutex<LaneState<B>>,
+    state: QuickLock<LaneState<B>>,
+    ledger: Arc<Ledger<B>>,
     pub process: ProcessGuard,
     pub stream: Stream<B>,
     pub domain: Domain,
@@ -71,13 +73,16 @@ pub(crate) struct Lane<B: AllocatorBackend> {
 pub(crate) struct LaneState<B: AllocatorBackend> {
     pub live_bytes: usize,
     pub live_block_count: usize,
-    /// `live_bytes` may rise to this without a look at the other lanes. The allowances add up to
-    /// no more than the peak of live bytes, which so stays exact with no shared counter.
-    pub allowance: usize,
+    /// The most that `live_bytes` has been since the pool last looked.
+    pub peak_bytes: usize,
+    /// Whether it reports each change of `live_bytes` to the ledger's tally.
+    pub is_tallied: bool,
     largest_small: usize,
     /// Whether a free that leaves a page idle records a fence. If not, `last_free` stands for
     /// every page's epoch, and its fence is recorded when it is needed.
     eager: bool,
+    /// After so many more fences it stops being eager, unless another lane has missed meanwhile.
+    fences_left: u64,
     /// The epoch that covers every free so far.
     last_free: u64,
     /// Nobody can allocate in its domain any more.
@@ -107,15 +112,7 @@ struct Stitched {
 /// A lane whose lock is held.
 pub(crate) struct Locked<'a, B: AllocatorBackend> {
     pub lane: &'a Lane<B>,
-    state: MutexGuard<'a, LaneState<B>>,
-}
-
-/// Locks the allocator's state. After a panic within it, its records cannot be trusted.
-#[inline]
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>> {
-    mutex.lock().map_err(|_| {
-        Error::new(ErrorKind::Other, "the allocator is unusable after an earlier panic")
-    })
+    state: QuickGuard<'a, LaneState<B>>,
 }
 
 impl<B: AllocatorBackend> Lane<B> {
@@ -123,15 +120,22 @@ impl<B: AllocatorBackend> Lane<B> {
         stream: &Stream<B>,
         domain: Domain,
         pool: &Arc<Mutex<Pool<B>>>,
+        ledger: &Arc<Ledger<B>>,
         settings: &Settings,
     ) -> Arc<Self> {
+        // A fence that is put off stands behind all newer work, and has seldom passed. That costs
+        // nothing only if a move needs no unmap, and the fence can be recorded from any thread.
+        let needs_every_fence = !domain.is_fixed()
+            && (stream.is_per_thread() || !(settings.aliasing || settings.chunked));
         let state = LaneState {
             live_bytes: 0,
             live_block_count: 0,
-            allowance: 0,
+            peak_bytes: 0,
+            is_tallied: false,
             // Where pages cannot move, a second arena only splits what is free.
             largest_small: if domain.is_fixed() || settings.chunked { 0 } else { LARGEST_SMALL },
-            eager: !domain.is_fixed(),
+            eager: needs_every_fence,
+            fences_left: if needs_every_fence { u64::MAX } else { 0 },
             last_free: 0,
             closed: false,
             asleep: false,
@@ -144,7 +148,8 @@ impl<B: AllocatorBackend> Lane<B> {
             kept: Vec::new(),
         };
         Arc::new_cyclic(|this| Self {
-            state: Mutex::new(state),
+            state: QuickLock::new(state),
+            ledger: Arc::clone(ledger),
             process: stream.device().process(),
             stream: stream.clone(),
             domain,
@@ -156,14 +161,14 @@ impl<B: AllocatorBackend> Lane<B> {
 
     #[inline]
     pub(crate) fn lock(&self) -> Result<Locked<'_, B>> {
-        Ok(Locked { lane: self, state: lock(&self.state)? })
+        Ok(Locked { lane: self, state: self.state.lock()? })
     }
 
     /// Serves `request` from a free block, if one fits.
     #[inline]
     pub(crate) fn hit(&self, request: Request) -> Option<Placed> {
         let mut lane = self.lock().ok()?;
-        if lane.asleep || request.len > lane.allowance - lane.live_bytes {
+        if lane.asleep {
             return None;
         }
         let class = lane.class_of(request.padded());
@@ -220,31 +225,6 @@ impl<B: AllocatorBackend> LaneState<B> {
         Some(Placed { place: Place::Home(class, block), address })
     }
 
-    /// Counts a block as live.
-    #[inline]
-    pub(crate) fn enter(&mut self, placed: Placed, Request { len, raw, .. }: Request) {
-        self.live_bytes += len;
-        self.live_block_count += 1;
-        match placed.place {
-            Place::Home(class, block) => self.arena(class).enter(block, len, raw),
-            Place::View => {
-                self.let_view(placed.address, Some(Tenant { start: placed.address, len, raw }))
-            }
-        }
-    }
-
-    /// Counts a block as freed. Its bytes are not free yet.
-    #[inline]
-    fn leave(&mut self, placed: Placed, len: usize) {
-        self.live_bytes -= len;
-        self.live_block_count -= 1;
-        self.last_free = self.timeline.current();
-        match placed.place {
-            Place::Home(class, block) => self.arena(class).leave(block),
-            Place::View => self.let_view(placed.address, None),
-        }
-    }
-
     #[cold]
     fn let_view(&mut self, view: usize, tenant: Option<Tenant>) {
         self.stitched.entry(view).and_modify(|stitched| stitched.tenant = tenant);
@@ -281,6 +261,38 @@ impl<B: AllocatorBackend> LaneState<B> {
 }
 
 impl<B: AllocatorBackend> Locked<'_, B> {
+    /// Counts a block as live.
+    #[inline]
+    pub(crate) fn enter(&mut self, placed: Placed, Request { len, raw, .. }: Request) {
+        self.live_bytes += len;
+        self.live_block_count += 1;
+        self.peak_bytes = self.peak_bytes.max(self.live_bytes);
+        if self.is_tallied {
+            self.lane.ledger.tally.add(len, self.lane.ledger.lent_bytes());
+        }
+        match placed.place {
+            Place::Home(class, block) => self.arena(class).enter(block, len, raw),
+            Place::View => {
+                self.let_view(placed.address, Some(Tenant { start: placed.address, len, raw }))
+            }
+        }
+    }
+
+    /// Counts a block as freed. Its bytes are not free yet.
+    #[inline]
+    fn leave(&mut self, placed: Placed, len: usize) {
+        self.live_bytes -= len;
+        self.live_block_count -= 1;
+        if self.is_tallied {
+            self.lane.ledger.tally.remove(len);
+        }
+        self.last_free = self.timeline.current();
+        match placed.place {
+            Place::Home(class, block) => self.arena(class).leave(block),
+            Place::View => self.let_view(placed.address, None),
+        }
+    }
+
     #[inline]
     fn free(&mut self, placed: Placed, len: usize, others: &[Stream<B>]) {
         self.leave(placed, len);
@@ -289,7 +301,9 @@ impl<B: AllocatorBackend> Locked<'_, B> {
         // A deferred block comes back when the stream may be gone, and its pages then need a
         // fence behind every free.
         if left_a_page_idle || (self.eager && !self.deferred.is_empty()) {
-            self.record();
+            self.record_for_takers();
+        } else if self.live_block_count == 0 {
+            self.record_last_chance();
         }
     }
 }

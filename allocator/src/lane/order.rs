@@ -7,6 +7,9 @@ use crate::AllocatorBackend;
 use crate::fit::Page;
 use crate::marker::Marker;
 
+/// A fence costs several hits' time. If no other lane has missed during so many, they are put off.
+const FENCES_FOR_TAKERS: u64 = 1024;
+
 impl<B: AllocatorBackend> LaneState<B> {
     /// The epoch that covers the last use of one of its idle pages.
     pub(crate) fn epoch_of(&self, page: &Page) -> u64 {
@@ -48,7 +51,7 @@ impl<B: AllocatorBackend> Locked<'_, B> {
     /// Whether a fence can be put on its stream now, and would cover all work on its pages. None
     /// covers a graph, which replays on any stream.
     pub(crate) fn can_be_fenced(&self, in_use: bool) -> bool {
-        !self.lane.domain.is_fixed() && (in_use || self.lane.stream.is_durable())
+        !self.lane.domain.is_fixed() && (in_use || self.stream_is_alive())
     }
 
     /// Nobody will allocate in its domain again.
@@ -74,15 +77,34 @@ impl<B: AllocatorBackend> Locked<'_, B> {
         Ok(self.last_free)
     }
 
-    /// Fences may be put off only while they can be recorded at any time.
-    pub(crate) fn allow_late_fences(&mut self, allow: bool) {
-        let eager = !(self.lane.domain.is_fixed() || allow && self.lane.stream.is_durable());
-        if eager && !self.eager {
+    /// Records the fence of a free that has left a page idle.
+    #[inline(never)]
+    pub(super) fn record_for_takers(&mut self) {
+        self.record();
+        self.fences_left = self.fences_left.saturating_sub(1);
+        self.eager = self.fences_left > 0;
+    }
+
+    /// The last block was freed, after which the stream's owner may destroy it.
+    #[inline]
+    pub(super) fn record_last_chance(&mut self) {
+        if !self.eager && !self.lane.stream.is_durable() && !self.lane.domain.is_fixed() {
+            self.record();
+        }
+    }
+
+    /// Another lane looks for pages, so for a while each idle page gets a fence at once.
+    pub(crate) fn expect_takers(&mut self) {
+        if self.lane.domain.is_fixed() {
+            return;
+        }
+        if !self.eager {
+            let usable = self.can_be_fenced(false);
             let LaneState { timeline, arenas, last_free, .. } = &mut *self.state;
-            timeline.close(*last_free, &self.lane.stream, true);
+            timeline.close(*last_free, &self.lane.stream, usable);
             arenas.iter_mut().for_each(|arena| arena.stamp_all(*last_free));
         }
-        self.eager = eager;
+        (self.eager, self.fences_left) = (true, self.fences_left.max(FENCES_FOR_TAKERS));
     }
 
     /// Learns how far the streams have come. `in_use` is a stream that the caller has passed in,
@@ -105,7 +127,7 @@ impl<B: AllocatorBackend> Locked<'_, B> {
         let (stream, last_free, usable) =
             (&self.lane.stream, self.last_free, self.can_be_fenced(false));
         self.state.timeline.close(last_free, stream, usable);
-        let is_capturing = || Ok::<_, Error>(stream.is_durable() && stream.is_capturing()?);
+        let is_capturing = || Ok::<_, Error>(self.stream_is_alive() && stream.is_capturing()?);
         if self.markers_behind_frees().next().is_some()
             && (self.may_be_in_a_capture() || is_capturing()?)
         {

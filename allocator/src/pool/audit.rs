@@ -17,7 +17,7 @@ impl<B: AllocatorBackend> Pool<B> {
             arenas().for_each(Arena::audit);
             let mut pages: Vec<_> = arenas().flat_map(Arena::pages).map(Page::range).collect();
             pages.sort_by_key(|page| page.start);
-            let Store { addresses, chunks, views, stats, ledger, .. } = &*world.store;
+            let Store { addresses, chunks, views, stats, .. } = &*world.store;
             let holes: Vec<_> = addresses.holes(Zone::Large).collect();
             let is_offered =
                 |page: &Range<usize>| holes.iter().any(|hole| hole.contains(&page.start));
@@ -36,7 +36,6 @@ impl<B: AllocatorBackend> Pool<B> {
             );
             assert_eq!(spare.len(), addresses.mapping_count(Zone::Views));
             for lane in &world.lanes {
-                assert!(lane.live_bytes <= lane.allowance);
                 let extents = lane.extents();
                 assert_eq!(
                     extents.iter().map(|extent| extent.size).sum::<usize>(),
@@ -48,8 +47,7 @@ impl<B: AllocatorBackend> Pool<B> {
                 );
                 assert_eq!(lane.tenants().map(|block| block.len).sum::<usize>(), lane.live_bytes);
             }
-            let allowed: usize = world.lanes.iter().map(|lane| lane.allowance).sum();
-            assert!(allowed + ledger.lent_bytes() <= stats.peak_live_bytes);
+            assert!(world.live_bytes() <= stats.peak_live_bytes);
             Ok(())
         })
     }

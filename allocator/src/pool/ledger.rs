@@ -7,12 +7,14 @@ use pageloom_hal::{
     Bytes, Device, Error, ErrorKind, MemoryOptions, PhysicalMemory, Result, VirtualMemoryBackend,
 };
 
+use super::tally::Tally;
 use crate::segment::PageSource;
 
 /// Every kind of pool counts its memory here. An allocator's is charged under the pool's lock, and
 /// may be refunded without it.
 pub(crate) struct Ledger<B> {
     pub device: Device<B>,
+    pub tally: Tally,
     cap_bytes: AtomicUsize,
     held_bytes: AtomicUsize,
     peak_held_bytes: AtomicUsize,
@@ -31,6 +33,7 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         let (device, created_count, created_bytes) = (device.clone(), 0.into(), 0.into());
         Self {
             device,
+            tally: Tally::default(),
             cap_bytes,
             held_bytes,
             peak_held_bytes,
@@ -61,7 +64,8 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         self.page_count.load(Relaxed)
     }
 
-    pub(super) fn lent_bytes(&self) -> usize {
+    #[inline]
+    pub(crate) fn lent_bytes(&self) -> usize {
         self.lent_bytes.load(Relaxed)
     }
 

@@ -74,6 +74,8 @@ impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
         done_if!(self.search());
 
         self.world.store.stats.miss_count += 1;
+        let others = self.world.lanes.iter_mut().enumerate().filter(|(lane, _)| *lane != self.own);
+        others.for_each(|(_, lane)| lane.expect_takers());
         let in_use = self.world.bytes_in_use() + self.request.size();
         self.budget = self.world.store.policy.budget(in_use);
         self.place_on(Readiness::Ordered)
@@ -162,10 +164,20 @@ impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
             self.is_within_budget(store.policy.settings.granule)
                 || store.addresses.mapped_bytes(Zone::Small) < self.budget.slack
         };
-        if best.is_none_or(|piece| !piece.page.small && affordable()) {
+        let is_another_lanes = best.is_some_and(|piece| piece.page.small && piece.lane != self.own);
+        if best.is_none_or(|piece| !piece.page.small && affordable())
+            || (is_another_lanes && self.small_pages_keep_hopping())
+        {
             done_if!(self.unless_refused(Self::grow_small)?);
         }
         best.map_or(Ok(None), |piece| self.take_over(std::slice::from_ref(piece)))
+    }
+
+    /// Notes that a small page is about to change lanes. Streams that take turns would pass one round
+    /// for ever, at a miss each, so now and then a lane gets one of its own instead.
+    fn small_pages_keep_hopping(&mut self) -> bool {
+        let (lane_count, store) = (self.world.lanes.len(), &mut *self.world.store);
+        store.policy.note_small_hop(lane_count, store.addresses.mapped_bytes(Zone::Small))
     }
 
     /// Takes over a run of idle pages that is long enough where it lies.

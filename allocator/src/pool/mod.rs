@@ -17,17 +17,19 @@ mod policy;
 mod release;
 mod sleep;
 mod survey;
+mod tally;
 mod views;
 mod waits;
 mod world;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use pageloom_hal::{Device, Error, PhysicalMemory, Result, Stream};
 
 use crate::lane::{Domain, Lane, Placed, Request};
 use crate::marker::Marker;
 use crate::settings::Settings;
+use crate::sync::Mutex;
 use crate::{Allocation, AllocatorBackend, Extent, Stats};
 use addresses::{Addresses, Zone};
 use chunks::Chunks;
@@ -119,7 +121,13 @@ impl<B: AllocatorBackend> Pool<B> {
     fn lane_for(&mut self, domain: Domain, stream: &Stream<B>, this: &Arc<Mutex<Self>>) -> usize {
         let is_it = |lane: &Arc<Lane<B>>| lane.domain == domain && lane.stream.id() == stream.id();
         self.lanes.iter().position(is_it).unwrap_or_else(|| {
-            self.lanes.push(Lane::new(stream, domain, this, &self.store.policy.settings));
+            self.lanes.push(Lane::new(
+                stream,
+                domain,
+                this,
+                &self.store.ledger,
+                &self.store.policy.settings,
+            ));
             self.lanes.len() - 1
         })
     }
@@ -231,8 +239,8 @@ impl<B: AllocatorBackend> Pool<B> {
 
     /// Releases the idle pages, and returns their bytes and the idle chunks.
     pub(crate) fn trim(&mut self) -> Result<(usize, Vec<Allocation<B>>)> {
-        self.store.policy.restart();
         self.with_world(|world| {
+            world.store.policy.restart();
             world.refresh(None)?;
             Ok((world.release_idle_pages()?, world.take_idle_chunks()))
         })
@@ -282,7 +290,7 @@ impl<B: AllocatorBackend> Pool<B> {
 
     pub(crate) fn reset_peaks(&mut self) -> Result<()> {
         self.with_world(|world| {
-            world.lanes.iter_mut().for_each(|lane| lane.allowance = lane.live_bytes);
+            world.store.ledger.tally.forget_clashes();
             world.store.stats.peak_live_bytes = world.live_bytes();
             world.store.ledger.reset_peak();
             Ok(())

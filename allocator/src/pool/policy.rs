@@ -17,17 +17,22 @@ const FOOTPRINT_PER_SMALL_PAGE: usize = 64;
 /// The slack grows each time that every page was moved this often, on average.
 const MOVES_PER_PAGE: usize = 16;
 
+/// One in so many small pages that would change lanes is created instead, up to so many a lane.
+const HOPS_PER_SMALL_PAGE: usize = 64;
+const SMALL_PAGES_PER_LANE: usize = 4;
+
 pub(super) struct Policy {
     pub settings: Settings,
     slack: f64,
     /// The most bytes that were in use at a miss since the last trim.
     peak_bytes: usize,
     recent_moves: usize,
+    small_hops: usize,
 }
 
 impl Policy {
     pub(super) fn new(settings: Settings) -> Self {
-        Self { slack: settings.slack, settings, peak_bytes: 0, recent_moves: 0 }
+        Self { slack: settings.slack, settings, peak_bytes: 0, recent_moves: 0, small_hops: 0 }
     }
 
     pub(super) fn restart(&mut self) {
@@ -45,6 +50,13 @@ impl Policy {
             let raised = (self.slack * 1.5).max(0.005).min(self.settings.max_slack);
             self.slack = self.slack.max(raised);
         }
+    }
+
+    /// Says whether to create a small page rather than take another lane's.
+    pub(super) fn note_small_hop(&mut self, lane_count: usize, small_bytes: usize) -> bool {
+        self.small_hops += 1;
+        self.small_hops.is_multiple_of(HOPS_PER_SMALL_PAGE)
+            && small_bytes < lane_count * SMALL_PAGES_PER_LANE * self.settings.granule
     }
 
     /// The peak if `in_use` bytes are, and the slack on top of it.

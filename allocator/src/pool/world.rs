@@ -18,14 +18,10 @@ pub(super) struct World<'a, B: AllocatorBackend> {
 
 impl<'a, B: AllocatorBackend> World<'a, B> {
     pub(super) fn lock(lanes: &'a [Arc<Lane<B>>], store: &'a mut Store<B>) -> Result<Self> {
-        // A fence that is recorded late stands behind all newer work, and has seldom passed. That
-        // costs nothing only if no other stream wants the page, and a move needs no unmap.
-        let settings = &store.policy.settings;
-        let late_fences = lanes.iter().filter(|lane| !lane.domain.is_fixed()).count() == 1
-            && (settings.aliasing || settings.chunked);
-        let mut lanes = lanes.iter().map(|lane| lane.lock()).collect::<Result<Vec<_>>>()?;
-        lanes.iter_mut().for_each(|lane| lane.allow_late_fences(late_fences));
-        Ok(Self { lanes, store })
+        let lanes = lanes.iter().map(|lane| lane.lock()).collect::<Result<Vec<_>>>()?;
+        let mut world = Self { lanes, store };
+        world.raise_peak();
+        Ok(world)
     }
 
     /// Whether nobody can allocate on the lane again, and nothing uses its pages.
@@ -76,44 +72,32 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
         Ok(())
     }
 
-    /// Raises the peak to the live bytes, and returns how much of it the lanes may share.
-    fn raise_peak(&mut self) -> usize {
-        // Loans end without the lock, so this is read once.
-        let lent = self.store.ledger.lent_bytes();
-        let live = self.lanes.iter().map(|lane| lane.live_bytes).sum::<usize>() + lent;
-        let in_use = self.bytes_in_use();
+    /// Takes in the peak since the last call. A lane that has all live bytes knows it by itself, and
+    /// any others report to the tally.
+    fn raise_peak(&mut self) {
+        let (lent, count) = (self.store.ledger.lent_bytes(), self.lanes.len());
+        let live: usize = self.lanes.iter().map(|lane| lane.live_bytes).sum();
+        let mut peak = self.store.ledger.tally.restart(live).max(live + lent);
+        for lane in &mut self.lanes {
+            peak = peak.max(lane.peak_bytes);
+            (lane.peak_bytes, lane.is_tallied) = (0, count > 1 || lent > 0);
+        }
+        self.store.stats.peak_live_bytes = self.store.stats.peak_live_bytes.max(peak);
+        let in_use = self.bytes_in_use().max(peak - self.sleeping_bytes());
         self.store.policy.note_in_use(in_use);
-        let peak = &mut self.store.stats.peak_live_bytes;
-        *peak = live.max(*peak);
-        *peak - lent
     }
 
-    /// Counts a new block on the lane `own`, and keeps the peak exact.
+    /// Counts a new block on the lane `own`.
     pub(super) fn count_live(&mut self, own: usize, placed: Placed, request: Request) {
         self.lanes[own].enter(placed, request);
-        let shared = self.raise_peak();
-
-        // The lane gets what it lacks, and as much again as it has if others can spare it, so that
-        // it comes back here only a few times while it grows.
-        let wanted = self.lanes[own].live_bytes.saturating_mul(2);
-        let unassigned = shared - self.lanes.iter().map(|lane| lane.allowance).sum::<usize>();
-        let mut allowance = self.lanes[own].allowance + unassigned;
-        if allowance < self.lanes[own].live_bytes {
-            for (_, lane) in self.lanes.iter_mut().enumerate().filter(|&(index, _)| index != own) {
-                let spared = (lane.allowance - lane.live_bytes).min(wanted - allowance);
-                lane.allowance -= spared;
-                allowance += spared;
-            }
-        }
-        self.lanes[own].allowance = allowance;
+        let in_use = self.bytes_in_use();
+        self.store.policy.note_in_use(in_use);
     }
 
-    /// Counts `size` bytes as live outside the lanes, and keeps the peak exact.
+    /// Counts `size` bytes as live outside the lanes.
     pub(super) fn count_loan(&mut self, size: usize) {
         self.store.ledger.begin_loan(size);
-        if self.raise_peak() < self.lanes.iter().map(|lane| lane.allowance).sum() {
-            self.lanes.iter_mut().for_each(|lane| lane.allowance = lane.live_bytes);
-        }
+        self.raise_peak();
     }
 
     /// Makes a live block at `address`, if that is free in the large arena of the lane `own`.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, PoisonError};
 
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Device, MemoryKind, PlainMemory, Result, Stream};
@@ -12,9 +12,10 @@ use super::{MemoryResource, ResourceId};
 use crate::allocation::check_other_stream;
 use crate::allocator::no_such_block;
 use crate::index::{self, Owner};
-use crate::lane::{Request, lock};
+use crate::lane::Request;
 use crate::loans::{Loan, Pending};
 use crate::settings::Settings;
+use crate::sync::{Mutex, lock};
 use crate::{Allocator, AllocatorBackend};
 
 /// What every driver aligns its allocations to.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{
@@ -17,11 +17,11 @@ use super::socket::{Message, Socket};
 use super::{Ticket, check_capabilities};
 use crate::allocation::address_within;
 use crate::index::{self, Owner};
-use crate::lane::lock;
 use crate::loans::{Loan, Pending, Placement};
 use crate::marker::Marker;
 use crate::per_process::PerProcess;
 use crate::resource::ResourceId;
+use crate::sync::{Mutex, lock};
 use crate::{Allocator, AllocatorBackend};
 
 /// Another process's block, mapped in this one. Clones share it, and so do all imports of one block

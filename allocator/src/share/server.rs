@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use pageloom_hal::{Descriptor, Error, ErrorKind, Result};
@@ -10,8 +10,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::socket::{Message, Socket, failed};
-use crate::lane::lock;
 use crate::per_process::PerProcess;
+use crate::sync::{Mutex, lock};
 
 /// The memory of a block, of any backend.
 pub(super) trait Exported: Send + Sync {

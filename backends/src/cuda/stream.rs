@@ -25,6 +25,21 @@ fn event(fence: FenceHandle) -> CUevent {
     fence.0 as CUevent
 }
 
+/// # Safety
+///
+/// `stream` is valid in the current context.
+unsafe fn captures(stream: StreamHandle) -> Result<bool> {
+    let mut status = 0u32;
+    let out = ptr::from_mut(&mut status).cast::<CUstreamCaptureStatus>();
+    // SAFETY: the caller's promise, and the driver writes one 32-bit status.
+    match unsafe { cu!(cuStreamIsCapturing(raw(stream), out)) } {
+        Ok(()) => Ok(status != 0),
+        // The legacy stream, while a stream that is ordered against it captures.
+        Err(error) if error.code() == Some(STREAM_CAPTURE_IMPLICIT) => Ok(true),
+        Err(error) => Err(error),
+    }
+}
+
 // SAFETY: an event completes only after the work that was before it when it was recorded, and
 // `cuStreamWaitEvent` takes the event's state at the time of the call.
 unsafe impl StreamBackend for CudaBackend {
@@ -44,29 +59,23 @@ unsafe impl StreamBackend for CudaBackend {
         /// The driver counts its own ids up from zero.
         static ANONYMOUS: AtomicU64 = AtomicU64::new(1 << 63);
         let mut info = StreamInfo::new(0);
-        // To ask a capturing stream for its id fails, and breaks the capture, in any mode.
-        // SAFETY: the caller passes a valid stream.
-        info.anonymous = unsafe { self.is_capturing(device, stream) }?;
-        if info.anonymous {
-            info.id = ANONYMOUS.fetch_add(1, Ordering::Relaxed);
-        } else {
-            // SAFETY: the caller passes a valid stream, and the driver writes one number.
-            self.in_context(device, || unsafe { cu!(cuStreamGetId(raw(stream), &mut info.id)) })?;
-        }
+        // SAFETY: the caller passes a valid stream, and the driver writes one number.
+        self.in_context(device, || unsafe {
+            // To ask a capturing stream for its id fails, and breaks the capture, in any mode.
+            info.anonymous = captures(stream)?;
+            if info.anonymous {
+                info.id = ANONYMOUS.fetch_add(1, Ordering::Relaxed);
+                return Ok(());
+            }
+            cu!(cuStreamGetId(raw(stream), &mut info.id))
+        })?;
         info.per_thread = stream == PER_THREAD;
         Ok(info)
     }
 
     unsafe fn is_capturing(&self, device: u32, stream: StreamHandle) -> Result<bool> {
-        let mut status = 0u32;
-        let out = ptr::from_mut(&mut status).cast::<CUstreamCaptureStatus>();
-        // SAFETY: the caller passes a valid stream, and the driver writes one 32-bit status.
-        match self.in_context(device, || unsafe { cu!(cuStreamIsCapturing(raw(stream), out)) }) {
-            Ok(()) => Ok(status != 0),
-            // The legacy stream, while a stream that is ordered against it captures.
-            Err(error) if error.code() == Some(STREAM_CAPTURE_IMPLICIT) => Ok(true),
-            Err(error) => Err(error),
-        }
+        // SAFETY: the caller passes a valid stream.
+        self.in_context(device, || unsafe { captures(stream) })
     }
 
     unsafe fn synchronize_stream(&self, device: u32, stream: StreamHandle) -> Result<()> {

@@ -7,7 +7,7 @@ allocation. Or start an unchanged script with `python -m pageloom run script.py`
 from . import _native
 from . import cupy as cupy
 from . import torch as torch
-from ._buffer import Buffer
+from ._buffer import Buffer, import_buffer
 from ._errors import (
     DriverMissingError,
     Error,
@@ -15,6 +15,7 @@ from ._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from ._growable import GrowableBuffer
 from ._process import Owner, backend, configure, device_count, library_path, owner_of
 from ._resources import (
     Allocator,
@@ -22,9 +23,11 @@ from ._resources import (
     PlainResource,
     PoolResource,
     Resource,
+    ShareableResource,
     Stats,
     WholeResource,
 )
+from ._tags import sleep, tag, wake
 
 __version__ = _native.version()
 
@@ -35,18 +38,24 @@ __all__ = [
     "DriverMissingError",
     "Error",
     "FixedPool",
+    "GrowableBuffer",
     "InvalidArgumentError",
     "OutOfMemoryError",
     "Owner",
     "PlainResource",
     "PoolResource",
     "Resource",
+    "ShareableResource",
     "Stats",
     "UnsupportedError",
     "WholeResource",
     "backend",
     "configure",
     "device_count",
+    "import_buffer",
     "library_path",
     "owner_of",
+    "sleep",
+    "tag",
+    "wake",
 ]

@@ -21,6 +21,15 @@ _CPU = 1
 _CUDA_DEVICE_TYPES = {"device": 2, "host": 3, "shared": 13}
 _NO_ORDERING = -1
 _LEGACY_STREAM = 1
+SIZE_MAX = (1 << 64) - 1
+# The C header's flag.
+READ_ONLY = 1
+
+
+def byte_count(name: str, value: int) -> int:
+    if not 0 <= operator.index(value) <= SIZE_MAX:
+        raise InvalidArgumentError(f"{name} must be from 0 to 2**64 - 1, not {value}")
+    return operator.index(value)
 
 
 def stream_handle(stream: object) -> int:
@@ -42,11 +51,11 @@ class Buffer:
     stream, when the buffer, its views and those arrays are all gone.
     """
 
-    __slots__ = ("__weakref__", "_block", "_device", "_dtype", "_kind", "_shape", "_size", "_stream")
+    __slots__ = ("__weakref__", "_block", "_device", "_dtype", "_kind", "_read_only", "_shape", "_size", "_stream")
 
-    def __init__(self, block: _native.Block, size: int, device: int, kind: Kind, stream: int) -> None:
+    def __init__(self, block: _native.Block, size: int, device: int, kind: Kind, stream: int, read_only: bool = False) -> None:
         self._block, self._size, self._device, self._kind = block, size, device, kind
-        self._stream, self._dtype = stream, "uint8"
+        self._stream, self._dtype, self._read_only = stream, "uint8", read_only
         self._shape: tuple[int, ...] = (size,)
 
     @property
@@ -89,13 +98,20 @@ class Buffer:
         size = math.prod(lengths) * element
         if min(lengths, default=0) < 0 or size > self._size:
             raise InvalidArgumentError(f"{name} of shape {lengths} does not fit {self._size} bytes")
-        view = Buffer(self._block, size, self._device, self._kind, self._stream)
+        view = Buffer(self._block, size, self._device, self._kind, self._stream, self._read_only)
         view._dtype, view._shape = name, lengths
         return view
 
     def record_stream(self, stream: object) -> None:
         """Says that the block is also used on `stream`, so that its reuse waits for that too."""
         self._block.record_stream(stream_handle(stream), stream)
+
+    def export(self, *, read_only: bool = False) -> str:
+        """A ticket for `pageloom.import_buffer` in another process, good until the block is freed.
+
+        The block must be of a `ShareableResource`. This waits for the work on its stream.
+        """
+        return _native.export(self.address, READ_ONLY if read_only else 0)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         name = backend()
@@ -122,7 +138,7 @@ class Buffer:
             self._hand_to(stream)
         versioned = max_version is not None and max_version[0] >= 1
         dtype, shape = _DTYPES[self._dtype], list(self._shape)
-        return _native.dlpack_capsule(self._block, device, dtype, shape, versioned)
+        return _native.dlpack_capsule(self._block, device, dtype, shape, versioned, self._read_only)
 
     def _hand_to(self, stream: int | None) -> None:
         """Orders the consumer after the buffer's stream, and the free after the consumer."""
@@ -139,3 +155,12 @@ class Buffer:
 
     def __repr__(self) -> str:
         return f"Buffer({self._dtype}{list(self._shape)} at {self.address:#x})"
+
+
+def import_buffer(ticket: str, device: int = 0, *, read_only: bool = False) -> Buffer:
+    """Maps the block that another process of the same user has exported. It outlives that process.
+
+    `device` is this process's number for the block's device. A read-only ticket needs `read_only`.
+    """
+    block, size = _native.Block.imported(ticket, device, READ_ONLY if read_only else 0)
+    return Buffer(block, size, device, "device", 0, read_only)

@@ -1,23 +1,16 @@
 """The allocator, and the pools."""
 
-import operator
 import weakref
 from dataclasses import dataclass
 
 from . import _native
-from ._buffer import Buffer, stream_handle
+from ._buffer import SIZE_MAX, Buffer, byte_count, stream_handle
 from ._errors import InvalidArgumentError
 from ._process import KINDS, Kind
 
 # The C header's numbers.
 _ALLOCATOR, _FIXED, _WHOLE, _FIRST_PLAIN = range(4)
-_SIZE_MAX = (1 << 64) - 1
-
-
-def _byte_count(name: str, value: int) -> int:
-    if not 0 <= operator.index(value) <= _SIZE_MAX:
-        raise InvalidArgumentError(f"{name} must be from 0 to 2**64 - 1, not {value}")
-    return operator.index(value)
+_SHAREABLE = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +21,7 @@ class Stats:
     peak_live_bytes: int
     live_block_count: int
     deferred_bytes: int
+    sleeping_bytes: int
     held_bytes: int
     peak_held_bytes: int
     cap_bytes: int
@@ -72,7 +66,7 @@ class Resource:
         `stream` is `None` for the default stream, a framework's stream, which the buffer keeps
         alive, or a driver's handle, which the caller does.
         """
-        size, alignment = _byte_count("size", size), _byte_count("alignment", alignment)
+        size, alignment = byte_count("size", size), byte_count("alignment", alignment)
         handle = stream_handle(stream)
         block = _native.Block(self._pool, size, alignment, self._device, handle, stream)
         return Buffer(block, size, self._device, self._kind, handle)
@@ -117,7 +111,7 @@ class Allocator(Resource):
 
     def set_cap(self, size: int) -> None:
         """Sets the most bytes that it may hold. Live blocks stay, whatever the cap."""
-        _native.set_cap(self.device, _byte_count("size", size))
+        _native.set_cap(self.device, byte_count("size", size))
 
     def add_peer(self, peer: int) -> None:
         """Lets the device `peer` read and write its blocks, old and new."""
@@ -138,6 +132,13 @@ class WholeResource(Resource):
         super().__init__(_native.pool_create(_WHOLE, device), device)
 
 
+class ShareableResource(Resource):
+    """Each block starts as zeros, and `Buffer.export` can share it with another process."""
+
+    def __init__(self, device: int = 0) -> None:
+        super().__init__(_native.pool_create(_SHAREABLE, device), device)
+
+
 class PlainResource(Resource):
     """Each block is the driver's own allocation of device, pinned host or shared memory."""
 
@@ -153,8 +154,8 @@ class PoolResource(Resource):
     def __init__(
         self, upstream: Resource, initial_bytes: int = 0, max_bytes: int | None = None
     ) -> None:
-        initial = _byte_count("initial_bytes", initial_bytes)
-        most = _SIZE_MAX if max_bytes is None else _byte_count("max_bytes", max_bytes)
+        initial = byte_count("initial_bytes", initial_bytes)
+        most = SIZE_MAX if max_bytes is None else byte_count("max_bytes", max_bytes)
         pool = _native.pool_create_over(upstream.id, initial, most, upstream.device)
         super().__init__(pool, upstream.device, upstream.kind)
         self._upstream = upstream

@@ -1,6 +1,6 @@
 //! A block that is freed with its last reference.
 
-use std::ffi::c_void;
+use std::ffi::{CString, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -17,11 +17,25 @@ pub struct Block(pub(crate) Arc<Memory>);
 pub(crate) struct Memory {
     pub address: usize,
     pub device: i32,
-    pool: u64,
+    /// Its free can wait, or take a pool with it, which waits too.
+    may_wait: bool,
     /// The objects that own its streams, which must outlive the free.
     stream_owners: Mutex<Vec<Py<PyAny>>>,
     /// It was used on a stream that may be gone, so only a wait for the device covers its use.
     waits_for_device: AtomicBool,
+}
+
+impl Block {
+    fn at(
+        address: *mut c_void,
+        device: i32,
+        may_wait: bool,
+        stream_owners: Vec<Py<PyAny>>,
+    ) -> Self {
+        let (stream_owners, waits_for_device) = (Mutex::new(stream_owners), false.into());
+        let address = address as usize;
+        Self(Arc::new(Memory { address, device, may_wait, stream_owners, waits_for_device }))
+    }
 }
 
 #[pymethods]
@@ -39,9 +53,40 @@ impl Block {
         // SAFETY: the Python caller answers for the stream, and the result can be written.
         let address = call_for(py, |ptr| unsafe {
             pageloom_allocate(pool, size, alignment, device, stream as *mut c_void, 0, ptr)
-        })? as usize;
-        let (stream_owners, waits_for_device) = (Mutex::new(vec![stream_owner]), false.into());
-        Ok(Self(Arc::new(Memory { address, device, pool, stream_owners, waits_for_device })))
+        })?;
+        Ok(Self::at(address, device, pool != PAGELOOM_ALLOCATOR, vec![stream_owner]))
+    }
+
+    #[staticmethod]
+    fn growable(
+        py: Python<'_>,
+        capacity: usize,
+        page_size: usize,
+        device: i32,
+        stream: usize,
+        stream_owner: Py<PyAny>,
+    ) -> PyResult<Self> {
+        // SAFETY: the Python caller answers for the stream, and the result can be written.
+        let address = call_for(py, |ptr| unsafe {
+            pageloom_growable_create(capacity, page_size, device, stream as *mut c_void, ptr)
+        })?;
+        Ok(Self::at(address, device, true, vec![stream_owner]))
+    }
+
+    /// Also returns its size.
+    #[staticmethod]
+    fn imported(
+        py: Python<'_>,
+        ticket: CString,
+        device: i32,
+        flags: u32,
+    ) -> PyResult<(Self, usize)> {
+        let mut size = 0;
+        // SAFETY: the ticket is a C string, and both results can be written.
+        let address = call_for(py, |ptr| unsafe {
+            pageloom_import(ticket.as_ptr(), device, flags, ptr, &mut size)
+        })?;
+        Ok((Self::at(address, device, true, Vec::new()), size))
     }
 
     #[getter]
@@ -91,9 +136,7 @@ impl Drop for Memory {
                 };
             }
         };
-        // The last block of a pool takes the pool with it, and that waits too.
-        let may_wait = waits || self.pool != PAGELOOM_ALLOCATOR;
-        if !may_wait || Python::try_attach(|py| py.detach(free)).is_none() {
+        if !(waits || self.may_wait) || Python::try_attach(|py| py.detach(free)).is_none() {
             free();
         }
     }

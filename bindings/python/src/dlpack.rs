@@ -92,6 +92,7 @@ pub fn dlpack_capsule<'py>(
     dtype: (u8, u8),
     shape: Vec<i64>,
     versioned: bool,
+    read_only: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
     let ((device_type, device_id), (type_code, type_bits)) = (device, dtype);
     let (py, memory, ndim) = (block.py(), Arc::clone(&block.get().0), shape.len());
@@ -113,7 +114,9 @@ pub fn dlpack_capsule<'py>(
     };
     let context = ptr::null_mut();
     if versioned {
-        let managed = Versioned { version: [1, 0], context, deleter: delete, flags: 0, tensor };
+        // Bit 0 of the flags says that it is read-only.
+        let flags = read_only.into();
+        let managed = Versioned { version: [1, 0], context, deleter: delete, flags, tensor };
         return capsule(py, Export { managed, memory, shape_and_strides });
     }
     let managed = Unversioned { tensor, context, deleter: delete };

@@ -89,8 +89,8 @@ pub fn stats(py: Python<'_>, pool: u64, device: i32) -> PyResult<HashMap<&'stati
         }};
     }
     Ok(by_name!(
-        live_bytes peak_live_bytes live_block_count deferred_bytes held_bytes peak_held_bytes
-        cap_bytes device_bytes page_count created_count created_bytes reserved_bytes
+        live_bytes peak_live_bytes live_block_count deferred_bytes sleeping_bytes held_bytes
+        peak_held_bytes cap_bytes device_bytes page_count created_count created_bytes reserved_bytes
         spare_mapping_count miss_count moved_page_count device_wait_count host_wait_count
     ))
 }
@@ -134,4 +134,65 @@ pub fn pool_drain(py: Python<'_>, pool: u64) -> PyResult<()> {
 #[pyfunction]
 pub fn pool_destroy(py: Python<'_>, pool: u64) {
     py.detach(|| pageloom_pool_destroy(pool));
+}
+
+#[pyfunction]
+pub fn growable_resize(py: Python<'_>, address: usize, size: usize) -> PyResult<()> {
+    call(py, || pageloom_growable_resize(address as *mut c_void, size))
+}
+
+#[pyfunction]
+pub fn growable_commit(py: Python<'_>, address: usize, offset: usize, size: usize) -> PyResult<()> {
+    call(py, || pageloom_growable_commit(address as *mut c_void, offset, size))
+}
+
+#[pyfunction]
+pub fn growable_decommit(
+    py: Python<'_>,
+    address: usize,
+    offset: usize,
+    size: usize,
+) -> PyResult<()> {
+    call(py, || pageloom_growable_decommit(address as *mut c_void, offset, size))
+}
+
+/// The size, the page size and the committed bytes.
+#[pyfunction]
+pub fn growable_info(py: Python<'_>, address: usize) -> PyResult<(usize, usize, usize)> {
+    // SAFETY: the whole struct can be written.
+    let info = call_for(py, |info| unsafe {
+        pageloom_growable_get_info(
+            address as *mut c_void,
+            info,
+            size_of::<pageloom_growable_info>(),
+        )
+    })?;
+    Ok((info.size, info.page_size, info.committed_bytes))
+}
+
+#[pyfunction]
+pub fn set_tag(py: Python<'_>, name: Option<CString>) -> PyResult<()> {
+    // SAFETY: it is null or a C string.
+    call(py, || unsafe { pageloom_set_tag(name.as_deref().map_or(std::ptr::null(), CStr::as_ptr)) })
+}
+
+#[pyfunction]
+pub fn sleep(py: Python<'_>, name: CString, flags: u32) -> PyResult<()> {
+    // SAFETY: it is a C string.
+    call(py, || unsafe { pageloom_sleep(name.as_ptr(), flags) })
+}
+
+#[pyfunction]
+pub fn wake(py: Python<'_>, name: CString, flags: u32) -> PyResult<()> {
+    // SAFETY: it is a C string.
+    call(py, || unsafe { pageloom_wake(name.as_ptr(), flags) })
+}
+
+#[pyfunction]
+pub fn export(py: Python<'_>, address: usize, flags: u32) -> PyResult<String> {
+    // SAFETY: a whole ticket can be written.
+    let ticket = call_for::<[u8; PAGELOOM_TICKET_SIZE]>(py, |ticket| unsafe {
+        pageloom_export(address as *mut c_void, flags, ticket.cast())
+    })?;
+    Ok(String::from_utf8_lossy(&ticket).trim_end_matches('\0').into())
 }

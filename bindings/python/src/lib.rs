@@ -16,8 +16,9 @@ mod _native {
     use crate::dlpack::dlpack_capsule;
     #[pymodule_export]
     use crate::functions::{
-        add_peer, backend, command, configure, order_streams, owner_of, pool_create,
-        pool_create_over, pool_destroy, pool_drain, require_backend, reset_peaks, set_cap, stats,
-        synchronize, trim, version,
+        add_peer, backend, command, configure, export, growable_commit, growable_decommit,
+        growable_info, growable_resize, order_streams, owner_of, pool_create, pool_create_over,
+        pool_destroy, pool_drain, require_backend, reset_peaks, set_cap, set_tag, sleep, stats,
+        synchronize, trim, version, wake,
     };
 }

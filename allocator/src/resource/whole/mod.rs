@@ -6,7 +6,7 @@ mod place;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError};
 
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{
@@ -18,8 +18,9 @@ use super::{MemoryResource, ResourceId};
 use crate::allocation::check_other_stream;
 use crate::allocator::no_such_block;
 use crate::index::{self, Owner};
-use crate::lane::{Request, lock};
+use crate::lane::Request;
 use crate::loans::{Loan, Placement};
+use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{Allocator, AllocatorBackend};
 
 /// Gives each block physical memory of its own, in one mapping. Clones share it.

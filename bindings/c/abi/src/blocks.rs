@@ -8,9 +8,11 @@ use pageloom::{Address, Error, ErrorKind, Result, Stream};
 
 use crate::devices::{Slot, lock, open_slots, slot};
 use crate::forward::forward;
+use crate::owned::{Held, Owned};
 use crate::pools::{PAGELOOM_ALLOCATOR, Pool, pageloom_pool, pool};
 use crate::status::{guard, pageloom_status, place, say};
 use crate::streams::Tenure;
+use crate::{cache, tags};
 
 const ALIGNMENT: usize = 512;
 
@@ -30,10 +32,8 @@ pub unsafe extern "C" fn pageloom_malloc(
     forward!(pageloom_malloc(size, device, stream));
     let mut block = ptr::null_mut();
     guard(|| {
-        let slot = slot(device)?;
-        let allocate = |stream: &Stream| slot.allocate(None, size, ALIGNMENT, stream);
         // SAFETY: the caller's promise.
-        block = unsafe { slot.with_stream(stream, Tenure::Current, allocate) }?.0 as *mut c_void;
+        block = unsafe { allocate(size, device, stream, Tenure::Current) }?.0 as *mut c_void;
         Ok(())
     });
     block
@@ -61,14 +61,15 @@ pub unsafe extern "C" fn pageloom_free(
     }
     let address = Address(ptr as u64);
     guard(|| {
-        let free = |stream: &Stream| {
-            // SAFETY: the caller's promise.
-            on_its_device(address, |slot| unsafe { slot.free(address, Free::On(stream, size)) })
-                .map(drop)
-        };
         // SAFETY: the caller's promise.
-        let freed = slot(device)
-            .and_then(|slot| unsafe { slot.with_stream(stream, Tenure::WithBlock, free) });
+        if unsafe { cache::free((device, stream as u64), address, size) }.is_some() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        let freed = slot(device).and_then(|slot| unsafe {
+            let stream = slot.stream(stream, Tenure::WithBlock)?;
+            on_its_device(address, |slot| slot.free(address, Free::On(&stream))).map(drop)
+        });
         freed.inspect_err(|error| {
             if error.kind() != ErrorKind::DeviceLost {
                 say(format_args!("cannot free {address}: {error}"));
@@ -96,14 +97,16 @@ pub unsafe extern "C" fn pageloom_allocate(
     forward!(pageloom_allocate(pool, size, alignment, device, stream, flags, ptr));
     guard(|| {
         // SAFETY: the caller's promise.
-        let (ptr, slot) = (unsafe { place(ptr, "ptr") }?, slot(device)?);
-        let pool = (pool != PAGELOOM_ALLOCATOR).then(|| slot.pool(pool)).transpose()?;
+        let (ptr, tenure) = (unsafe { place(ptr, "ptr") }?, Tenure::of(flags)?);
         let alignment = if alignment == 0 { ALIGNMENT } else { alignment };
-        let allocate = |stream: &Stream| slot.allocate(pool.as_deref(), size, alignment, stream);
         // SAFETY: the caller's promise.
-        ptr.write(
-            unsafe { slot.with_stream(stream, Tenure::of(flags)?, allocate) }?.0 as *mut c_void,
-        );
+        let address = unsafe {
+            match (pool, alignment) {
+                (PAGELOOM_ALLOCATOR, ALIGNMENT) => allocate(size, device, stream, tenure),
+                _ => slot(device)?.allocate(pool, size, alignment, stream, tenure),
+            }
+        };
+        ptr.write(address?.0 as *mut c_void);
         Ok(())
     })
 }
@@ -127,17 +130,16 @@ pub unsafe extern "C" fn pageloom_allocate_at(
     guard(|| {
         let (slot, address) = (slot(device)?, Address(ptr as u64));
         let pool = slot.pool(pool)?;
-        let claim = |stream: &Stream| {
-            pool.fixed()?.allocate_raw_at(address, size, stream)?;
-            slot.recorder.iter().for_each(|recorder| recorder.allocated(Ok(address), size, stream));
-            Ok(())
-        };
         // SAFETY: the caller's promise.
-        unsafe { slot.with_stream(stream, Tenure::of(flags)?, claim) }
+        let stream = unsafe { slot.stream(stream, Tenure::of(flags)?) }?;
+        pool.fixed()?.allocate_raw_at(address, size, &stream)?;
+        slot.recorder.iter().for_each(|recorder| recorder.allocated(Ok(address), size, &stream));
+        Ok(())
     })
 }
 
-/// Frees a block of any pool and device, in the order of the stream that it was allocated on.
+/// Frees a block of any pool and device, in the order of the stream that it was allocated on, or a
+/// growable buffer, or an import.
 /// Unless they are null, `size` and `device` get the block's.
 ///
 /// `keeper` is `PAGELOOM_ALLOCATOR`, or a fixed pool whose graphs use the block. The block is then
@@ -160,11 +162,13 @@ pub unsafe extern "C" fn pageloom_deallocate(
         let keeper = (keeper != PAGELOOM_ALLOCATOR).then(|| pool(keeper)).transpose()?;
         let how = keeper.as_deref().map_or(Free::InOrder, Free::Into);
         // SAFETY: the caller's promise.
-        let (slot, len) = on_its_device(address, |slot| unsafe { slot.free(address, how) })?;
-        // SAFETY: the caller's promise.
         unsafe {
+            let (len, number) = match keeper.is_none().then(|| cache::free_on_latest(address)) {
+                Some(Some(freed)) => freed,
+                _ => on_its_device(address, |slot| Ok((slot.free(address, how)?, slot.number)))?,
+            };
             size.as_mut().into_iter().for_each(|size| *size = len);
-            device.as_mut().into_iter().for_each(|device| *device = slot.number);
+            device.as_mut().into_iter().for_each(|device| *device = number);
         }
         Ok(())
     })
@@ -184,104 +188,126 @@ pub unsafe extern "C" fn pageloom_record_stream(
     flags: u32,
 ) -> pageloom_status {
     forward!(pageloom_record_stream(ptr, device, stream, flags));
-    let address = Address(ptr as u64);
-    let record = |stream: &Stream| {
-        on_its_device(address, |slot| slot.record_stream(address, stream)).map(drop)
-    };
-    // SAFETY: the caller's promise.
-    guard(|| unsafe { slot(device)?.with_stream(stream, Tenure::of(flags)?, record) })
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let stream = unsafe { slot(device)?.stream(stream, Tenure::of(flags)?) }?;
+        on_its_device(Address(ptr as u64), |slot| slot.record_stream(Address(ptr as u64), &stream))
+    })
 }
 
 #[derive(Clone, Copy)]
 enum Free<'a> {
     InOrder,
-    /// With a guess of the size.
-    On(&'a Stream, usize),
+    On(&'a Stream),
     Into(&'a Pool),
 }
 
-/// Runs `action` on the device that has a block at `address`.
+/// A block of the device's own allocator, or of this thread's tag.
+///
+/// # Safety
+///
+/// As for `Slot::stream`.
 #[inline]
-fn on_its_device<T>(
+unsafe fn allocate(
+    len: usize,
+    device: c_int,
+    stream: *mut c_void,
+    tenure: Tenure,
+) -> Result<Address> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let hit = || cache::allocate((device, stream as u64), tenure, len);
+        match tags::current().is_none().then(hit) {
+            Some(Some(address)) => Ok(address),
+            _ => slot(device)?.allocate(PAGELOOM_ALLOCATOR, len, ALIGNMENT, stream, tenure),
+        }
+    }
+}
+
+/// Runs `action` on the device that has a block at `address`.
+pub(crate) fn on_its_device<T>(
     address: Address,
-    action: impl FnOnce(&Slot) -> Result<T>,
-) -> Result<(&'static Slot, T)> {
+    action: impl FnOnce(&'static Slot) -> Result<T>,
+) -> Result<T> {
     let mut slots = open_slots();
     let first = slots.next().ok_or_else(|| Error::invalid("nothing has been allocated"))?;
     first.check()?;
-    let slot = slots.next().and_then(|_| Slot::owner_of(address)).map_or(first, |(slot, _)| slot);
-    action(slot).map(|result| (slot, result))
+    action(slots.next().and_then(|_| Slot::owner_of(address)).map_or(first, |(slot, _)| slot))
 }
 
 impl Slot {
-    #[inline]
-    fn allocate(
+    /// # Safety
+    ///
+    /// As for `stream`.
+    #[inline(never)]
+    unsafe fn allocate(
         &self,
-        pool: Option<&Pool>,
+        pool: pageloom_pool,
         len: usize,
         alignment: usize,
-        stream: &Stream,
+        handle: *mut c_void,
+        tenure: Tenure,
     ) -> Result<Address> {
-        let result = match pool {
-            None => self.allocator.allocate_raw(len, alignment, stream),
-            Some(pool) if pool.fixed().is_ok() => {
+        let pool = (pool != PAGELOOM_ALLOCATOR).then(|| self.pool(pool)).transpose()?;
+        // SAFETY: the caller's promise.
+        let stream = &unsafe { self.stream(handle, tenure) }?;
+        let tag = tags::current().map(|tag| tag.on(self));
+        let result = match (&pool, tag) {
+            (None, None) => self.allocator.allocate_raw(len, alignment, stream),
+            (None, Some(tag)) => tag.allocate_raw(len, alignment, stream),
+            (Some(pool), _) if pool.fixed().is_ok() => {
                 pool.resource.allocate_raw(len, alignment, stream)
             }
-            Some(pool) => pool
-                .resource
-                .allocate_aligned(len, alignment, stream)
-                .map(|block| self.own(block, pool.id())),
+            (Some(pool), _) => pool.keep_awake(tag).and_then(|keeps_awake| {
+                let block = Held::Block(pool.resource.allocate_aligned(len, alignment, stream)?);
+                let shareable = pool.shareable().cloned();
+                Ok(self.owned.add(Owned { keeps_awake, shareable, ..Owned::new(block, pool.id()) }))
+            }),
         };
-        if let Some(recorder) = &self.recorder {
-            recorder.allocated(result.as_ref().copied(), len, stream);
+        match &self.recorder {
+            Some(recorder) => recorder.allocated(result.as_ref().copied(), len, stream),
+            None if pool.is_none() && tag.is_none() => {
+                cache::put((self.number, handle as u64), stream, self.allocator.shortcut(stream));
+            }
+            None => {}
         }
         result
     }
 
-    /// Returns the block's length, or the guess that was passed with a stream.
+    /// Returns the block's length.
     ///
     /// # Safety
     ///
     /// No work on the block is queued afterwards, but by the graphs of the pool that it goes into.
-    #[inline]
     unsafe fn free(&self, address: Address, how: Free<'_>) -> Result<usize> {
-        if let Free::Into(pool) = how {
-            pool.fixed()?;
+        match how {
+            Free::InOrder => {}
+            Free::On(stream) => self.record_stream(address, stream)?,
+            Free::Into(pool) => _ = pool.fixed()?,
         }
-        if let Some(recorder) = &self.recorder {
-            recorder
-                .freeing(address, if let Free::On(stream, _) = how { Some(stream) } else { None });
-        }
-        if self.owns_any()
-            && let Some(owned) = self.with_owned(|owned| owned.remove(&address))
-        {
-            let len = owned.block.len();
+        self.recorder.iter().for_each(|recorder| recorder.freeing(address));
+        if let Some(owned) = self.owned.remove(address) {
+            let len = owned.len();
             match how {
-                Free::InOrder => {}
-                Free::On(stream, _) => owned.block.free_on(stream)?,
-                Free::Into(pool) => lock(&pool.kept).push(owned.block),
+                Free::Into(pool) => lock(&pool.kept).push(owned),
+                _ => self.let_go(owned),
             }
             return Ok(len);
         }
-        // SAFETY: the caller's promise. The allocator refuses what is not a raw block of its own,
-        // and takes the size only as a hint.
+        // SAFETY: the caller's promise. The allocator refuses what is not a raw block of its own.
         unsafe {
             match how {
-                Free::InOrder => self.allocator.free_raw(address),
-                Free::On(stream, len) => {
-                    self.allocator.deallocate_raw(address, len, ALIGNMENT, stream).map(|()| len)
-                }
                 Free::Into(pool) if pool.device == self.number => pool.fixed()?.free_raw(address),
-                Free::Into(_) => self.allocator.free_raw(address),
+                _ => self.allocator.free_raw(address),
             }
         }
     }
 
     fn record_stream(&self, address: Address, stream: &Stream) -> Result<()> {
-        let in_table =
-            || self.with_owned(|owned| Some(owned.get_mut(&address)?.block.record_stream(stream)));
-        let recorded = self.owns_any().then(in_table).flatten();
-        recorded.unwrap_or_else(|| self.allocator.record_stream_raw(address, stream))?;
+        match self.owned.record_stream(address, stream) {
+            Some(result) => result,
+            None => self.allocator.record_stream_raw(address, stream),
+        }?;
         self.recorder.iter().for_each(|recorder| recorder.used_on(address, stream));
         Ok(())
     }

@@ -1,16 +1,17 @@
 //! The process's backend, and its devices, each opened at its first use.
 
-use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use pageloom::backends::{BackendKind, Choice};
-use pageloom::{Address, Allocation, Allocator, Capture, Device, Error, ErrorKind, Result, Stream};
+use pageloom::share::ShareableResource;
+use pageloom::{Allocator, Capture, Device, Error, ErrorKind, Result, Stream};
 
+use crate::owned::Table;
 use crate::recorder::Recorder;
 
-const MOST_DEVICES: usize = 64;
+pub(crate) const MOST_DEVICES: usize = 64;
 
 /// An open device. It lives as long as the process.
 pub(crate) struct Slot {
@@ -20,15 +21,10 @@ pub(crate) struct Slot {
     pub recorder: Option<Recorder>,
     /// What the null handle names.
     pub default_stream: Stream,
-    /// The blocks of pools that the allocator cannot find by address.
-    owned: Mutex<HashMap<Address, Owned>>,
-    owned_count: AtomicUsize,
+    pub owned: Table,
+    /// Where `pageloom_copy_to_shareable` puts its blocks.
+    pub shareable: OnceLock<ShareableResource>,
     pub captures: Mutex<Vec<Capture>>,
-}
-
-pub(crate) struct Owned {
-    pub block: Allocation,
-    pub pool: u64,
 }
 
 /// What is decided before the first device is opened.
@@ -96,8 +92,8 @@ impl Setup {
             allocator: Allocator::shared_or(device, make)?,
             default_stream: crate::streams::default_stream(kind, device)?,
             recorder: Recorder::from_env(number)?,
-            owned: Mutex::default(),
-            owned_count: AtomicUsize::new(0),
+            owned: Table::default(),
+            shareable: OnceLock::new(),
             captures: Mutex::default(),
         };
         let slot = place.get_or_init(|| slot);
@@ -151,25 +147,13 @@ impl Slot {
         self.device().process().check()
     }
 
-    pub(crate) fn own(&self, block: Allocation, pool: u64) -> Address {
-        let address = block.address();
-        self.with_owned(|owned| owned.insert(address, Owned { block, pool }));
-        address
-    }
-
-    #[inline]
-    pub(crate) fn owns_any(&self) -> bool {
-        self.owned_count.load(Ordering::Acquire) > 0
-    }
-
-    /// A block must not be dropped within `action`: that can call a user's upstream.
-    pub(crate) fn with_owned<T>(
-        &self,
-        action: impl FnOnce(&mut HashMap<Address, Owned>) -> T,
-    ) -> T {
-        let mut owned = lock(&self.owned);
-        let result = action(&mut owned);
-        self.owned_count.store(owned.len(), Ordering::Release);
-        result
+    /// Waits for the device's work, unless that would break a capture.
+    pub(crate) fn synchronize_beside_captures(&self) -> Result<()> {
+        if !lock(&self.captures).is_empty() {
+            return Err(Error::invalid(
+                "cannot wait for the device while a graph is being captured",
+            ));
+        }
+        self.device().synchronize()
     }
 }

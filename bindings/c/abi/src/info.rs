@@ -23,6 +23,8 @@ pub struct pageloom_stats {
     pub live_block_count: u64,
     /// The bytes of freed blocks that wait for a stream, or a graph, that used them.
     pub deferred_bytes: u64,
+    /// The part of `live_bytes` that is asleep, and so is not held.
+    pub sleeping_bytes: u64,
     /// All physical memory: live, deferred or idle.
     pub held_bytes: u64,
     /// The most that `held_bytes` has been.
@@ -79,6 +81,7 @@ pub unsafe extern "C" fn pageloom_get_stats(
             peak_live_bytes: now.peak_live_bytes as u64,
             live_block_count: now.live_block_count as u64,
             deferred_bytes: now.deferred_bytes as u64,
+            sleeping_bytes: now.sleeping_bytes as u64,
             held_bytes: now.held_bytes as u64,
             peak_held_bytes: now.peak_held_bytes as u64,
             cap_bytes: now.cap_bytes as u64,
@@ -242,15 +245,7 @@ pub unsafe extern "C" fn pageloom_walk(
                 &each.blocks,
             );
         }
-        let owned: Vec<_> = slot.with_owned(|owned| {
-            owned
-                .iter()
-                .map(|(&address, owned)| {
-                    (address, owned.block.len(), owned.pool, owned.block.stream().clone())
-                })
-                .collect()
-        });
-        for (address, len, pool, stream) in owned {
+        for (address, len, pool, stream) in slot.owned.blocks() {
             show(
                 address,
                 len.max(1).next_multiple_of(512),

@@ -6,10 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use pageloom::hal::MemoryKind;
 use pageloom::resource::{MemoryResource, PlainResource, PoolResource, Resource, WholeResource};
-use pageloom::{Allocation, Error, FixedPool, Result};
+use pageloom::share::ShareableResource;
+use pageloom::{Error, FixedPool, KeepAwake, Result, Tag};
 
 use crate::devices::{Slot, check_process, lock, slot};
 use crate::forward::forward;
+use crate::owned::Owned;
 use crate::status::{guard, pageloom_status, place};
 
 /// Names a pool. No number is used twice.
@@ -29,13 +31,15 @@ pub const PAGELOOM_POOL_PLAIN: pageloom_pool_kind = 3;
 pub const PAGELOOM_POOL_PLAIN_HOST: pageloom_pool_kind = 4;
 /// Each is an allocation of shared (managed) memory. It does not count against the device's cap.
 pub const PAGELOOM_POOL_PLAIN_SHARED: pageloom_pool_kind = 5;
+/// Each starts as zeros, and can be exported to another process.
+pub const PAGELOOM_POOL_SHAREABLE: pageloom_pool_kind = 6;
 
 pub(crate) struct Pool {
     pub device: c_int,
     pub resource: Resource,
     pub extra: Extra,
     /// Blocks of other pools that its graphs use.
-    pub kept: Mutex<Vec<Allocation>>,
+    pub kept: Mutex<Vec<Owned>>,
 }
 
 /// The resource under its own type, where that can do more.
@@ -44,6 +48,7 @@ pub(crate) enum Extra {
     /// One under the device's allocator.
     Fixed(FixedPool),
     Cutting(PoolResource),
+    Shareable(ShareableResource),
 }
 
 static POOLS: Mutex<BTreeMap<pageloom_pool, Arc<Pool>>> = Mutex::new(BTreeMap::new());
@@ -51,6 +56,25 @@ static POOLS: Mutex<BTreeMap<pageloom_pool, Arc<Pool>>> = Mutex::new(BTreeMap::n
 impl Pool {
     pub(crate) fn id(&self) -> pageloom_pool {
         self.resource.id().number()
+    }
+
+    /// Others hold on to the physical memory of its blocks, so a tag cannot sleep while it has one.
+    pub(crate) fn keep_awake(&self, tag: Option<&Tag>) -> Result<Option<KeepAwake>> {
+        let reason = match self.extra {
+            Extra::Shareable(_) => crate::share::EXPORTED,
+            _ => {
+                "one of its blocks is in a pool whose memory stays put, so that it can be registered"
+            }
+        };
+        let tag = tag.filter(|_| self.resource.kind() == MemoryKind::Device);
+        tag.map(|tag| tag.keep_awake(reason)).transpose()
+    }
+
+    pub(crate) fn shareable(&self) -> Option<&ShareableResource> {
+        match &self.extra {
+            Extra::Shareable(shareable) => Some(shareable),
+            _ => None,
+        }
     }
 
     pub(crate) fn fixed(&self) -> Result<&FixedPool> {
@@ -128,6 +152,10 @@ pub unsafe extern "C" fn pageloom_pool_create(
             }
             PAGELOOM_POOL_PLAIN_HOST => plain(MemoryKind::Host),
             PAGELOOM_POOL_PLAIN_SHARED => plain(MemoryKind::Shared),
+            PAGELOOM_POOL_SHAREABLE => {
+                let shareable = ShareableResource::under(&slot.allocator)?;
+                slot.add_pool(shareable.clone(), Extra::Shareable(shareable))
+            }
             _ => return Err(Error::invalid(format!("unknown kind of pool {kind}"))),
         });
         Ok(())
@@ -180,12 +208,8 @@ pub extern "C" fn pageloom_pool_destroy(pool: pageloom_pool) -> pageloom_status 
         let slot = slot(self::pool(pool)?.device)?;
         let gone = lock(&POOLS).remove(&pool).ok_or_else(|| no_such_pool(pool))?;
         let kept = std::mem::take(&mut *lock(&gone.kept));
-        // No fence covers a graph's use of them, and nothing may break a capture.
-        if !kept.is_empty()
-            && !(lock(&slot.captures).is_empty() && slot.device().synchronize().is_ok())
-        {
-            std::mem::forget(kept);
-        }
+        // No fence covers a graph's use of them.
+        slot.let_go_after_the_device(kept);
         Ok(())
     })
 }

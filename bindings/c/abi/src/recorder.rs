@@ -78,8 +78,7 @@ impl Recorder {
 
     /// Call it before the free, since another thread can have the address afterwards.
     #[cold]
-    pub(crate) fn freeing(&self, address: Address, stream: Option<&Stream>) {
-        stream.into_iter().for_each(|stream| self.used_on(address, stream));
+    pub(crate) fn freeing(&self, address: Address) {
         let mut state = lock(&self.state);
         if let Some(block) = state.live.remove(&address) {
             self.writer.freed(address, block.len, block.last_stream);

@@ -80,6 +80,15 @@ pub(crate) fn say(text: impl std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "pageloom: {text}");
 }
 
+/// `flags`, if all of them are among `known`.
+#[inline]
+pub(crate) fn known_flags(flags: u32, known: u32) -> Result<u32> {
+    match flags & !known {
+        0 => Ok(flags),
+        unknown => Err(Error::invalid(format!("unknown flags {unknown:#x}"))),
+    }
+}
+
 /// The place for a result, checked before anything changes.
 ///
 /// # Safety

@@ -1,6 +1,5 @@
 //! The application's stream handles, as streams.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
@@ -9,23 +8,16 @@ use pageloom::backends::{AnyBackend, BackendKind, SyclBackend, SyclQueue};
 use pageloom::hal::StreamHandle;
 use pageloom::{Device, Error, Result, Stream};
 
+use crate::cache::{self, Key};
 use crate::devices::{Slot, lock, open_slot, setup_for_driver, slot};
 use crate::forward::forward;
-use crate::status::{guard, pageloom_status, place};
+use crate::status::{guard, known_flags, pageloom_status, place};
 
-/// A flag: the stream is never destroyed. That spares fences, and a question to the driver.
+/// A flag: the stream is never destroyed. That spares each allocation a question to the driver.
 pub const PAGELOOM_LASTING_STREAM: u32 = 1;
 
 /// CUDA's name for the legacy default stream, besides null.
 const LEGACY: u64 = 1;
-const CACHE_BITS: u32 = 7;
-
-type Key = (c_int, u64);
-
-thread_local! {
-    static CACHE: RefCell<[Option<(Key, Stream)>; 1 << CACHE_BITS]> =
-        const { RefCell::new([const { None }; 1 << CACHE_BITS]) };
-}
 
 /// Each is wrapped once, so that it has one id even if it was capturing then.
 static LASTING: Mutex<BTreeMap<Key, Stream>> = Mutex::new(BTreeMap::new());
@@ -43,11 +35,8 @@ pub(crate) enum Tenure {
 impl Tenure {
     #[inline]
     pub(crate) fn of(flags: u32) -> Result<Self> {
-        match flags {
-            0 => Ok(Self::Current),
-            PAGELOOM_LASTING_STREAM => Ok(Self::Lasting),
-            _ => Err(Error::invalid(format!("unknown flags {flags:#x}"))),
-        }
+        let is_lasting = known_flags(flags, PAGELOOM_LASTING_STREAM)? != 0;
+        Ok(if is_lasting { Self::Lasting } else { Self::Current })
     }
 }
 
@@ -63,50 +52,28 @@ pub(crate) fn default_stream(kind: BackendKind, device: &Device) -> Result<Strea
 }
 
 impl Slot {
-    /// Runs `action` with the stream that `handle` names.
+    /// The stream that `handle` names.
     ///
     /// # Safety
     ///
     /// `handle` is null or a stream of this device, which lives until the blocks that were
     /// allocated or recorded on it are freed, and for ever if `tenure` says so.
-    #[inline]
-    pub(crate) unsafe fn with_stream<T>(
-        &self,
-        handle: *mut c_void,
-        tenure: Tenure,
-        mut action: impl FnMut(&Stream) -> Result<T>,
-    ) -> Result<T> {
+    pub(crate) unsafe fn stream(&self, handle: *mut c_void, tenure: Tenure) -> Result<Stream> {
         let key = (self.number, handle as u64);
         if handle.is_null() || (key.1 == LEGACY && self.kind == BackendKind::Cuda) {
-            return action(&self.default_stream);
-        }
-        let index = (key.1.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_BITS)) as usize;
-        let is_good = |stream: &Stream| match tenure {
-            _ if stream.is_durable() => true,
-            // SAFETY: the caller's promise.
-            Tenure::Current => !unsafe { stream.is_stale() },
-            Tenure::WithBlock => true,
-            Tenure::Lasting => false,
-        };
-        let cached = CACHE.try_with(|cache| match &cache.try_borrow().ok()?[index] {
-            Some((found, stream)) if *found == key && is_good(stream) => Some(action(stream)),
-            _ => None,
-        });
-        if let Ok(Some(result)) = cached {
-            return result;
+            return Ok(self.default_stream.clone());
         }
         // SAFETY: the caller's promise.
-        let stream = unsafe { self.wrap(key, tenure) }?;
-        // The cache is gone on a thread that is ending, and busy if an upstream has called us.
-        let _ = CACHE.try_with(|cache| {
-            cache.try_borrow_mut().map(|mut cache| cache[index] = Some((key, stream.clone())))
-        });
-        action(&stream)
+        if let Some(stream) = unsafe { cache::stream(key, tenure) } {
+            return Ok(stream);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.wrap(key, tenure) }.inspect(|stream| cache::put(key, stream, None))
     }
 
     /// # Safety
     ///
-    /// As for `with_stream`.
+    /// As for `stream`.
     #[cold]
     unsafe fn wrap(&self, key: Key, tenure: Tenure) -> Result<Stream> {
         let (mut lasting, handle) = (lock(&LASTING), StreamHandle(key.1));
@@ -142,9 +109,7 @@ pub unsafe extern "C" fn pageloom_order_streams(
     guard(|| {
         let slot = slot(device)?;
         // SAFETY: the caller's promise.
-        let stream = |handle| unsafe {
-            slot.with_stream(handle, Tenure::Current, |stream| Ok(stream.clone()))
-        };
+        let stream = |handle| unsafe { slot.stream(handle, Tenure::Current) };
         let (first, then) = (stream(first)?, stream(then)?);
         if first == then { Ok(()) } else { then.wait(&first.record()?) }
     })

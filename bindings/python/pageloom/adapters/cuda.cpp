@@ -1,8 +1,10 @@
 // PyTorch's CUDA allocator interface, in terms of pageloom.h. It translates, and decides nothing.
 
+#include <c10/core/StorageImpl.h>
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/env.h>
 
 #include <pageloom.h>
 #include <pthread.h>
@@ -10,9 +12,11 @@
 #include <array>
 #include <mutex>
 
+#include "captured.hpp"
 #include "counts.hpp"
 #include "history.hpp"
 #include "pools.hpp"
+#include "trackers.hpp"
 
 namespace pageloom {
 namespace {
@@ -46,10 +50,21 @@ uint32_t flags_of(CUDAStream stream) {
     return stream.id() == 0 || stream.id() % 2 != 0 ? PAGELOOM_LASTING_STREAM : 0;
 }
 
+cudaStreamCaptureStatus capture_status(cudaStream_t stream) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) {
+        (void)cudaGetLastError();
+    }
+    return status;
+}
+
 void deallocate(void *ptr);
 
 class Allocator final : public CUDAAllocator {
   public:
+    // PyTorch's own, which opens the handles of processes that run without Pageloom.
+    CUDAAllocator *previous = nullptr;
+
     std::string name() override { return "pageloom"; }
     void init(int) override { is_initialized_ = true; }
     bool initialized() override { return is_initialized_; }
@@ -83,6 +98,12 @@ class Allocator final : public CUDAAllocator {
                 device.history.freeing(ptr);
             }
         }
+        captured_.freeing(ptr);
+        trackers_.freeing(ptr, [&](DeviceIndex index) {
+            if (capture_count_ == 0) {
+                pageloom_synchronize(index);
+            }
+        });
         size_t size = 0;
         int index = 0;
         const pageloom_status status = pageloom_deallocate(ptr, capturing_pool(), &size, &index);
@@ -168,13 +189,22 @@ class Allocator final : public CUDAAllocator {
 
     void beginAllocateToPool(DeviceIndex index, MempoolId_t id,
                              std::function<bool(cudaStream_t)> filter) override {
-        use(index).pools.begin(index, id, std::move(filter));
-        ++route_count_;
+        // A graph's filter accepts no stream until its capture begins. Any other accepts this one.
+        const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(index);
+        const bool is_capture = capture_status(stream) != cudaStreamCaptureStatusNone || !filter(stream);
+        use(index).pools.begin(index, id, std::move(filter), is_capture);
+        capture_count_ += is_capture;
     }
 
     void endAllocateToPool(DeviceIndex index, MempoolId_t id) override {
-        device(index).pools.end(index, id);
-        --route_count_;
+        if (device(index).pools.end(index, id)) {
+            --capture_count_;
+            captured_.add(id, extents(index));
+        }
+    }
+
+    void bind_pool(DeviceIndex index, MempoolId_t id, pageloom_pool pool) {
+        use(index).pools.bind(id, pool);
     }
 
     void releasePool(DeviceIndex index, MempoolId_t id) override { device(index).pools.release(id); }
@@ -267,9 +297,12 @@ class Allocator final : public CUDAAllocator {
         return sizes;
     }
 
-    void attachAllocatorTraceTracker(AllocatorTraceTracker) override {
-        TORCH_CHECK_NOT_IMPLEMENTED(false, "Pageloom's pages move, so they cannot all be registered: "
-                                           "unset TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK");
+    void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
+        TORCH_CHECK_NOT_IMPLEMENTED(
+            !c10::utils::check_env("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK").value_or(false),
+            "Pageloom's pages move, so they cannot all be registered: unset "
+            "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK, and register a pageloom.torch.mem_pool");
+        trackers_.attach(std::move(tracker));
     }
 
     // Other devices and processes
@@ -299,12 +332,40 @@ class Allocator final : public CUDAAllocator {
         C10_CUDA_CHECK(cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice));
     }
 
-    ShareableHandle shareIpcHandle(void *) override {
-        TORCH_CHECK_NOT_IMPLEMENTED(false, "under Pageloom, CUDA tensors cannot be sent to another process");
+    // Moves a storage to memory that can be exported, unless it is there.
+    void make_shareable(c10::StorageImpl &storage) {
+        void *ptr = storage.mutable_data(), *shareable = nullptr;
+        const DeviceIndex index = storage.device().index();
+        const auto is_alive = [&](MempoolId_t id) { return getPoolUseCount(index, id) > 0; };
+        const std::vector<MempoolId_t> graph_pools = captured_.graph_pools_of(ptr);
+        const pageloom_status status = pageloom_copy_to_shareable(ptr, &shareable);
+        if (status == PAGELOOM_OK && shareable == ptr) {
+            return;
+        }
+        if (status == PAGELOOM_OUT_OF_MEMORY) {
+            out_of_memory(storage.nbytes(), index, nullptr);
+        }
+        c10::DataPtr copy(shareable, shareable, &deallocate, storage.device());
+        if (status == PAGELOOM_OK) {
+            pageloom_owner owner;
+            check(pageloom_owner_of(shareable, &owner, sizeof owner));
+            allocated(shareable, owner.size, index, nullptr, {});
+        }
+        TORCH_CHECK(storage.data_ptr().get_deleter() == &deallocate,
+                    "its memory is not PyTorch's own, or is another process's: share a clone()");
+        TORCH_CHECK(std::none_of(graph_pools.begin(), graph_pools.end(), is_alive),
+                    "a CUDA graph may have captured its address, which sharing would change: share "
+                    "it before the capture, or share a clone()");
+        check(status);
+        storage.set_data_ptr_noswap(std::move(copy));
     }
 
-    std::shared_ptr<void> getIpcDevPtr(std::string) override {
-        TORCH_CHECK_NOT_IMPLEMENTED(false, "under Pageloom, CUDA tensors cannot come from another process");
+    ShareableHandle shareIpcHandle(void *) override {
+        TORCH_CHECK_NOT_IMPLEMENTED(false, "under Pageloom, share tensors with torch.multiprocessing");
+    }
+
+    std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+        return previous->getIpcDevPtr(std::move(handle));
     }
 
   private:
@@ -343,6 +404,9 @@ class Allocator final : public CUDAAllocator {
         }
         check(status);
         allocated(ptr, size, index, stream, route.id);
+        if (route.pool != PAGELOOM_ALLOCATOR && !route.is_fixed) {
+            trackers_.allocated(ptr, size, index, stream, route.id);
+        }
         return ptr;
     }
 
@@ -389,16 +453,13 @@ class Allocator final : public CUDAAllocator {
 
     // The pool of the graph that this thread is capturing, which may use any block that is freed.
     pageloom_pool capturing_pool() {
-        if (route_count_ == 0) {
+        if (capture_count_ == 0) {
             return PAGELOOM_ALLOCATOR;
         }
         const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-        const pageloom_pool pool = devices_[stream.device_index()].pools.graph_pool(stream);
-        cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-        if (pool != PAGELOOM_ALLOCATOR && cudaStreamIsCapturing(stream, &status) != cudaSuccess) {
-            (void)cudaGetLastError();
-        }
-        return status == cudaStreamCaptureStatusActive ? pool : PAGELOOM_ALLOCATOR;
+        return capture_status(stream) == cudaStreamCaptureStatusActive
+                   ? devices_[stream.device_index()].pools.graph_pool(stream)
+                   : PAGELOOM_ALLOCATOR;
     }
 
     std::vector<LiveBlock> live_blocks(DeviceIndex index, MempoolId_t id) {
@@ -415,7 +476,9 @@ class Allocator final : public CUDAAllocator {
     std::array<Device, 64> devices_;
     std::atomic<bool> is_initialized_ = false;
     std::atomic<bool> is_recording_ = false;
-    std::atomic<int> route_count_ = 0;
+    std::atomic<int> capture_count_ = 0;
+    Captured captured_;
+    Trackers trackers_;
     std::mutex observers_mutex_;
     std::vector<OutOfMemoryObserver> observers_;
 };
@@ -435,8 +498,27 @@ void deallocate(void *ptr) try {
     std::fprintf(stderr, "pageloom: cannot free %p: %s\n", ptr, error.what());
 }
 
+// Returns null, or why `action` has failed.
+template <typename Action> const char *failure_of(Action action) try {
+    action();
+    return nullptr;
+} catch (const c10::Error &error) {
+    thread_local std::string cause;
+    return (cause = error.what_without_backtrace()).c_str();
+} catch (const std::exception &) {
+    return "the adapter has thrown an exception";
+}
+
 } // namespace
 } // namespace pageloom
+
+extern "C" const char *pageloom_torch_make_shareable(c10::StorageImpl *storage) {
+    return pageloom::failure_of([&] { pageloom::instance->make_shareable(*storage); });
+}
+
+extern "C" const char *pageloom_torch_bind_pool(int device, uint64_t high, uint64_t low, uint64_t pool) {
+    return pageloom::failure_of([&] { pageloom::instance->bind_pool(device, {high, low}, pool); });
+}
 
 // Returns null, or why PyTorch keeps its own allocator.
 extern "C" const char *pageloom_torch_install() {
@@ -446,7 +528,7 @@ extern "C" const char *pageloom_torch_install() {
     }
     pthread_atfork(nullptr, nullptr,
                    [] { pageloom::is_forked_child = pageloom::instance->initialized(); });
-    current.store(pageloom::instance);
+    pageloom::instance->previous = current.exchange(pageloom::instance);
     // This is where torch.accelerator looks.
     c10::SetAllocator(c10::kCUDA, pageloom::instance);
     return nullptr;

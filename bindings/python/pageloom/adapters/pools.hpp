@@ -37,33 +37,56 @@ class Pools {
         return pools_[id].route;
     }
 
+    // Makes `id`, which has no block yet, stand for a pool that the caller keeps alive.
+    void bind(c10::MempoolId_t id, pageloom_pool pool) {
+        std::unique_lock lock(mutex_);
+        const pageloom_pool unused = at(id).route.pool;
+        at(id) = {{id, pool, false}, at(id).use_count, true};
+        ids_[pool] = id;
+        lock.unlock();
+        check(pageloom_pool_destroy(unused));
+    }
+
     void release(c10::MempoolId_t id) {
         std::unique_lock lock(mutex_);
-        const pageloom_pool pool = at(id).route.pool;
+        const Pool pool = at(id);
         if (--at(id).use_count == 0) {
             pools_.erase(id);
             lock.unlock();
             // Graphs are also destroyed during exit, when that fails and does not matter.
-            pageloom_pool_destroy(pool);
+            if (!pool.is_bound) {
+                pageloom_pool_destroy(pool.route.pool);
+            }
         }
     }
 
-    void begin(int device, c10::MempoolId_t id, Filter filter) {
+    void begin(int device, c10::MempoolId_t id, Filter filter, bool is_capture) {
+        std::unique_lock lock(mutex_);
+        TORCH_CHECK(!is_capture || pools_.count(id) == 0 || !pools_[id].is_bound,
+                    "a graph cannot use this pool, which gives the memory of freed blocks back");
+        lock.unlock();
         const Route route = retain(device, id, nullptr);
-        check(pageloom_begin_capture(device));
-        const std::lock_guard lock(mutex_);
-        routes_.emplace(routes_.begin(), route, std::move(filter));
+        if (is_capture) {
+            check(pageloom_begin_capture(device));
+        }
+        lock.lock();
+        routes_.insert(routes_.begin(), {route, std::move(filter), is_capture});
         has_routes_ = true;
     }
 
-    void end(int device, c10::MempoolId_t id) {
+    // Says whether it was a capture.
+    bool end(int device, c10::MempoolId_t id) {
         const std::lock_guard lock(mutex_);
-        const auto is_it = [&](const auto &each) { return each.first.id == id; };
+        const auto is_it = [&](const Routing &each) { return each.route.id == id; };
         const auto found = std::find_if(routes_.begin(), routes_.end(), is_it);
         TORCH_CHECK(found != routes_.end(), "endAllocateToPool: not currently recording to mempool_id");
+        const bool is_capture = found->is_capture;
         routes_.erase(found);
         has_routes_ = !routes_.empty();
-        check(pageloom_end_capture(device));
+        if (is_capture) {
+            check(pageloom_end_capture(device));
+        }
+        return is_capture;
     }
 
     // Where an allocation on `stream` goes.
@@ -89,7 +112,14 @@ class Pools {
   private:
     struct Pool {
         Route route;
-        int use_count;
+        int use_count = 0;
+        bool is_bound = false;
+    };
+
+    struct Routing {
+        Route route;
+        Filter filter;
+        bool is_capture;
     };
 
     struct Source {
@@ -134,7 +164,7 @@ class Pools {
     Route first_route(cudaStream_t stream, bool must_be_fixed) {
         if (has_routes_) {
             const std::lock_guard lock(mutex_);
-            for (const auto &[route, filter] : routes_) {
+            for (const auto &[route, filter, is_capture] : routes_) {
                 if ((route.is_fixed || !must_be_fixed) && filter(stream)) {
                     return route;
                 }
@@ -148,7 +178,7 @@ class Pools {
     // Those of released pools too, whose blocks may live on.
     std::map<pageloom_pool, c10::MempoolId_t> ids_;
     // Newest first.
-    std::vector<std::pair<Route, Filter>> routes_;
+    std::vector<Routing> routes_;
     std::atomic<bool> has_routes_ = false;
 };
 

@@ -1,0 +1,128 @@
+//! Each thread's table of the stream handles that it has passed, and the hit path through it.
+
+use std::cell::RefCell;
+use std::ffi::c_int;
+
+use pageloom::{Address, Shortcut, Stream};
+
+use crate::streams::Tenure;
+
+/// A device's number, and a handle.
+pub(crate) type Key = (c_int, u64);
+
+/// A key has one of so many neighbouring places.
+const WAYS: usize = 4;
+const SET_BITS: u32 = 7;
+
+struct Entry {
+    key: Key,
+    stream: Stream,
+    /// Where a hit needs nothing but the allocator.
+    shortcut: Option<Shortcut>,
+}
+
+struct Cache {
+    /// Empty until the first entry, so that it costs an idle thread nothing.
+    entries: Vec<Option<Entry>>,
+    /// The place of the last hit, which is the best guess for a free that names no stream.
+    latest: usize,
+}
+
+thread_local! {
+    static CACHE: RefCell<Cache> = const { RefCell::new(Cache { entries: Vec::new(), latest: 0 }) };
+}
+
+/// The cache is gone on a thread that is ending, and busy if a user's upstream has called us.
+#[inline]
+fn with<T>(action: impl FnOnce(&mut Cache) -> Option<T>) -> Option<T> {
+    CACHE.try_with(|cache| action(&mut *cache.try_borrow_mut().ok()?)).ok().flatten()
+}
+
+#[inline]
+fn places((device, handle): Key) -> std::ops::Range<usize> {
+    // Multiplying by 2^64 over the golden ratio spreads counters and pointers alike.
+    let spread = handle.wrapping_add(device as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let first = (spread >> (64 - SET_BITS)) as usize * WAYS;
+    first..first + WAYS
+}
+
+impl Cache {
+    /// # Safety
+    ///
+    /// The key's handle names a stream.
+    #[inline]
+    unsafe fn find(&mut self, key: Key, tenure: Tenure) -> Option<&Entry> {
+        let has_key = |entry: &Option<Entry>| entry.as_ref().is_some_and(|entry| entry.key == key);
+        let places = places(key);
+        self.latest = places.start + self.entries.get(places)?.iter().position(has_key)?;
+        self.entries[self.latest].as_ref().filter(|entry| match tenure {
+            Tenure::WithBlock => true,
+            _ if entry.stream.is_durable() => true,
+            // SAFETY: the caller's promise.
+            Tenure::Current => !unsafe { entry.stream.is_stale() },
+            Tenure::Lasting => false,
+        })
+    }
+}
+
+/// The stream that `key` was last known to name, if that is good enough for `tenure`.
+///
+/// # Safety
+///
+/// The key's handle names a stream.
+pub(crate) unsafe fn stream(key: Key, tenure: Tenure) -> Option<Stream> {
+    // SAFETY: the caller's promise.
+    with(|cache| Some(unsafe { cache.find(key, tenure) }?.stream.clone()))
+}
+
+pub(crate) fn put(key: Key, stream: &Stream, shortcut: Option<Shortcut>) {
+    let replaced = with(|cache| {
+        cache.entries.resize_with(WAYS << SET_BITS, || None);
+        let (first, set) = (places(key).start, &mut cache.entries[places(key)]);
+        let same =
+            set.iter().position(|entry| entry.as_ref().is_some_and(|entry| entry.key == key));
+        // The newest comes first, and the oldest makes way.
+        set[..=same.unwrap_or(WAYS - 1)].rotate_right(1);
+        cache.latest = first;
+        set[0].replace(Entry { key, stream: stream.clone(), shortcut })
+    });
+    drop(replaced);
+}
+
+/// A block of the device's own allocator, if that takes no more than a hit.
+///
+/// # Safety
+///
+/// The key's handle names a stream.
+#[inline]
+pub(crate) unsafe fn allocate(key: Key, tenure: Tenure, len: usize) -> Option<Address> {
+    // SAFETY: the caller's promise.
+    with(|cache| unsafe { cache.find(key, tenure) }?.shortcut.as_ref()?.allocate(len))
+}
+
+/// Frees a block that was allocated on the stream `key`, if it is one. `len` is a guess.
+///
+/// # Safety
+///
+/// The key's handle names a stream, and no work on the block is queued afterwards.
+#[inline]
+pub(crate) unsafe fn free(key: Key, address: Address, len: usize) -> Option<usize> {
+    // SAFETY: the caller's promise.
+    with(|cache| unsafe {
+        cache.find(key, Tenure::WithBlock)?.shortcut.as_ref()?.free(address, Some(len))
+    })
+}
+
+/// Frees a block of the stream that was used last, if it is one. Returns its length and its device.
+///
+/// # Safety
+///
+/// No work on the block is queued afterwards.
+#[inline]
+pub(crate) unsafe fn free_on_latest(address: Address) -> Option<(usize, c_int)> {
+    with(|cache| {
+        let entry = cache.entries.get(cache.latest)?.as_ref()?;
+        // SAFETY: the caller's promise.
+        Some((unsafe { entry.shortcut.as_ref()?.free(address, None) }?, entry.key.0))
+    })
+}

@@ -1,0 +1,138 @@
+//! What the application knows by an address, and the allocator cannot find by it.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use pageloom::share::{Import, ShareableResource};
+use pageloom::{Address, Allocation, GrowableBuffer, KeepAwake, Result, Stream};
+
+use crate::devices::{Slot, lock};
+use crate::pools::pageloom_pool;
+
+pub(crate) enum Held {
+    Block(Allocation),
+    /// It has a lock of its own, since a commit can wait.
+    Growable(Arc<Mutex<GrowableBuffer>>, Address, usize),
+    Import(Import),
+}
+
+pub(crate) struct Owned {
+    pub held: Held,
+    pub pool: pageloom_pool,
+    /// What can export it.
+    pub shareable: Option<ShareableResource>,
+    /// The tag that it was allocated under.
+    #[expect(dead_code, reason = "it has its effect by being there")]
+    pub keeps_awake: Option<KeepAwake>,
+    /// It stands in for a block whose streams are not known, so its free waits for the device.
+    pub waits_for_device: bool,
+}
+
+impl Owned {
+    pub(crate) fn new(held: Held, pool: pageloom_pool) -> Self {
+        Self { held, pool, shareable: None, keeps_awake: None, waits_for_device: false }
+    }
+
+    fn address(&self) -> Address {
+        match &self.held {
+            Held::Block(block) => block.address(),
+            Held::Growable(_, address, _) => *address,
+            Held::Import(import) => import.address(),
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        match &self.held {
+            Held::Block(block) => block.len(),
+            Held::Growable(.., capacity) => *capacity,
+            Held::Import(import) => import.len(),
+        }
+    }
+}
+
+/// One device's. Nothing is dropped under its lock, since that can wait, or call a user's upstream.
+#[derive(Default)]
+pub(crate) struct Table {
+    /// Only an import can be there more than once.
+    all: Mutex<HashMap<Address, Vec<Owned>>>,
+    count: AtomicUsize,
+    /// What was freed during a capture, and must wait for the device.
+    waiting: Mutex<Vec<Owned>>,
+}
+
+impl Table {
+    pub(crate) fn add(&self, owned: Owned) -> Address {
+        let address = owned.address();
+        lock(&self.all).entry(address).or_default().push(owned);
+        self.count.fetch_add(1, Ordering::Release);
+        address
+    }
+
+    pub(crate) fn with<T>(
+        &self,
+        address: Address,
+        action: impl FnOnce(&mut Owned) -> T,
+    ) -> Option<T> {
+        (self.count.load(Ordering::Acquire) > 0).then_some(())?;
+        lock(&self.all).get_mut(&address)?.last_mut().map(action)
+    }
+
+    pub(crate) fn remove(&self, address: Address) -> Option<Owned> {
+        (self.count.load(Ordering::Acquire) > 0).then_some(())?;
+        let mut all = lock(&self.all);
+        let owned = all.get_mut(&address)?.pop();
+        if all[&address].is_empty() {
+            all.remove(&address);
+        }
+        self.count.fetch_sub(1, Ordering::Release);
+        owned
+    }
+
+    pub(crate) fn growable(&self, address: Address) -> Option<Arc<Mutex<GrowableBuffer>>> {
+        self.with(address, |owned| match &owned.held {
+            Held::Growable(buffer, ..) => Some(Arc::clone(buffer)),
+            _ => None,
+        })?
+    }
+
+    pub(crate) fn record_stream(&self, address: Address, stream: &Stream) -> Option<Result<()>> {
+        if let Some(buffer) = self.growable(address) {
+            return Some(lock(&buffer).record_stream(stream));
+        }
+        self.with(address, |owned| match &mut owned.held {
+            Held::Block(block) => block.record_stream(stream),
+            // An import's end waits for every stream.
+            _ => Ok(()),
+        })
+    }
+
+    /// The address, length, pool and stream of each block.
+    pub(crate) fn blocks(&self) -> Vec<(Address, usize, pageloom_pool, Stream)> {
+        let describe = |owned: &Owned| match &owned.held {
+            Held::Block(block) => {
+                Some((block.address(), block.len(), owned.pool, block.stream().clone()))
+            }
+            _ => None,
+        };
+        lock(&self.all).values().flatten().filter_map(describe).collect()
+    }
+}
+
+impl Slot {
+    pub(crate) fn let_go(&self, owned: Owned) {
+        if owned.waits_for_device {
+            self.let_go_after_the_device([owned]);
+        }
+    }
+
+    /// Drops `all`, and what had to wait before, once the device's work is done. That cannot be
+    /// waited for during a capture.
+    pub(crate) fn let_go_after_the_device(&self, all: impl IntoIterator<Item = Owned>) {
+        let mut waiting = std::mem::take(&mut *lock(&self.owned.waiting));
+        waiting.extend(all);
+        if !waiting.is_empty() && self.synchronize_beside_captures().is_err() {
+            lock(&self.owned.waiting).append(&mut waiting);
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Sharing blocks between processes.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use pageloom::hal::Access;
+use pageloom::resource::{MemoryResource, Resource};
+use pageloom::share::{Import, ShareableResource};
+use pageloom::{Address, Error, Result};
+
+use crate::blocks::on_its_device;
+use crate::devices::{Slot, slot};
+use crate::forward::forward;
+use crate::owned::{Held, Owned};
+use crate::pools::PAGELOOM_ALLOCATOR;
+use crate::status::{guard, known_flags, pageloom_status, place, text};
+use crate::tags;
+
+/// A flag: the importer can only read.
+pub const PAGELOOM_READ_ONLY: u32 = 1;
+/// A flag of `pageloom_export`: the ticket is for one importer, and keeps the memory until then,
+/// after the free too. That suits a block that is sent through a queue.
+pub const PAGELOOM_EXPORT_ONCE: u32 = 2;
+/// Every ticket fits into so many bytes, with its closing zero.
+pub const PAGELOOM_TICKET_SIZE: usize = 256;
+
+/// Why a shareable block keeps its tag awake.
+pub(crate) const EXPORTED: &str = "one of its blocks is exported, or can be, to another process";
+
+fn access(flags: u32) -> Access {
+    if flags & PAGELOOM_READ_ONLY == 0 { Access::ReadWrite } else { Access::Read }
+}
+
+/// Waits for the work on the stream of a block of a shareable pool, and writes a text by which any
+/// process of the same user can import it, until it is freed.
+///
+/// # Safety
+///
+/// `PAGELOOM_TICKET_SIZE` bytes can be written at `ticket`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_export(
+    ptr: *mut c_void,
+    flags: u32,
+    ticket: *mut c_char,
+) -> pageloom_status {
+    forward!(pageloom_export(ptr, flags, ticket));
+    guard(|| {
+        let address = Address(ptr as u64);
+        known_flags(flags, PAGELOOM_READ_ONLY | PAGELOOM_EXPORT_ONCE)?;
+        // SAFETY: the caller's promise.
+        let place = unsafe { place(ticket.cast::<[u8; PAGELOOM_TICKET_SIZE]>(), "ticket") }?;
+        let shareable = on_its_device(address, |slot| Ok(slot.shareable_of(address)))?;
+        let shareable = shareable.ok_or_else(|| {
+            Error::invalid(format!("no block of a shareable pool starts at {address}"))
+        })?;
+        let made = match flags & PAGELOOM_EXPORT_ONCE {
+            0 => shareable.export(address, access(flags)),
+            _ => shareable.export_once(address, access(flags)),
+        }?;
+        let made = made.to_string();
+        place.write([0; PAGELOOM_TICKET_SIZE])[..made.len()].copy_from_slice(made.as_bytes());
+        Ok(())
+    })
+}
+
+/// Maps another process's block on `device`, which is the physical device that it is on. `flags` is
+/// 0 or `PAGELOOM_READ_ONLY`, which a read-only ticket needs. Each import is ended by a free, which
+/// waits for the device.
+///
+/// # Safety
+///
+/// `ticket` is a C string, and `ptr` and `size` can be written.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_import(
+    ticket: *const c_char,
+    device: c_int,
+    flags: u32,
+    ptr: *mut *mut c_void,
+    size: *mut usize,
+) -> pageloom_status {
+    forward!(pageloom_import(ticket, device, flags, ptr, size));
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let (ticket, ptr, size) =
+            unsafe { (text(ticket, "ticket")?.parse()?, place(ptr, "ptr")?, place(size, "size")?) };
+        let (access, slot) = (access(known_flags(flags, PAGELOOM_READ_ONLY)?), slot(device)?);
+        let import = Import::open(&slot.allocator, &ticket, access)?;
+        size.write(import.len());
+        let address = slot.owned.add(Owned::new(Held::Import(import), PAGELOOM_ALLOCATOR));
+        ptr.write(address.0 as *mut c_void);
+        Ok(())
+    })
+}
+
+/// Waits for the device, and gives a block that can be exported, with the contents of the one at
+/// `ptr`. That is the block itself if it can be already, and else a copy, whose free waits for the
+/// device. The copy of a tag's block keeps the tag awake.
+///
+/// # Safety
+///
+/// The block stays live during the call, and `shareable` can be written.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_copy_to_shareable(
+    ptr: *mut c_void,
+    shareable: *mut *mut c_void,
+) -> pageloom_status {
+    forward!(pageloom_copy_to_shareable(ptr, shareable));
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let (address, result) = (Address(ptr as u64), unsafe { place(shareable, "shareable") }?);
+        let copy = on_its_device(address, |slot| {
+            slot.synchronize_beside_captures()?;
+            // SAFETY: the caller's promise.
+            slot.shareable_of(address)
+                .map_or_else(|| unsafe { slot.copy(address) }, |_| Ok(address))
+        })?;
+        result.write(copy.0 as *mut c_void);
+        Ok(())
+    })
+}
+
+impl Slot {
+    fn shareable_of(&self, address: Address) -> Option<ShareableResource> {
+        self.owned.with(address, |owned| owned.shareable.clone())?
+    }
+
+    /// # Safety
+    ///
+    /// The block at `address`, if there is one, stays live during the call.
+    unsafe fn copy(&self, address: Address) -> Result<Address> {
+        let owner = pageloom::owner_of(address).filter(|owner| owner.base == address);
+        let owner = owner.ok_or_else(|| Error::invalid(format!("no block starts at {address}")))?;
+        let tag = tags::with_id(owner.pool);
+        if owner.pool != self.allocator.id() && tag.is_none() {
+            return Err(Error::invalid(
+                "the block is in a pool whose blocks stay put, such as a graph's: share a copy",
+            ));
+        }
+        let keeps_awake = tag.map(|tag| tag.keep_awake(EXPORTED)).transpose()?;
+        let made = ShareableResource::under(&self.allocator)?;
+        let (shareable, stream) = (self.shareable.get_or_init(|| made), &self.default_stream);
+        let block = Resource::new(shareable.clone()).allocate(owner.len, stream)?;
+        // SAFETY: both blocks are live and awake, and the new one is freed in this stream's order.
+        unsafe { stream.copy_on_device(block.address(), address, owner.len) }?;
+        stream.synchronize()?;
+        if let Some(recorder) = &self.recorder {
+            recorder.allocated(Ok(block.address()), owner.len, stream);
+        }
+        let owned = Owned::new(Held::Block(block), shareable.id().number());
+        let shareable = Some(shareable.clone());
+        Ok(self.owned.add(Owned { keeps_awake, shareable, waits_for_device: true, ..owned }))
+    }
+}

@@ -1,0 +1,141 @@
+//! Tags, by name. Each has a part on every device that was used under it.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ffi::c_char;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use pageloom::resource::{MemoryResource, ResourceId};
+use pageloom::{Contents, Error, Result, Tag};
+
+use crate::devices::{MOST_DEVICES, Slot, check_process, lock};
+use crate::forward::forward;
+use crate::status::{guard, known_flags, pageloom_status, text};
+
+/// A flag of `pageloom_sleep`: the contents are not saved, and are unspecified after the wake.
+pub const PAGELOOM_DROP_CONTENTS: u32 = 1;
+/// A flag of `pageloom_wake`: the host memory that was saved to is freed, not kept for next time.
+pub const PAGELOOM_FREE_SAVED: u32 = 1;
+
+/// It lives as long as the process.
+pub(crate) struct Named([OnceLock<Tag>; MOST_DEVICES]);
+
+static TAGS: Mutex<BTreeMap<String, &'static Named>> = Mutex::new(BTreeMap::new());
+/// Spares most programs a look at `CURRENT`.
+static ANY: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static CURRENT: Cell<Option<&'static Named>> = const { Cell::new(None) };
+}
+
+#[inline]
+pub(crate) fn current() -> Option<&'static Named> {
+    if ANY.load(Ordering::Relaxed) { CURRENT.get() } else { None }
+}
+
+/// The tag that has the id `pool`.
+pub(crate) fn with_id(pool: ResourceId) -> Option<&'static Tag> {
+    lock(&TAGS).values().flat_map(|named| named.parts()).find(|tag| tag.id() == pool)
+}
+
+impl Named {
+    pub(crate) fn on(&self, slot: &Slot) -> &Tag {
+        self.0[slot.number as usize].get_or_init(|| Tag::new(&slot.allocator))
+    }
+
+    fn parts(&self) -> impl Iterator<Item = &Tag> {
+        self.0.iter().filter_map(OnceLock::get)
+    }
+
+    /// Takes a step on every device. If one fails, it undoes those that changed another's state.
+    fn everywhere(
+        &self,
+        step: impl Fn(&Tag) -> Result<()>,
+        undo: impl Fn(&Tag) -> Result<()>,
+    ) -> Result<()> {
+        let mut changed = Vec::new();
+        for tag in self.parts() {
+            let was_asleep = tag.is_asleep();
+            step(tag).inspect_err(|_| changed.drain(..).for_each(|tag| drop(undo(tag))))?;
+            changed.extend((tag.is_asleep() != was_asleep).then_some(tag));
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+///
+/// `name` is null or a C string.
+unsafe fn with_tag(name: *const c_char, action: impl FnOnce(&Named) -> Result<()>) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let name = unsafe { text(name, "name") }?;
+    check_process()?;
+    let tags = lock(&TAGS);
+    let Some(&named) = tags.get(name) else {
+        let known: Vec<_> = tags.keys().collect();
+        return Err(Error::invalid(format!(
+            "there is no tag {name:?}: the known ones are {known:?}"
+        )));
+    };
+    drop(tags);
+    action(named).map_err(|error| error.context(format_args!("tag {name:?}")))
+}
+
+/// From now on, what this thread allocates from a device's own allocator is under the tag `name`,
+/// or under none if that is null. A block of any other pool but a fixed one keeps the tag awake.
+///
+/// # Safety
+///
+/// `name` is null or a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_set_tag(name: *const c_char) -> pageloom_status {
+    forward!(pageloom_set_tag(name));
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let name = (!name.is_null()).then(|| unsafe { text(name, "name") }).transpose()?;
+        check_process()?;
+        let new = || &*Box::leak(Box::new(Named([const { OnceLock::new() }; MOST_DEVICES])));
+        CURRENT.set(name.map(|name| *lock(&TAGS).entry(name.into()).or_insert_with(new)));
+        ANY.store(true, Ordering::Relaxed);
+        Ok(())
+    })
+}
+
+/// Waits for the devices' work, and gives the pages of a tag back to the driver. Its blocks keep
+/// their addresses and can be freed, but no work may touch them until the wake. `flags` is 0, which
+/// saves the contents to host memory, or `PAGELOOM_DROP_CONTENTS`.
+///
+/// # Safety
+///
+/// `name` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_sleep(name: *const c_char, flags: u32) -> pageloom_status {
+    forward!(pageloom_sleep(name, flags));
+    guard(|| {
+        let drops = known_flags(flags, PAGELOOM_DROP_CONTENTS)? != 0;
+        let contents = if drops { Contents::Drop } else { Contents::Save };
+        // SAFETY: the caller's promise.
+        unsafe { with_tag(name, |named| named.everywhere(|tag| tag.sleep(contents), Tag::wake)) }
+    })
+}
+
+/// Puts pages behind the blocks of a tag again, and restores what was saved. If it fails, the tag
+/// is asleep and has what it saved. `flags` is 0 or `PAGELOOM_FREE_SAVED`.
+///
+/// # Safety
+///
+/// `name` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_wake(name: *const c_char, flags: u32) -> pageloom_status {
+    forward!(pageloom_wake(name, flags));
+    guard(|| {
+        let frees = known_flags(flags, PAGELOOM_FREE_SAVED)? != 0;
+        let wake = |named: &Named| {
+            named.everywhere(Tag::wake, |tag| tag.sleep(Contents::Save))?;
+            named.parts().filter(|_| frees).try_for_each(Tag::drain)
+        };
+        // SAFETY: the caller's promise.
+        unsafe { with_tag(name, wake) }
+    })
+}

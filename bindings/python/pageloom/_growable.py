@@ -1,0 +1,79 @@
+"""A buffer that grows in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from . import _native
+from ._buffer import Buffer, byte_count, stream_handle
+
+
+class GrowableBuffer:
+    """Reserves `capacity` bytes, and has pages only where it is used. Its address never changes.
+
+    Pages go back in the order of `stream`. Work that touches a byte with no page faults, so an array
+    must not be used beyond what is committed. By default a page is about 1/512 of the capacity,
+    from 2 to 64 MiB.
+    """
+
+    def __init__(
+        self, capacity: int, stream: object = None, *, device: int = 0, page_size: int | None = None
+    ) -> None:
+        capacity, handle = byte_count("capacity", capacity), stream_handle(stream)
+        page_size = byte_count("page_size", page_size or 0)
+        block = _native.Block.growable(capacity, page_size, device, handle, stream)
+        self._all = Buffer(block, capacity, device, "device", handle)
+
+    @property
+    def address(self) -> int:
+        """The address of offset 0."""
+        return self._all.address
+
+    @property
+    def capacity(self) -> int:
+        """The most bytes that it can grow to."""
+        return self._all.size
+
+    @property
+    def size(self) -> int:
+        """The bytes that it was last resized to."""
+        return _native.growable_info(self.address)[0]
+
+    @property
+    def page_size(self) -> int:
+        """The size of its pages."""
+        return _native.growable_info(self.address)[1]
+
+    @property
+    def committed_bytes(self) -> int:
+        """The bytes of all pages that are committed."""
+        return _native.growable_info(self.address)[2]
+
+    def resize(self, size: int) -> None:
+        """Commits the bytes from its size up to `size`, or gives back every page beyond `size`."""
+        _native.growable_resize(self.address, byte_count("size", size))
+
+    def commit(self, offset: int, size: int) -> None:
+        """Puts a page behind each of `size` bytes at `offset`. Committed ones keep their contents."""
+        _native.growable_commit(self.address, byte_count("offset", offset), byte_count("size", size))
+
+    def decommit(self, offset: int, size: int) -> None:
+        """Gives back each page that lies wholly within `size` bytes at `offset`."""
+        offset, size = byte_count("offset", offset), byte_count("size", size)
+        _native.growable_decommit(self.address, offset, size)
+
+    def view(self, dtype: object, shape: Sequence[int] | None = None) -> Buffer:
+        """An array of its present size or, with a `shape`, of anything up to its capacity."""
+        return (self._all.view("uint8", [self.size]) if shape is None else self._all).view(dtype, shape)
+
+    def record_stream(self, stream: object) -> None:
+        """Says that it is also used on `stream`, so that its pages wait for that too."""
+        self._all.record_stream(stream)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._all.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> object:
+        return self.view("uint8").__dlpack__(**options)
+
+    def __repr__(self) -> str:
+        return f"GrowableBuffer({self.size} of {self.capacity} bytes at {self.address:#x})"
