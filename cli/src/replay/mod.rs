@@ -8,16 +8,14 @@ mod verify;
 use pageloom::Allocator;
 
 use crate::failure::Failure;
-use crate::trace::Trace;
-use crate::{note, print};
+use crate::print;
 pub use options::Options;
 use player::Player;
 use report::Report;
 
 pub fn run(options: &Options) -> Result<(), Failure> {
     let (device, clock) = options.open_device()?;
-    let trace = Trace::read(&options.file)?;
-    trace.skipped.phrases().for_each(note);
+    let trace = options.source.read()?;
 
     let cap_bytes = options.cap.map_or(usize::MAX, |cap| cap.bytes(trace.peak_live_bytes));
     let aliasing = device.capabilities().aliasing && !options.no_aliasing;

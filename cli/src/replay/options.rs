@@ -1,7 +1,5 @@
 //! A replay's arguments, and the device that they name.
 
-use std::path::PathBuf;
-
 use clap::{Args, value_parser};
 use pageloom::Device;
 use pageloom::backends::{BackendKind, Choice, HostBackend};
@@ -9,11 +7,12 @@ use pageloom::backends::{BackendKind, Choice, HostBackend};
 use crate::failure::Failure;
 use crate::note;
 use crate::size::{self, Cap};
+use crate::trace::Source;
 
 #[derive(Args)]
 pub struct Options {
-    /// A trace in the columns of RMM's allocation log, plain or gzipped; - for standard input
-    pub file: PathBuf,
+    #[command(flatten)]
+    pub source: Source,
 
     /// auto, or a name from `pageloom devices` [default: $PAGELOOM_BACKEND, or auto]
     #[arg(long, value_name = "B")]

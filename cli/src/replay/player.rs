@@ -84,7 +84,7 @@ impl<'a> Player<'a> {
     fn play(&mut self, event: &Event) -> Result<(), Failure> {
         let (block, stream) =
             (&mut self.blocks[event.slot as usize], &self.streams[event.stream as usize]);
-        let at_line = |error: pageloom::Error| error.context(format_args!("line {}", event.line));
+        let at_line = |error: pageloom::Error| error.context(self.trace.place(event.line));
         match event.action {
             Action::Allocate => {
                 *block = Some(self.allocator.allocate(event.len, stream).map_err(at_line)?)
@@ -104,7 +104,7 @@ impl<'a> Player<'a> {
         }
         self.play(event)?;
         if let (Some(verifier), Some(block)) = (&mut self.verifier, &self.blocks[slot]) {
-            verifier.mark(slot, block, event.line)?;
+            verifier.mark(slot, block, self.trace.place(event.line))?;
         }
         self.clock.iter().for_each(HostBackend::tick);
         self.verifier.as_mut().map_or(Ok(()), Verifier::collect)

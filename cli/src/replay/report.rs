@@ -46,7 +46,7 @@ impl Report {
             device: device.name().to_owned(),
             aliasing,
             verified: verify,
-            events: trace.events.len() - trace.closing_free_count,
+            events: trace.recorded().len(),
             closing_frees: trace.closing_free_count,
             streams: trace.stream_count,
             cap_bytes: 0,

@@ -8,16 +8,17 @@ use pageloom::resource::{PlainResource, PoolResource};
 use pageloom::{Address, Allocation, Device, Stream};
 
 use crate::failure::Failure;
+use crate::trace::Place;
 
 /// Marks lie at multiples of this, so two blocks that share a page write the same bytes of it.
 const STRIDE: usize = 2 << 20;
 const MARK_BYTES: usize = 16;
 
 /// Whose pattern a block holds.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Owner {
     serial: u64,
-    line: u32,
+    place: Place,
 }
 
 /// A copy that was queued, and whose buffer the device may still use.
@@ -87,7 +88,7 @@ impl Verifier {
         Ok(Self {
             idle_stream: device.create_stream()?,
             pinned: PoolResource::new(PlainResource::new(device, MemoryKind::Host))?,
-            owners: vec![Owner::default(); slot_count],
+            owners: vec![Owner { serial: 0, place: Place::Line(0) }; slot_count],
             serial: 0,
             in_flight: VecDeque::new(),
             unused_fences: Vec::new(),
@@ -99,10 +100,10 @@ impl Verifier {
         self.pinned.allocate(len, &self.idle_stream).map(Pinned)
     }
 
-    /// Queues the writing of a new pattern into `block`, which `line` allocated.
-    pub fn mark(&mut self, slot: usize, block: &Allocation, line: u32) -> Result<(), Failure> {
+    /// Queues the writing of a new pattern into `block`, which was allocated at `place`.
+    pub fn mark(&mut self, slot: usize, block: &Allocation, place: Place) -> Result<(), Failure> {
         self.serial += 1;
-        let owner = Owner { serial: self.serial, line };
+        let owner = Owner { serial: self.serial, place };
         self.owners[slot] = owner;
         let (mut buffer, offsets) =
             (self.buffer_for(block)?, marked_offsets(block.address(), block.len()));
@@ -167,8 +168,8 @@ impl Verifier {
                 .find(|&(offset, found)| found != owner.byte_at(offset));
             if let Some((offset, found)) = wrong {
                 return Err(Failure::Failed(format!(
-                    "check failed: the block of line {} ({len} bytes at {address}) has {found:#04x} at offset {offset}, not {:#04x}",
-                    owner.line,
+                    "check failed: the block from {} ({len} bytes at {address}) has {found:#04x} at offset {offset}, not {:#04x}",
+                    owner.place,
                     owner.byte_at(offset)
                 )));
             }
@@ -223,7 +224,7 @@ mod tests {
         let (mut verifier, mut block) =
             (Verifier::new(&device, 1).unwrap(), allocator.allocate(5 << 20, &stream).unwrap());
         for offset in [0, STRIDE + 3, 2 * STRIDE, block.len() - 1] {
-            verifier.mark(0, &block, 7).unwrap();
+            verifier.mark(0, &block, Place::Line(7)).unwrap();
             verifier.check(0, &block).unwrap();
             assert_eq!(verifier.collect(), Ok(()));
 
