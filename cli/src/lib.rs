@@ -5,6 +5,7 @@ mod devices;
 mod failure;
 mod generate;
 mod replay;
+mod report;
 mod size;
 mod trace;
 
@@ -29,6 +30,8 @@ enum Command {
     Check(check::Options),
     /// Replay a trace of allocations, and report the memory and the time that it takes
     Replay(replay::Options),
+    /// Write a web page that shows where a trace's memory went; it needs no GPU
+    Report(report::Options),
     /// Write a made-up trace that is hard on an allocator, to standard output
     Generate(generate::Options),
 }
@@ -40,6 +43,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Devices => devices::run(),
         Command::Check(options) => check::run(&options),
         Command::Replay(options) => replay::run(&options),
+        Command::Report(options) => report::run(&options),
         Command::Generate(options) => generate::run(&options),
     };
     match result {

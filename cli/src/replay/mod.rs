@@ -10,7 +10,7 @@ use pageloom::Allocator;
 use crate::failure::Failure;
 use crate::print;
 pub use options::Options;
-use player::Player;
+pub use player::Player;
 use report::Report;
 
 pub fn run(options: &Options) -> Result<(), Failure> {

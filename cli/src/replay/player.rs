@@ -1,5 +1,6 @@
 //! Drives an allocator through a trace.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
@@ -49,7 +50,7 @@ impl<'a> Player<'a> {
         Ok(Self {
             allocator,
             trace,
-            streams: (0..trace.stream_count)
+            streams: (0..trace.stream_count.max(1))
                 .map(|_| device.create_stream())
                 .collect::<Result<_, _>>()?,
             blocks: (0..trace.slot_count).map(|_| None).collect(),
@@ -80,8 +81,37 @@ impl<'a> Player<'a> {
         Ok(pass)
     }
 
+    /// Replays some events, untimed and unverified, and gives each one's index to `after`.
+    pub fn play_range(
+        &mut self,
+        events: Range<usize>,
+        mut after: impl FnMut(usize),
+    ) -> pageloom::Result<()> {
+        for index in events {
+            self.play(&self.trace.events[index])?;
+            after(index);
+            if (index + 1).is_multiple_of(EVENTS_PER_STEP) {
+                self.show_progress(EVENTS_PER_STEP);
+            }
+        }
+        Ok(())
+    }
+
+    /// Allocates a block that is not in the trace, and frees it.
+    pub fn request(&self, len: usize, stream: u16) -> pageloom::Result<()> {
+        self.allocator.allocate(len, &self.streams[usize::from(stream)]).map(drop)
+    }
+
+    pub fn block(&self, slot: u32) -> Option<&Allocation> {
+        self.blocks[slot as usize].as_ref()
+    }
+
+    pub fn streams(&self) -> &[Stream] {
+        &self.streams
+    }
+
     #[inline(always)]
-    fn play(&mut self, event: &Event) -> Result<(), Failure> {
+    fn play(&mut self, event: &Event) -> pageloom::Result<()> {
         let (block, stream) =
             (&mut self.blocks[event.slot as usize], &self.streams[event.stream as usize]);
         let at_line = |error: pageloom::Error| error.context(self.trace.place(event.line));

@@ -149,7 +149,9 @@ impl Columns {
             size: field(Some(self.size)),
             stream: field(Some(self.stream)),
         };
-        let is_number = |field: &[u8]| !field.is_empty() && field.iter().all(|byte| b"0123456789.:".contains(byte));
+        let is_number = |field: &[u8]| {
+            !field.is_empty() && field.iter().all(|byte| b"0123456789.:".contains(byte))
+        };
         if !is_pointer(row.pointer) && ![row.thread, row.time, row.size].into_iter().any(is_number)
         {
             // A sentence, with the word in that place by chance.

@@ -1,0 +1,152 @@
+//! The blocks that are live at the peak, and the code that asked for them.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use maud::{Markup, html};
+use pageloom::hal::Bytes;
+
+use super::count;
+use super::page::plain;
+use crate::trace::{Action, Frame, Snapshot, Trace};
+
+const SHOWN_BLOCKS: usize = 12;
+const SHOWN_SITES: usize = 8;
+const SHOWN_FRAMES: usize = 400;
+
+pub struct Peak {
+    /// The event that allocated each block.
+    live: Vec<u32>,
+    /// The same for the few that are shown, the largest first.
+    pub largest: Vec<usize>,
+}
+
+/// How many blocks, and their bytes.
+type Tally = (usize, usize);
+
+impl Peak {
+    pub fn of(trace: &Trace) -> Self {
+        let mut slots = vec![None; trace.slot_count];
+        for (index, event) in (0u32..).zip(&trace.events[..trace.peak_position]) {
+            slots[event.slot as usize] = (event.action == Action::Allocate).then_some(index);
+        }
+        let mut live: Vec<_> = slots.into_iter().flatten().collect();
+        live.sort_unstable_by_key(|&index| (Reverse(trace.events[index as usize].len), index));
+        let largest = live.iter().take(SHOWN_BLOCKS).map(|&index| index as usize).collect();
+        Self { live, largest }
+    }
+
+    pub fn block_count(&self) -> usize {
+        self.live.len()
+    }
+
+    pub fn render_largest(&self, trace: &Trace) -> Markup {
+        html! {
+            table #blocks {
+                thead { tr { th.number { "#" } th.number { "Size" } th.number { "Of live" } th.number { "Stream" } th { "Allocated at" } } }
+                tbody { @for (rank, &index) in (1..).zip(&self.largest) {
+                    @let event = trace.events[index];
+                    tr id={ "block-" (rank) } {
+                        td.number { (rank) }
+                        td.number title={ (count(event.len)) " bytes" } { (Bytes(event.len)) }
+                        td.number { (percent(event.len, trace.peak_live_bytes)) }
+                        td.number { (event.stream) }
+                        td {
+                            @let stack = trace.snapshot.as_ref().and_then(|snapshot| render_stack(snapshot, index));
+                            (stack.unwrap_or_else(|| html! { (trace.place(event.line)) }))
+                        }
+                    }
+                } }
+            }
+        }
+    }
+
+    /// All live bytes, by the line that asked for them. `None` if no block has frames.
+    pub fn render_sites(&self, trace: &Trace) -> Option<Markup> {
+        let snapshot = trace.snapshot.as_ref()?;
+        let add = |sum: &mut Tally, (blocks, bytes)| *sum = (sum.0 + blocks, sum.1 + bytes);
+        let mut stacks = BTreeMap::new();
+        for index in self.live.iter().map(|&index| index as usize) {
+            add(stacks.entry(snapshot.stack_id(index)).or_default(), (1, trace.events[index].len));
+        }
+        let mut sites = BTreeMap::new();
+        for (stack, tally) in stacks {
+            add(sites.entry(site(snapshot, stack)).or_default(), tally);
+        }
+        sites.keys().flatten().next()?;
+        let mut sites: Vec<_> = sites.into_iter().collect();
+        sites.sort_by_key(|&(_, (_, bytes))| Reverse(bytes));
+        let (shown, others) = sites.split_at(sites.len().min(SHOWN_SITES));
+        let mut rest = Tally::default();
+        others.iter().for_each(|&(_, tally)| add(&mut rest, tally));
+
+        let row = |(blocks, bytes): Tally, what: Markup| {
+            let share = percent(bytes, trace.peak_live_bytes);
+            html! { tr {
+                td.number { (Bytes(bytes)) }
+                td.number { (share) }
+                td.bar { div style={ "width:" (share) } {} }
+                td.number { (count(blocks)) }
+                td { (what) }
+            } }
+        };
+        Some(html! {
+            table #sites {
+                thead { tr { th.number { "Size" } th.number { "Of live" } th.bar {} th.number { "Blocks" } th { "Allocated at" } } }
+                tbody {
+                    @for (site, tally) in shown {
+                        (row(*tally, site.as_ref().map_or(html! { "no stack was recorded" }, render_frame)))
+                    }
+                    @if !others.is_empty() { (row(rest, html! { (count(others.len())) " other place(s)" })) }
+                }
+            }
+        })
+    }
+}
+
+fn percent(part: usize, whole: usize) -> String {
+    format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+fn is_python(frame: &Frame) -> bool {
+    frame.filename.ends_with(".py") || frame.filename.starts_with('<')
+}
+
+/// The innermost frame of the job's own Python, or else of any Python, or else of any code.
+fn site(snapshot: &Snapshot, stack: usize) -> Option<Frame<'_>> {
+    let frames = || snapshot.frames(stack).take(SHOWN_FRAMES);
+    let is_of_a_library = |frame: &Frame| {
+        ["-packages/", "/lib/python3", "/torch/", "<frozen "]
+            .iter()
+            .any(|part| frame.filename.contains(part))
+    };
+    (frames().find(|frame| is_python(frame) && !is_of_a_library(frame)))
+        .or_else(|| frames().find(is_python))
+        .or_else(|| frames().next())
+}
+
+fn render_stack(snapshot: &Snapshot, event: usize) -> Option<Markup> {
+    let stack = snapshot.stack_id(event);
+    let site = site(snapshot, stack)?;
+    let hidden = snapshot.frames(stack).skip(SHOWN_FRAMES).count();
+    Some(html! {
+        details {
+            summary { (render_frame(&site)) }
+            ol {
+                @for frame in snapshot.frames(stack).take(SHOWN_FRAMES) {
+                    li.native[!is_python(&frame)] { (render_frame(&frame)) }
+                }
+                @if hidden > 0 { li.native { "and " (count(hidden)) " more" } }
+            }
+        }
+    })
+}
+
+fn render_frame(frame: &Frame) -> Markup {
+    html! {
+        code { (plain(&frame.name)) }
+        @if !matches!(&*frame.filename, "" | "??") {
+            " " span.file { (plain(&frame.filename)) @if frame.line > 0 { ":" (frame.line) } }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! `pageloom report`
+
+mod blocks;
+mod chart;
+mod map;
+mod page;
+mod study;
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use pageloom::hal::Bytes;
+
+use crate::failure::Failure;
+use crate::print;
+use crate::trace::Source;
+use study::Study;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    source: Source,
+
+    /// Where to write the page
+    #[arg(short, long, value_name = "HTML", default_value = "report.html")]
+    output: PathBuf,
+}
+
+pub fn run(Options { source, output }: &Options) -> Result<(), Failure> {
+    let cannot_write =
+        |cause: &str| Failure::BadInput(format!("cannot write {}: {cause}", output.display()));
+    if is_same_file(&source.file, output) {
+        return Err(cannot_write("it is the trace itself"));
+    }
+    let trace = source.read()?;
+    let study = Study::of(&trace)?;
+    // The page gets passed on, and the folders are nobody else's business.
+    let name = source.name();
+    let page = page::render(name.rsplit('/').next().unwrap_or(&name), &trace, &study);
+    fs::write(output, page.into_string()).map_err(|error| cannot_write(&error.to_string()))?;
+
+    print(format_args!(
+        "peak live     {}\npeak held     {}\nsmallest cap  {}",
+        Bytes(trace.peak_live_bytes),
+        Bytes(study.peak_held_bytes),
+        Bytes(study.smallest_cap_bytes),
+    ))?;
+    if let Some(verdict) = &study.verdict {
+        print(format_args!("{} {}", verdict.headline(), verdict.reasons(&trace)))?;
+    }
+    print(format_args!("wrote {}", output.display()))
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    let identity = |path| {
+        let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
+        Some((file.dev(), file.ino()))
+    };
+    identity(one).is_some() && identity(one) == identity(other)
+}
+
+/// A count with its thousands set off.
+fn count(number: usize) -> String {
+    indicatif::HumanCount(number as u64).to_string()
+}
