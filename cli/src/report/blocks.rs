@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use maud::{Markup, html};
 use pageloom::hal::Bytes;
 
-use super::count;
 use super::page::plain;
+use super::{count, counted};
 use crate::trace::{Action, Frame, Snapshot, Trace};
 
 const SHOWN_BLOCKS: usize = 12;
@@ -17,8 +17,9 @@ const SHOWN_FRAMES: usize = 400;
 pub struct Peak {
     /// The event that allocated each block.
     live: Vec<u32>,
-    /// The same for the few that are shown, the largest first.
-    pub largest: Vec<usize>,
+    /// The few that are listed, the largest first, each with the count of blocks that have its
+    /// size and stack.
+    pub largest: Vec<(usize, usize)>,
 }
 
 /// How many blocks, and their bytes.
@@ -31,8 +32,13 @@ impl Peak {
             slots[event.slot as usize] = (event.action == Action::Allocate).then_some(index);
         }
         let mut live: Vec<_> = slots.into_iter().flatten().collect();
-        live.sort_unstable_by_key(|&index| (Reverse(trace.events[index as usize].len), index));
-        let largest = live.iter().take(SHOWN_BLOCKS).map(|&index| index as usize).collect();
+        let likeness = |&index: &u32| {
+            let stack = trace.snapshot.as_ref().map(|snapshot| snapshot.stack_id(index as usize));
+            (Reverse(trace.events[index as usize].len), stack)
+        };
+        live.sort_unstable_by_key(|index| (likeness(index), *index));
+        let alike = live.chunk_by(|one, other| likeness(one) == likeness(other));
+        let largest = alike.take(SHOWN_BLOCKS).map(|run| (run[0] as usize, run.len())).collect();
         Self { live, largest }
     }
 
@@ -43,18 +49,18 @@ impl Peak {
     pub fn render_largest(&self, trace: &Trace) -> Markup {
         html! {
             table #blocks {
-                thead { tr { th.number { "#" } th.number { "Size" } th.number { "Of live" } th.number { "Stream" } th { "Allocated at" } } }
-                tbody { @for (rank, &index) in (1..).zip(&self.largest) {
+                thead { tr {
+                    @for title in ["#", "Size", "Like it", "Of live"] { th.number { (title) } }
+                    th { "Allocated at" }
+                } }
+                tbody { @for (rank, &(index, alike)) in (1..).zip(&self.largest) {
                     @let event = trace.events[index];
                     tr id={ "block-" (rank) } {
                         td.number { (rank) }
                         td.number title={ (count(event.len)) " bytes" } { (Bytes(event.len)) }
-                        td.number { (percent(event.len, trace.peak_live_bytes)) }
-                        td.number { (event.stream) }
-                        td {
-                            @let stack = trace.snapshot.as_ref().and_then(|snapshot| render_stack(snapshot, index));
-                            (stack.unwrap_or_else(|| html! { (trace.place(event.line)) }))
-                        }
+                        td.number { @if alike > 1 { (count(alike - 1)) " more" } }
+                        td.number { (percent(alike * event.len, trace.peak_live_bytes)) }
+                        td { (render_stack(trace, index).unwrap_or(html! { (trace.place(event.line)) })) }
                     }
                 } }
             }
@@ -92,12 +98,18 @@ impl Peak {
         };
         Some(html! {
             table #sites {
-                thead { tr { th.number { "Size" } th.number { "Of live" } th.bar {} th.number { "Blocks" } th { "Allocated at" } } }
+                thead { tr {
+                    th.number { "Size" } th.number { "Of live" } th.bar {} th.number { "Blocks" }
+                    th { "Allocated at" }
+                } }
                 tbody {
                     @for (site, tally) in shown {
-                        (row(*tally, site.as_ref().map_or(html! { "no stack was recorded" }, render_frame)))
+                        @let site = site.as_ref().map(render_frame);
+                        (row(*tally, site.unwrap_or(html! { "no stack was recorded" })))
                     }
-                    @if !others.is_empty() { (row(rest, html! { (count(others.len())) " other place(s)" })) }
+                    @if !others.is_empty() {
+                        (row(rest, html! { (counted(others.len(), "other place")) }))
+                    }
                 }
             }
         })
@@ -116,7 +128,7 @@ fn is_python(frame: &Frame) -> bool {
 fn site(snapshot: &Snapshot, stack: usize) -> Option<Frame<'_>> {
     let frames = || snapshot.frames(stack).take(SHOWN_FRAMES);
     let is_of_a_library = |frame: &Frame| {
-        ["-packages/", "/lib/python3", "/torch/", "<frozen "]
+        ["-packages/", "/lib/python3", "/torch/", "/torchinductor_", "<frozen "]
             .iter()
             .any(|part| frame.filename.contains(part))
     };
@@ -125,7 +137,8 @@ fn site(snapshot: &Snapshot, stack: usize) -> Option<Frame<'_>> {
         .or_else(|| frames().next())
 }
 
-fn render_stack(snapshot: &Snapshot, event: usize) -> Option<Markup> {
+fn render_stack(trace: &Trace, event: usize) -> Option<Markup> {
+    let snapshot = trace.snapshot.as_ref()?;
     let stack = snapshot.stack_id(event);
     let site = site(snapshot, stack)?;
     let hidden = snapshot.frames(stack).skip(SHOWN_FRAMES).count();

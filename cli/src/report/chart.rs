@@ -59,9 +59,12 @@ pub fn render(trace: &Trace, held: &Steps, axis: Axis) -> Markup {
     let (peak_x, peak_y) =
         (plot.x(trace.peak_position.saturating_sub(1)), plot.y(trace.peak_live_bytes));
 
+    let (width, height) = (LEFT + WIDTH + RIGHT, ABOVE + HEIGHT as usize + BELOW);
+    let view_box = format!("-{LEFT} -{ABOVE} {width} {height}");
+
     html! {
         svg.chart.by-time[axis == Axis::Seconds].by-event[axis == Axis::Events]
-            viewBox={ "-" (LEFT) " -" (ABOVE) " " (LEFT + WIDTH + RIGHT) " " (ABOVE + HEIGHT as usize + BELOW) }
+            viewBox=(view_box)
             role="img" aria-label="Live and held bytes over the course of the job"
         {
             @for bytes in (0..=most).step_by(byte_step) {
@@ -81,7 +84,7 @@ pub fn render(trace: &Trace, held: &Steps, axis: Axis) -> Markup {
             }
             path.held d=(line(held)) {}
             path.marker d={ "M" (peak_x) " " (peak_y) "V" (HEIGHT) } {}
-            circle.peak cx=(peak_x) cy=(peak_y) r="3.5" { title { "Peak: " (Bytes(trace.peak_live_bytes)) " live" } }
+            circle.peak cx=(peak_x) cy=(peak_y) r="3.5" { title { "The peak" } }
             @if let Some(request) = failure {
                 @let x = plot.x(request.position);
                 path.marker.failure d={ "M" (x) " -4V" (HEIGHT) } {}

@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use pageloom::hal::Bytes;
 use pageloom::{Address, Extent, Stream};
 
-const COLUMNS: usize = 72;
+const COLUMNS: usize = 64;
 /// The squares are as small as they can be with no more rows than this for all pages.
 const ROWS: usize = 12;
 const SMALLEST_SQUARE: usize = 64 << 10;
@@ -20,8 +20,8 @@ const SIDE: usize = 13;
 pub struct Map {
     pub square_bytes: usize,
     pub held_bytes: usize,
-    /// By stream, and then by whether the pages are for small blocks.
-    bands: BTreeMap<(usize, bool), Band>,
+    /// By stream.
+    bands: BTreeMap<usize, Band>,
 }
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Map {
         for extent in extents {
             let stream =
                 numbers.get(&extent.stream.id()).map_or(NAMED_STREAMS, |&n| n.min(NAMED_STREAMS));
-            let band = bands.entry((stream, extent.is_for_small_blocks)).or_default();
+            let band = bands.entry(stream).or_default();
             let base = band.held_bytes;
             band.held_bytes += extent.size;
             band.squares.resize(band.held_bytes.div_ceil(square_bytes), Square::default());
@@ -62,13 +62,12 @@ impl Map {
     }
 
     pub fn render(&self) -> Markup {
-        html! { div #map { @for (&(stream, is_small), band) in &self.bands {
+        html! { div #map { @for (&stream, band) in &self.bands {
             @let live_bytes: usize = band.squares.iter().map(|square| square.live_bytes).sum();
             div.band {
                 div.label {
                     @if stream < NAMED_STREAMS { "Stream " (stream) } @else { "Other streams" }
-                    @if is_small { ", small blocks" }
-                    span { (Bytes(band.held_bytes)) " held, " (Bytes(band.held_bytes - live_bytes)) " idle" }
+                    span { (Bytes(band.held_bytes - live_bytes)) " idle" }
                 }
                 (band.render(self.square_bytes))
             }
@@ -78,8 +77,8 @@ impl Map {
 
 impl Band {
     fn fill(&mut self, start: usize, end: usize, square_bytes: usize, rank: Option<usize>) {
-        let squares = self.squares.iter_mut().enumerate().take(end.div_ceil(square_bytes));
-        for (index, square) in squares.skip(start / square_bytes) {
+        for index in start / square_bytes..end.div_ceil(square_bytes) {
+            let square = &mut self.squares[index];
             let bytes = end.min((index + 1) * square_bytes) - start.max(index * square_bytes);
             square.live_bytes += bytes;
             if 2 * bytes > square_bytes {
@@ -110,7 +109,7 @@ impl Band {
         }
         let height = self.squares.len().div_ceil(COLUMNS) * PITCH;
         html! {
-            svg viewBox={ "0 0 " (COLUMNS * PITCH) " " (height) } role="img" aria-label="Live and idle pages" {
+            svg viewBox={ "0 0 " (COLUMNS * PITCH) " " (height) } aria-label="Pages" {
                 path.idle d=(idle) {}
                 path.live d=(live) {}
                 @for (rank, (first, path)) in listed {

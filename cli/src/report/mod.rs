@@ -65,3 +65,7 @@ fn is_same_file(one: &Path, other: &Path) -> bool {
 fn count(number: usize) -> String {
     indicatif::HumanCount(number as u64).to_string()
 }
+
+fn counted(number: usize, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}

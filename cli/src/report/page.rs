@@ -4,8 +4,8 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use pageloom::hal::Bytes;
 
 use super::chart::{self, Axis};
-use super::count;
 use super::study::Study;
+use super::{count, counted};
 use crate::trace::Trace;
 
 pub fn render(name: &str, trace: &Trace, study: &Study) -> Markup {
@@ -15,7 +15,8 @@ pub fn render(name: &str, trace: &Trace, study: &Study) -> Markup {
         html lang="en" {
             head {
                 meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                meta http-equiv="Content-Security-Policy"
+                    content="default-src 'none'; style-src 'unsafe-inline'";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { (name) " · Pageloom report" }
                 style { (PreEscaped(include_str!("page.css"))) }
@@ -28,8 +29,8 @@ pub fn render(name: &str, trace: &Trace, study: &Study) -> Markup {
                             Some(snapshot) => { "PyTorch snapshot of device " (snapshot.device) }
                             None => "Allocation log",
                         }
-                        " · " (count(trace.recorded().len())) " events on " (count(trace.stream_count))
-                        @if trace.stream_count == 1 { " stream" } @else { " streams" }
+                        " · " (counted(trace.recorded().len(), "event"))
+                        " on " (counted(trace.stream_count, "stream"))
                     }
                 }
                 @if let Some(verdict) = &study.verdict {
@@ -61,6 +62,7 @@ fn job_held(trace: &Trace) -> Option<(usize, bool)> {
 
 fn figures(trace: &Trace, study: &Study) -> Markup {
     let live = trace.peak_live_bytes;
+    let in_blocks = format!("in {}", counted(study.peak.block_count(), "block"));
     let figure = |id: &str, label: &str, bytes: usize, remark: Option<String>| {
         let ratio = || (live > 0).then(|| format!("{:.3} times live", bytes as f64 / live as f64));
         html! {
@@ -73,10 +75,12 @@ fn figures(trace: &Trace, study: &Study) -> Markup {
     };
     html! {
         dl {
-            (figure("live", "Live at the peak", live, Some(format!("in {} block(s)", count(study.peak.block_count())))))
+            (figure("live", "Live at the peak", live, Some(in_blocks)))
             @match job_held(trace) {
                 Some((bytes, true)) => (figure("job-held", "PyTorch held", bytes, None)),
-                Some((bytes, false)) => (figure("job-held", "The job held", bytes, Some("at its end".into()))),
+                Some((bytes, false)) => {
+                    (figure("job-held", "The job held", bytes, Some("at its end".into())))
+                }
                 None => {}
             }
             (figure("held", "Pageloom holds", study.peak_held_bytes, None))
@@ -102,8 +106,8 @@ fn course(trace: &Trace, study: &Study) -> Markup {
                 }
                 @if has_times {
                     div.switch {
-                        label { input #by-time type="radio" name="axis" checked; "seconds" }
-                        label { input #by-event type="radio" name="axis"; "events" }
+                        label { input #by-event type="radio" name="axis" checked; "by event" }
+                        label { input #by-time type="radio" name="axis"; "by the clock" }
                     }
                 } @else {
                     div.switch { "by event" }
@@ -122,7 +126,7 @@ fn at_the_peak(trace: &Trace, Study { peak, map, .. }: &Study) -> Markup {
                 h2 { "Pageloom's pages at the peak" }
                 ul.legend {
                     li.live { "live" }
-                    li.listed { "the largest blocks" }
+                    li.listed { "listed below" }
                     li.idle { "idle" }
                 }
                 div.switch { (Bytes(map.held_bytes)) " in squares of " (Bytes(map.square_bytes)) }

@@ -116,7 +116,8 @@ fn watch(trace: &Trace, peak: &Peak) -> Result<(Steps, Map), Failure> {
         }
     };
     player.play_range(0..trace.peak_position, &mut note_held)?;
-    let largest = peak.largest.iter().filter_map(|&event| player.block(trace.events[event].slot));
+    let largest =
+        peak.largest.iter().filter_map(|&(event, _)| player.block(trace.events[event].slot));
     let largest: Vec<_> = largest.map(|block| block.address()).collect();
     let map = Map::of(&allocator.layout()?, player.streams(), &largest);
     player.play_range(trace.peak_position..trace.recorded().len(), &mut note_held)?;

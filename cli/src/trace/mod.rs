@@ -174,7 +174,7 @@ impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Line(line) => write!(f, "line {line}"),
-            Self::Entry(0) => write!(f, "the time before the history"),
+            Self::Entry(0) => write!(f, "before the history began"),
             Self::Entry(entry) => write!(f, "history entry {entry}"),
         }
     }

@@ -129,7 +129,13 @@ class Job:
 
 
 def _idle(address: int, size: int) -> Dict:
-    return {"address": address, "size": size, "requested_size": 0, "state": "inactive", "frames": []}
+    return {
+        "address": address,
+        "size": size,
+        "requested_size": 0,
+        "state": "inactive",
+        "frames": [],
+    }
 
 
 def training(device_bytes: int, lengths: list[int], layers: int = 24) -> Job:
@@ -156,7 +162,9 @@ def training(device_bytes: int, lengths: list[int], layers: int = 24) -> Job:
     for _ in range(layers):
         for size in 6 * width**2, 2 * width**2, 8 * width**2, 8 * width**2, 4 * width:
             job.allocate(size, "model.py:96:build", "train.py:80:main")
-            job.allocate(2 * size, "site-packages/torch/optim/adam.py:178:_init", "train.py:84:main")
+            job.allocate(
+                2 * size, "site-packages/torch/optim/adam.py:178:_init", "train.py:84:main"
+            )
     try:
         for length in lengths:
             step(length)
