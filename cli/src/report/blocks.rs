@@ -55,12 +55,13 @@ impl Peak {
                 } }
                 tbody { @for (rank, &(index, alike)) in (1..).zip(&self.largest) {
                     @let event = trace.events[index];
+                    @let place = html! { (trace.place(event.line)) };
                     tr id={ "block-" (rank) } {
                         td.number { (rank) }
                         td.number title={ (count(event.len)) " bytes" } { (Bytes(event.len)) }
                         td.number { @if alike > 1 { (count(alike - 1)) " more" } }
                         td.number { (percent(alike * event.len, trace.peak_live_bytes)) }
-                        td { (render_stack(trace, index).unwrap_or(html! { (trace.place(event.line)) })) }
+                        td { (render_stack(trace, index).unwrap_or(place)) }
                     }
                 } }
             }

@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 
-use super::limits::{Limits, over};
+use super::limits::{Limits, over, reserve_sparingly};
 use super::{Action, Event, FailedRequest, Place, Trace};
 
 /// Freed pointers are kept to find a double free, and forgotten each time there are this many.
@@ -127,6 +127,7 @@ impl<'a> Builder<'a> {
         if self.trace.events.len() == self.limits.events {
             return Err(over(self.limits.events, "events"));
         }
+        reserve_sparingly(&mut self.trace.events, 1);
         self.trace.events.push(event);
         Ok(())
     }

@@ -53,3 +53,12 @@ impl Limits {
 pub fn over(limit: impl std::fmt::Display, what: &str) -> String {
     format!("over the limit of {limit} {what}")
 }
+
+/// Makes room for `more` items. A vector that doubled could take twice its limit in addresses,
+/// which is what `ulimit -v` counts.
+#[inline]
+pub fn reserve_sparingly<T>(items: &mut Vec<T>, more: usize) {
+    if items.capacity() - items.len() < more {
+        items.reserve_exact(more.max(items.len() / 16).max(items.len().min(1 << 16)));
+    }
+}

@@ -33,7 +33,8 @@ class Browser:
         assert CHROMIUM and DRIVER, "chromium and chromedriver must be on the PATH"
         self._driver = subprocess.Popen([DRIVER, "--port=0"], stdout=subprocess.PIPE, text=True)
         try:
-            lines = self._driver.stdout or []
+            assert self._driver.stdout
+            lines = self._driver.stdout
             ports = (re.search(r"successfully on port (\d+)", line) for line in lines)
             self._url = f"http://127.0.0.1:{next(filter(None, ports))[1]}/session"
             wanted = {

@@ -8,7 +8,7 @@ use super::opcodes::{Opcode, Opcodes};
 use super::store::{Handle, Kind, Store, Value};
 use super::words::Word;
 use crate::trace::Input;
-use crate::trace::limits::{Limits, over};
+use crate::trace::limits::{Limits, over, reserve_sparingly};
 
 const UNDERFLOW: &str = "the pickle is damaged: an instruction lacks its operands";
 
@@ -62,6 +62,7 @@ impl Machine<'_> {
         const OPCODES_PER_CHECK: usize = 256;
         let (mut record_count, mut last_record_end) = (0, 0);
         loop {
+            reserve_sparingly(&mut self.stack, OPCODES_PER_CHECK);
             for _ in 0..OPCODES_PER_CHECK {
                 match opcodes.next()? {
                     Opcode::Stop => {
@@ -127,6 +128,7 @@ impl Machine<'_> {
                 let Contents::List(items) = &mut self.open[index].contents else {
                     return Err("the pickle is damaged: it appends to a dict".into());
                 };
+                reserve_sparingly(items, self.stack.len() - first);
                 items.extend(self.stack.drain(first..).map(Value::handle));
             }
             Opcode::SetItems(count) => {
@@ -176,10 +178,11 @@ impl Machine<'_> {
                 _ => handle = self.seal(handle.index()),
             }
         }
-        if index > self.memo.len() {
-            self.check_room(index - self.memo.len())?;
-        }
-        if index >= self.memo.len() {
+        if let Some(gap) = index.checked_sub(self.memo.len()) {
+            if gap > 0 {
+                self.check_room(gap)?;
+            }
+            reserve_sparingly(&mut self.memo, gap + 1);
             self.memo.resize(index + 1, Handle::new(Kind::Unset, 0));
         }
         self.memo[index] = handle;

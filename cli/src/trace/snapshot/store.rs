@@ -5,6 +5,7 @@ use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
 use super::words::{WORDS, Word};
+use crate::trace::limits::reserve_sparingly;
 
 /// What a set spends on each member besides its contents, with the slack of its table.
 const MEMBER_BYTES: usize = 72;
@@ -289,6 +290,7 @@ impl Store {
 
 fn push<T>(things: &mut Vec<T>, thing: T, kind: Kind, bytes: &mut usize) -> Handle {
     *bytes += size_of::<T>();
+    reserve_sparingly(things, 1);
     things.push(thing);
     Handle::new(kind, things.len() - 1)
 }
