@@ -88,3 +88,13 @@ pub fn assert_signed<B: AllocatorBackend + pageloom::hal::CopyBackend>(
         );
     }
 }
+
+/// Waits until another thread or process has made `holds` true.
+#[track_caller]
+pub fn eventually(holds: impl Fn() -> bool) {
+    let nap = |_| {
+        std::thread::sleep(std::time::Duration::from_millis(2));
+        holds()
+    };
+    assert!((0..30_000).any(nap), "it did not happen within a minute");
+}

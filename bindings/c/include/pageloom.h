@@ -11,14 +11,40 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// A flag: the stream is never destroyed. That spares fences, and a question to the driver.
+// A flag: the importer can only read.
+#define PAGELOOM_READ_ONLY 1
+
+// A flag of `pageloom_export`: the ticket is for one importer, and keeps the memory until then,
+// after the free too. That suits a block that is sent through a queue.
+#define PAGELOOM_EXPORT_ONCE 2
+
+// Every ticket fits into so many bytes, with its closing zero.
+#define PAGELOOM_TICKET_SIZE 256
+
+// A flag: the stream is never destroyed. That spares each allocation a question to the driver.
 #define PAGELOOM_LASTING_STREAM 1
+
+// A flag of `pageloom_sleep`: the contents are not saved, and are unspecified after the wake.
+#define PAGELOOM_DROP_CONTENTS 1
+
+// A flag of `pageloom_wake`: the host memory that was saved to is freed, not kept for next time.
+#define PAGELOOM_FREE_SAVED 1
 
 // `PAGELOOM_OK`, or what went wrong. Later releases may add codes.
 typedef int32_t pageloom_status;
 
 // Names a pool. No number is used twice.
 typedef uint64_t pageloom_pool;
+
+// A growable buffer's figures. Later releases may add fields at the end.
+typedef struct pageloom_growable_info {
+  // The size that it was last resized to.
+  size_t size;
+  // The size of its pages.
+  size_t page_size;
+  // The bytes of all pages that are committed.
+  size_t committed_bytes;
+} pageloom_growable_info;
 
 // An allocator's figures at one moment. Later releases may add fields at the end.
 typedef struct pageloom_stats {
@@ -30,6 +56,8 @@ typedef struct pageloom_stats {
   uint64_t live_block_count;
   // The bytes of freed blocks that wait for a stream, or a graph, that used them.
   uint64_t deferred_bytes;
+  // The part of `live_bytes` that is asleep, and so is not held.
+  uint64_t sleeping_bytes;
   // All physical memory: live, deferred or idle.
   uint64_t held_bytes;
   // The most that `held_bytes` has been.
@@ -140,6 +168,9 @@ typedef void (*pageloom_deallocate_fn)(void *context, void *ptr, size_t size);
 // Each is an allocation of shared (managed) memory. It does not count against the device's cap.
 #define PAGELOOM_POOL_PLAIN_SHARED 5
 
+// Each starts as zeros, and can be exported to another process.
+#define PAGELOOM_POOL_SHAREABLE 6
+
 // The call did what it says.
 #define PAGELOOM_OK 0
 
@@ -215,7 +246,8 @@ pageloom_status pageloom_allocate_at(pageloom_pool pool,
                                      void *stream,
                                      uint32_t flags);
 
-// Frees a block of any pool and device, in the order of the stream that it was allocated on.
+// Frees a block of any pool and device, in the order of the stream that it was allocated on, or a
+// growable buffer, or an import.
 // Unless they are null, `size` and `device` get the block's.
 //
 // `keeper` is `PAGELOOM_ALLOCATOR`, or a fixed pool whose graphs use the block. The block is then
@@ -234,6 +266,37 @@ pageloom_status pageloom_deallocate(void *ptr, pageloom_pool keeper, size_t *siz
 //
 // `stream` is null or a stream of `device`, and is not destroyed before the block is freed.
 pageloom_status pageloom_record_stream(void *ptr, int device, void *stream, uint32_t flags);
+
+// Reserves an empty buffer that can grow to `capacity` bytes at one address, for work on `stream`.
+// A `page_size` of 0 chooses one. It is freed, and recorded on other streams, as a block is.
+//
+// # Safety
+//
+// As for `pageloom_malloc`, and `ptr` can be written.
+pageloom_status pageloom_growable_create(size_t capacity,
+                                         size_t page_size,
+                                         int device,
+                                         void *stream,
+                                         void **ptr);
+
+// Commits the bytes from the buffer's size up to `size`, or gives back every page beyond `size`.
+pageloom_status pageloom_growable_resize(void *ptr, size_t size);
+
+// Puts a page behind each of `size` bytes at `offset`. Committed pages keep their contents.
+pageloom_status pageloom_growable_commit(void *ptr, size_t offset, size_t size);
+
+// Gives back each page that lies wholly within `size` bytes at `offset`, behind the work that is
+// queued on the buffer's streams now.
+pageloom_status pageloom_growable_decommit(void *ptr, size_t offset, size_t size);
+
+// Gives a buffer's figures. Pass `sizeof *info` as `info_size`.
+//
+// # Safety
+//
+// `info_size` bytes can be written at `info`.
+pageloom_status pageloom_growable_get_info(void *ptr,
+                                           struct pageloom_growable_info *info,
+                                           size_t info_size);
 
 // Gives the figures of the allocator of `device`, or of a pool from `pageloom_pool_create_over`.
 // Pass `sizeof *stats` as `stats_size`.
@@ -331,6 +394,36 @@ pageloom_status pageloom_begin_capture(int device);
 // Ends what `pageloom_begin_capture` began.
 pageloom_status pageloom_end_capture(int device);
 
+// Waits for the work on the stream of a block of a shareable pool, and writes a text by which any
+// process of the same user can import it, until it is freed.
+//
+// # Safety
+//
+// `PAGELOOM_TICKET_SIZE` bytes can be written at `ticket`.
+pageloom_status pageloom_export(void *ptr, uint32_t flags, char *ticket);
+
+// Maps another process's block on `device`, which is the physical device that it is on. `flags` is
+// 0 or `PAGELOOM_READ_ONLY`, which a read-only ticket needs. Each import is ended by a free, which
+// waits for the device.
+//
+// # Safety
+//
+// `ticket` is a C string, and `ptr` and `size` can be written.
+pageloom_status pageloom_import(const char *ticket,
+                                int device,
+                                uint32_t flags,
+                                void **ptr,
+                                size_t *size);
+
+// Waits for the device, and gives a block that can be exported, with the contents of the one at
+// `ptr`. That is the block itself if it can be already, and else a copy, whose free waits for the
+// device. The copy of a tag's block keeps the tag awake.
+//
+// # Safety
+//
+// The block stays live during the call, and `shareable` can be written.
+pageloom_status pageloom_copy_to_shareable(void *ptr, void **shareable);
+
 // The cause of this thread's latest failure, or an empty text. It lasts until the next failure.
 const char *pageloom_last_error(void);
 
@@ -358,6 +451,31 @@ pageloom_status pageloom_synchronize(int device);
 // `queue` can be read and `stream` written. The queue and its context are never destroyed. No
 // thread submits to the queue while another is in a call on `device`.
 pageloom_status pageloom_adopt_sycl_queue(int device, const void *queue, void **stream);
+
+// From now on, what this thread allocates from a device's own allocator is under the tag `name`,
+// or under none if that is null. A block of any other pool but a fixed one keeps the tag awake.
+//
+// # Safety
+//
+// `name` is null or a C string.
+pageloom_status pageloom_set_tag(const char *name);
+
+// Waits for the devices' work, and gives the pages of a tag back to the driver. Its blocks keep
+// their addresses and can be freed, but no work may touch them until the wake. `flags` is 0, which
+// saves the contents to host memory, or `PAGELOOM_DROP_CONTENTS`.
+//
+// # Safety
+//
+// `name` is a C string.
+pageloom_status pageloom_sleep(const char *name, uint32_t flags);
+
+// Puts pages behind the blocks of a tag again, and restores what was saved. If it fails, the tag
+// is asleep and has what it saved. `flags` is 0 or `PAGELOOM_FREE_SAVED`.
+//
+// # Safety
+//
+// `name` is a C string.
+pageloom_status pageloom_wake(const char *name, uint32_t flags);
 
 // Makes a fixed pool that cuts its blocks from memory of the application's, outside the cap. It
 // gives that back when it was destroyed and its blocks are freed.

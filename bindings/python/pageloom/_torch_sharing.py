@@ -1,15 +1,18 @@
 """Sends CUDA tensors through torch.multiprocessing as Pageloom's tickets."""
 
 import ctypes
+import threading
+from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from . import _native
 from ._buffer import import_buffer
-from ._errors import Error
+from ._errors import Error, InvalidArgumentError
 
 # The C header's flag.
 _EXPORT_ONCE = 2
+_lock = threading.Lock()
 
 
 def install(torch: Any, adapter: ctypes.CDLL) -> None:
@@ -18,16 +21,23 @@ def install(torch: Any, adapter: ctypes.CDLL) -> None:
     make_shareable = adapter.pageloom_torch_make_shareable
     make_shareable.argtypes, make_shareable.restype = [ctypes.c_void_p], ctypes.c_char_p
 
+    def export(storage: Any) -> str:
+        _native.synchronize(storage.device.index)
+        with suppress(InvalidArgumentError):
+            return _native.export(storage.data_ptr(), _EXPORT_ONCE)
+        if failure := make_shareable(storage._cdata):
+            raise Error(f"cannot send this tensor to another process: {failure.decode()}")
+        return _native.export(storage.data_ptr(), _EXPORT_ONCE)
+
     def reduce_tensor(tensor: Any) -> Any:
         is_dense = tensor.is_cuda and tensor.layout == torch.strided and not tensor.is_nested
         # PyTorch refuses a tensor that autograd has computed, and sends others in dense parts.
         if not is_dense or (tensor.requires_grad and not tensor.is_leaf):
             return usual(tensor)
-        storage, ticket = tensor.untyped_storage(), None
-        if storage.nbytes():
-            if failure := make_shareable(storage._cdata):
-                raise Error(f"cannot send this tensor to another process: {failure.decode()}")
-            ticket = _native.export(storage.data_ptr(), _EXPORT_ONCE)
+        storage = tensor.untyped_storage()
+        # Each queue pickles on a thread of its own, and a storage must move only once.
+        with _lock:
+            ticket = export(storage) if storage.nbytes() else None
         layout = tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.requires_grad
         return rebuild_tensor, (type(tensor), ticket, tensor.device, tensor.dtype, layout)
 

@@ -2,12 +2,14 @@
 
 import ctypes
 import threading
+from typing import Any
 
-from . import _compile
-from ._errors import Error, UnsupportedError
+from . import _compile, _torch_sharing
+from ._errors import Error, InvalidArgumentError, UnsupportedError
 from ._process import Setting, configure, prepare_for_cuda
+from ._resources import Allocator, Resource
 
-__all__ = ["install", "is_installed"]
+__all__ = ["install", "is_installed", "mem_pool"]
 
 _lock = threading.Lock()
 _adapter: ctypes.CDLL | None = None
@@ -32,6 +34,29 @@ def is_installed() -> bool:
     return _adapter is not None
 
 
+def mem_pool(resource: Resource) -> Any:
+    """A `torch.cuda.MemPool` whose tensors are blocks of `resource`, for `torch.cuda.use_mem_pool`.
+
+    Those of a `WholeResource` suit NCCL and network cards, those of a `PlainResource` CUDA's old IPC,
+    and those of a `ShareableResource` go through `torch.multiprocessing` with no copy.
+    """
+    bind = getattr(_adapter, "pageloom_torch_bind_pool", None)
+    if bind is None:
+        raise Error("this needs Pageloom as PyTorch's CUDA allocator: call pageloom.torch.install()")
+    if resource.kind == "host" or isinstance(resource, Allocator):
+        raise InvalidArgumentError(f"{resource!r} is not a pool of a device's memory")
+    import torch
+
+    torch.cuda.init()
+    with torch.cuda.device(resource.device):
+        pool = torch.cuda.MemPool()
+    bind.argtypes, bind.restype = [ctypes.c_int, *[ctypes.c_uint64] * 3], ctypes.c_char_p
+    if failure := bind(resource.device, *pool.id, resource.id):
+        raise Error(failure.decode())
+    pool.resource = resource
+    return pool
+
+
 def _install(settings: dict[str, Setting]) -> ctypes.CDLL:
     try:
         import torch
@@ -52,4 +77,6 @@ def _install(settings: dict[str, Setting]) -> ctypes.CDLL:
     adapter.pageloom_torch_install.restype = ctypes.c_char_p
     if failure := adapter.pageloom_torch_install():
         raise Error(f"Pageloom cannot serve PyTorch: {failure.decode()}")
+    if torch.version.cuda:
+        _torch_sharing.install(torch, adapter)
     return adapter

@@ -15,6 +15,7 @@ mod resources;
 mod segment;
 mod stand_in;
 mod vendors;
+mod virtual_memory;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use pageloom::backends::{AnyBackend, BackendKind, HostBackend};
@@ -66,6 +67,7 @@ fn suites(kind: BackendKind) -> Vec<(&'static str, Vec<(&'static str, Test)>)> {
         ("conformance", conformance_tests()),
         ("segment", segment::tests()),
         ("allocator", allocator::tests()),
+        ("virtual_memory", virtual_memory::tests()),
         ("resources", resources::tests()),
     ];
     if kind != BackendKind::Host {

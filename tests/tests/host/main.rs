@@ -3,8 +3,11 @@
 mod backend;
 mod faults;
 mod fixed;
+mod growable;
 mod model;
 mod ordering;
 mod policy;
 mod process;
 mod resources;
+mod share;
+mod sleep;

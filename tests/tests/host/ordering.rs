@@ -16,21 +16,53 @@ fn records(rig: &Rig) -> usize {
 }
 
 #[test]
-fn one_durable_stream_with_aliasing_records_no_fence_at_a_free() {
-    for (aliasing, streams, fences) in [(true, 1, 0), (false, 1, 1), (true, 2, 1)] {
+fn a_free_records_a_fence_only_if_its_page_may_be_unmapped_or_taken() {
+    for (aliasing, is_wanted, fences) in [(true, false, 0), (false, false, 1), (true, true, 1)] {
         let rig = Rig::new(aliasing);
-        let (allocator, streams): (_, Vec<_>) =
-            (rig.allocator(64).build().unwrap(), (0..streams).map(|_| rig.held_stream()).collect());
-        let mut blocks: Vec<_> = streams
-            .iter()
-            .flat_map(|stream| [MIB, MIB].map(|len| allocator.allocate(len, stream).unwrap()))
-            .collect();
+        let (allocator, [own, other]) =
+            (rig.allocator(64).build().unwrap(), [rig.held_stream(), rig.held_stream()]);
+        let mut blocks = [MIB, MIB].map(|len| allocator.allocate(len, &own).ok());
+        let _missed = is_wanted.then(|| allocator.allocate(MIB, &other).unwrap());
         rig.spy.take_calls();
-        blocks.pop();
+        blocks[0] = None;
         assert_eq!(records(&rig), 0, "the page is still half live");
-        blocks.pop();
+        blocks[1] = None;
         assert_eq!(records(&rig), fences);
     }
+}
+
+#[test]
+fn fences_are_put_off_again_when_no_other_stream_misses() {
+    let rig = Rig::new(true);
+    let (allocator, [own, other]) =
+        (rig.allocator(64).build().unwrap(), [rig.held_stream(), rig.held_stream()]);
+    let churn = |count| (0..count).for_each(|_| drop(allocator.allocate(4 * MIB, &own).unwrap()));
+    churn(1);
+    let _missed = allocator.allocate(4 * MIB, &other).unwrap();
+    rig.spy.take_calls();
+    churn(2000);
+    assert_eq!(records(&rig), 1024);
+}
+
+#[test]
+fn a_stream_that_may_be_destroyed_gets_a_fence_with_its_last_free() {
+    let rig = Rig::new(true);
+    let (allocator, handle) = (rig.allocator(64).build().unwrap(), StreamHandle(77));
+    // SAFETY: any handle is a stream of the host backend.
+    let stream = unsafe { Stream::from_raw(&rig.device, handle) }.unwrap();
+    let mut blocks = [4 * MIB; 2].map(|len| allocator.allocate(len, &stream).ok());
+    rig.spy.take_calls();
+    blocks[0] = None;
+    assert_eq!(records(&rig), 0, "a live block keeps the stream alive");
+    blocks[1] = None;
+    assert_eq!(records(&rig), 1);
+
+    rig.spy.fail(ErrorKind::Other, move |_, call| {
+        matches!(call, Call::SynchronizeDevice)
+            || matches!(call, Call::Record { stream, .. } if stream == handle)
+    });
+    let _taken = allocator.allocate(8 * MIB, &rig.held_stream()).unwrap();
+    assert_eq!((allocator.stats().held_bytes, records(&rig)), (8 * MIB, 0));
 }
 
 #[test]

@@ -91,9 +91,8 @@ pub unsafe extern "C" fn pageloom_import(
     })
 }
 
-/// Waits for the device, and gives a block that can be exported, with the contents of the one at
-/// `ptr`. That is the block itself if it can be already, and else a copy, whose free waits for the
-/// device. The copy of a tag's block keeps the tag awake.
+/// Waits for the device, and copies an ordinary block into a new one that can be exported, and whose
+/// free waits for the device. The copy of a tag's block keeps the tag awake.
 ///
 /// # Safety
 ///
@@ -107,12 +106,8 @@ pub unsafe extern "C" fn pageloom_copy_to_shareable(
     guard(|| {
         // SAFETY: the caller's promise.
         let (address, result) = (Address(ptr as u64), unsafe { place(shareable, "shareable") }?);
-        let copy = on_its_device(address, |slot| {
-            slot.synchronize_beside_captures()?;
-            // SAFETY: the caller's promise.
-            slot.shareable_of(address)
-                .map_or_else(|| unsafe { slot.copy(address) }, |_| Ok(address))
-        })?;
+        // SAFETY: the caller's promise.
+        let copy = on_its_device(address, |slot| unsafe { slot.copy(address) })?;
         result.write(copy.0 as *mut c_void);
         Ok(())
     })
@@ -136,6 +131,7 @@ impl Slot {
             ));
         }
         let keeps_awake = tag.map(|tag| tag.keep_awake(EXPORTED)).transpose()?;
+        self.synchronize_beside_captures()?;
         let made = ShareableResource::under(&self.allocator)?;
         let (shareable, stream) = (self.shareable.get_or_init(|| made), &self.default_stream);
         let block = Resource::new(shareable.clone()).allocate(owner.len, stream)?;

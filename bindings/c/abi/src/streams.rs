@@ -115,11 +115,11 @@ pub unsafe extern "C" fn pageloom_order_streams(
     })
 }
 
-/// Blocks until all work on `device` has finished.
+/// Blocks until all work on `device` has finished. It refuses to during a capture that was announced.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_synchronize(device: c_int) -> pageloom_status {
     forward!(pageloom_synchronize(device));
-    guard(|| slot(device)?.device().synchronize())
+    guard(|| slot(device)?.synchronize_beside_captures())
 }
 
 /// Gives a stream handle for the application's in-order `sycl::queue`. `queue` points to what

@@ -99,11 +99,7 @@ class Allocator final : public CUDAAllocator {
             }
         }
         captured_.freeing(ptr);
-        trackers_.freeing(ptr, [&](DeviceIndex index) {
-            if (capture_count_ == 0) {
-                pageloom_synchronize(index);
-            }
-        });
+        trackers_.freeing(ptr);
         size_t size = 0;
         int index = 0;
         const pageloom_status status = pageloom_deallocate(ptr, capturing_pool(), &size, &index);
@@ -279,6 +275,7 @@ class Allocator final : public CUDAAllocator {
                 const MempoolId_t id = each.pools.id_of(extent.pool);
                 if (wanted == MempoolId_t{} || wanted == id) {
                     info.segments.push_back(each.history.describe(extent, index, id));
+                    info.segments.back().registration_counter = trackers_.number_of(extent.ptr);
                 }
             }
             info.device_traces.push_back(include_traces ? each.history.entries()
@@ -332,32 +329,22 @@ class Allocator final : public CUDAAllocator {
         C10_CUDA_CHECK(cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice));
     }
 
-    // Moves a storage to memory that can be exported, unless it is there.
+    // Moves a storage to memory that can be exported.
     void make_shareable(c10::StorageImpl &storage) {
-        void *ptr = storage.mutable_data(), *shareable = nullptr;
         const DeviceIndex index = storage.device().index();
-        const auto is_alive = [&](MempoolId_t id) { return getPoolUseCount(index, id) > 0; };
-        const std::vector<MempoolId_t> graph_pools = captured_.graph_pools_of(ptr);
-        const pageloom_status status = pageloom_copy_to_shareable(ptr, &shareable);
-        if (status == PAGELOOM_OK && shareable == ptr) {
-            return;
-        }
-        if (status == PAGELOOM_OUT_OF_MEMORY) {
-            out_of_memory(storage.nbytes(), index, nullptr);
-        }
-        c10::DataPtr copy(shareable, shareable, &deallocate, storage.device());
-        if (status == PAGELOOM_OK) {
-            pageloom_owner owner;
-            check(pageloom_owner_of(shareable, &owner, sizeof owner));
-            allocated(shareable, owner.size, index, nullptr, {});
-        }
         TORCH_CHECK(storage.data_ptr().get_deleter() == &deallocate,
                     "its memory is not PyTorch's own, or is another process's: share a clone()");
-        TORCH_CHECK(std::none_of(graph_pools.begin(), graph_pools.end(), is_alive),
-                    "a CUDA graph may have captured its address, which sharing would change: share "
-                    "it before the capture, or share a clone()");
-        check(status);
-        storage.set_data_ptr_noswap(std::move(copy));
+        for (const MempoolId_t graph_pool : captured_.graph_pools_of(storage.mutable_data())) {
+            TORCH_CHECK(getPoolUseCount(index, graph_pool) == 0,
+                        "a CUDA graph may have captured its address, which sharing would change: "
+                        "share it before the capture, or share a clone()");
+        }
+        void *copy = nullptr;
+        pageloom_owner owner;
+        check(pageloom_copy_to_shareable(storage.mutable_data(), &copy));
+        check(pageloom_owner_of(copy, &owner, sizeof owner));
+        allocated(copy, owner.size, index, nullptr, {});
+        storage.set_data_ptr_noswap({copy, copy, &deallocate, storage.device()});
     }
 
     ShareableHandle shareIpcHandle(void *) override {

@@ -26,7 +26,7 @@ class Trackers {
         const TraceEntry entry(TraceEntry::SEGMENT_ALLOC, device, reinterpret_cast<size_t>(ptr),
                                rounded(size), stream, pool, 0);
         std::unique_lock lock(mutex_);
-        segments_.emplace(ptr, entry);
+        segments_.emplace(ptr, Segment{entry, ++count_});
         has_segments_ = true;
         const std::vector<Tracker> trackers = trackers_;
         lock.unlock();
@@ -35,8 +35,13 @@ class Trackers {
         }
     }
 
-    // `wait` lets the work finish that needs the registration.
-    template <typename Wait> void freeing(void *ptr, Wait wait) {
+    // Every rank must register its segments in one order, which is that of these numbers.
+    int32_t number_of(void *ptr) {
+        const std::lock_guard lock(mutex_);
+        return segments_.count(ptr) == 0 ? -1 : segments_.at(ptr).number;
+    }
+
+    void freeing(void *ptr) {
         if (!has_segments_) {
             return;
         }
@@ -46,16 +51,24 @@ class Trackers {
         const std::vector<Tracker> trackers = found.empty() ? std::vector<Tracker>{} : trackers_;
         lock.unlock();
         for (const Tracker &tracker : trackers) {
-            wait(found.mapped().device_);
-            found.mapped().action_ = TraceEntry::SEGMENT_FREE;
-            tracker(found.mapped());
+            TraceEntry &entry = found.mapped().entry;
+            // Queued work may need the registration.
+            pageloom_synchronize(entry.device_);
+            entry.action_ = TraceEntry::SEGMENT_FREE;
+            tracker(entry);
         }
     }
 
   private:
+    struct Segment {
+        TraceEntry entry;
+        int32_t number;
+    };
+
     std::mutex mutex_;
+    int32_t count_ = 0;
     std::vector<Tracker> trackers_;
-    std::unordered_map<void *, TraceEntry> segments_;
+    std::unordered_map<void *, Segment> segments_;
     std::atomic<bool> has_segments_ = false;
 };
 

@@ -1,0 +1,186 @@
+"""Growable buffers, sleep and sharing, from Python on the host backend."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import pageloom
+import pytest
+
+MIB = 1 << 20
+
+
+def held_bytes():
+    pageloom.Allocator().trim()
+    return pageloom.Allocator().stats().held_bytes
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def start(source, *arguments, **options):
+    source = "import os, sys, numpy as np, pageloom\n" + textwrap.dedent(source)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-u", "-c", source, *arguments], **pipes, **options)
+
+
+def test_an_array_grows_in_place():
+    before, buffer = held_bytes(), pageloom.GrowableBuffer(256 * MIB)
+    whole = np.from_dlpack(buffer.view("int32", (16, 4 * MIB)))
+    for row in range(16):
+        buffer.resize((row + 1) * 16 * MIB)
+        whole[row, ::1024] = row
+        assert np.from_dlpack(buffer).shape == (buffer.size,)
+    assert np.from_dlpack(buffer.view("int32")).ctypes.data == buffer.address
+    assert held_bytes() == before + 256 * MIB
+
+    buffer.decommit(16 * MIB, 224 * MIB)
+    assert (buffer.committed_bytes, buffer.page_size) == (32 * MIB, 2 * MIB)
+    assert whole[15, ::1024].tolist() == [15] * 4096
+    with pytest.raises(pageloom.InvalidArgumentError, match="capacity"):
+        buffer.commit(255 * MIB, 2 * MIB)
+    del buffer, whole
+    assert held_bytes() == before
+
+
+def test_tags_nest_and_sleep():
+    allocate = pageloom.Allocator().allocate
+    with pageloom.tag("weights"):
+        with pageloom.tag("cache"):
+            cache = allocate(64 * MIB)
+        weights = np.from_dlpack(allocate(192 * MIB))
+    other = np.from_dlpack(allocate(100))
+    weights[::4096], before = 7, held_bytes()
+    pageloom.sleep("weights")
+    pageloom.sleep("cache", save=False)
+    other[:] = 1
+    assert held_bytes() <= before - 256 * MIB
+    assert pageloom.Allocator().stats().sleeping_bytes == weights.size + cache.size
+    with pytest.raises(pageloom.Error, match="asleep"), pageloom.tag("cache"):
+        allocate(1)
+    with pytest.raises(pageloom.InvalidArgumentError, match=r"known ones.*weights"):
+        pageloom.wake("wieghts")
+
+    pageloom.wake("weights", free_saved=True)
+    pageloom.wake("cache")
+    assert (weights[::4096] == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [(pageloom.ShareableResource, "exported"), (pageloom.WholeResource, "registered")],
+)
+def test_a_tag_with_a_block_that_others_hold_refuses_to_sleep(kind, reason):
+    with pageloom.tag(reason):
+        buffer = kind().allocate(100)
+    with pytest.raises(pageloom.InvalidArgumentError, match=f"cannot sleep.*{reason}"):
+        pageloom.sleep(reason)
+    del buffer
+    pageloom.sleep(reason)
+
+
+def test_a_block_outlives_its_killed_exporter():
+    with start("""
+        buffer = pageloom.ShareableResource().allocate(256 << 20)
+        np.from_dlpack(buffer)[::4096] = 9
+        print(buffer.export(read_only=True))
+        input()
+    """) as exporter:
+        ticket = exporter.stdout.readline()
+        array = np.from_dlpack(pageloom.import_buffer(ticket, read_only=True))
+        exporter.kill()
+    assert array.size == 256 * MIB and (array[::4096] == 9).all() and not array.flags.writeable
+    mapping, maps = f"{array.ctypes.data:x}-", Path("/proc/self/maps")
+    assert mapping in maps.read_text()
+    del array
+    assert mapping not in maps.read_text()
+    with pytest.raises(pageloom.InvalidArgumentError, match="exporter has ended"):
+        pageloom.import_buffer(ticket, read_only=True)
+
+
+def test_a_killed_importer_leaks_nothing_though_its_forked_child_lives_on():
+    before, buffer = held_bytes(), pageloom.ShareableResource().allocate(8 * MIB)
+    source = """
+        buffer = pageloom.import_buffer(sys.argv[1])
+        if os.fork() == 0:
+            names = [os.path.realpath(f"/proc/self/fd/{number}") for number in range(3, 64)]
+            print([name for name in names if "socket" in name or "memfd" in name])
+        sys.stdin.read()
+    """
+    with start(source, buffer.export()) as importer:
+        assert importer.stdout.readline() == "[]\n"
+        del buffer
+        assert held_bytes() == before + 8 * MIB
+        importer.kill()
+        wait_until(lambda: pageloom.Allocator().stats().held_bytes == before)
+
+
+def test_a_write_to_a_read_only_import_faults():
+    buffer = pageloom.ShareableResource().allocate(100)
+    source = """
+        import ctypes
+        buffer = pageloom.import_buffer(sys.argv[1], read_only=True)
+        ctypes.memset(buffer.address, 1, 1)
+    """
+    with start(source, buffer.export()) as importer:
+        assert importer.wait() == -signal.SIGSEGV
+    assert not np.from_dlpack(buffer).any()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_user_gets_nothing():
+    buffer = pageloom.ShareableResource().allocate(100)
+    # The importer's own check is passed over, so that the exporter's is what refuses.
+    source = """
+        import socket, struct
+        _, _, exporter, _, offer, _ = sys.argv[1].split(":")
+        os.setuid(65534)
+        try:
+            pageloom.import_buffer(sys.argv[1])
+        except pageloom.Error as error:
+            print(error)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.connect(f"\\0pageloom-{exporter}")
+            try:
+                connection.send(struct.pack("<3Q", 1, int(offer), 0))
+                print(socket.recv_fds(connection, 24, 1)[1])
+            except ConnectionError:
+                print([])
+    """
+    with start(source, buffer.export()) as stranger:
+        refusal, descriptors = stranger.stdout.read().splitlines()
+    assert "another user" in refusal and descriptors == "[]"
+
+
+def test_two_thousand_imports_reserve_their_own_size():
+    # On the host backend each piece of exportable memory is a file.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if most < 2100:
+        pytest.skip("too few files can be open")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
+    with start("""
+        pool = pageloom.ShareableResource()
+        buffers = [pool.allocate(1000) for _ in range(2000)]
+        for buffer in buffers:
+            print(buffer.export())
+        input()
+    """) as exporter:
+        tickets = [exporter.stdout.readline() for _ in range(2000)]
+        before = addresses()
+        buffers = [pageloom.import_buffer(ticket) for ticket in tickets]
+        assert addresses() - before < 1.05 * len(buffers) * 2 * MIB
+        exporter.kill()
+
+
+def addresses():
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

@@ -1,0 +1,84 @@
+//! Exports and imports, within one process. The tests of the Python package have several.
+
+use pageloom::hal::Access;
+use pageloom::resource::Resource;
+use pageloom::share::{Import, ShareableResource, Ticket};
+use pageloom::{Allocation, Allocator, ErrorKind};
+use pageloom_tests::{Call, MIB, Rig, Spy, eventually};
+
+struct Sides {
+    rig: Rig,
+    allocator: Allocator<Spy>,
+    shareable: ShareableResource<Spy>,
+}
+
+impl Sides {
+    fn new() -> Self {
+        let rig = Rig::new(true);
+        let allocator = rig.allocator(8192).build().unwrap();
+        Self { shareable: ShareableResource::under(&allocator).unwrap(), allocator, rig }
+    }
+
+    fn block(&self, len: usize) -> Allocation<Spy> {
+        let stream = self.rig.device.create_stream().unwrap();
+        Resource::new(self.shareable.clone()).allocate(len, &stream).unwrap()
+    }
+
+    fn refusal(&self, ticket: &Ticket, access: Access) -> String {
+        Import::open(&self.allocator, ticket, access).unwrap_err().to_string()
+    }
+}
+
+#[test]
+fn memory_is_held_until_the_last_importer_lets_go() {
+    let sides = Sides::new();
+    let (mut block, held) = (sides.block(3 * MIB), || sides.allocator.stats().held_bytes);
+    block.write(0, b"weft").unwrap();
+    sides.rig.spy.take_calls();
+    let export = || sides.shareable.export(block.address(), Access::ReadWrite).unwrap();
+    let open = |ticket| Import::open(&sides.allocator, &ticket, Access::ReadWrite).unwrap();
+    let (first, second) = (open(export()), open(export()));
+    let imports = sides.rig.spy.take_calls().into_iter().filter(|call| *call == Call::Import);
+    assert_eq!((first.address(), imports.count()), (second.address(), 1));
+
+    drop((block, first));
+    sides.block(3 * MIB).write(0, b"next").unwrap();
+    sides.allocator.trim().unwrap();
+    assert_eq!((held(), second.read_to_vec(0..4).unwrap()), (4 * MIB, b"weft".to_vec()));
+    drop(second);
+    eventually(|| held() == 0);
+}
+
+#[test]
+fn a_ticket_for_one_importer_outlives_the_block() {
+    let sides = Sides::new();
+    let mut block = sides.block(10);
+    block.write(0, b"weft").unwrap();
+    let ticket = sides.shareable.export_once(block.address(), Access::Read).unwrap();
+    drop(block);
+    assert!(sides.refusal(&ticket, Access::ReadWrite).contains("for reading alone"));
+
+    let import = Import::open(&sides.allocator, &ticket, Access::Read).unwrap();
+    assert_eq!(import.read_to_vec(0..4).unwrap(), b"weft");
+    assert!(import.write(0, b"warp").is_err() && import.read_to_vec(0..11).is_err());
+    drop(import);
+    assert!(sides.refusal(&ticket, Access::Read).contains("used up"));
+    eventually(|| sides.allocator.stats().held_bytes == 0);
+}
+
+#[test]
+fn a_bad_ticket_or_block_is_refused() {
+    let sides = Sides::new();
+    let block = sides.block(10);
+    let text = sides.shareable.export(block.address(), Access::Read).unwrap().to_string();
+    let with = |index: usize, value| {
+        let mut fields: Vec<_> = text.split(':').collect();
+        fields[index] = value;
+        fields.join(":").parse::<Ticket>()
+    };
+    assert!(with(0, "other").is_err() && with(3, "-1").is_err() && with(5, "x").is_err());
+    assert!(sides.refusal(&with(1, "cuda").unwrap(), Access::Read).contains("cuda backend"));
+    assert!(sides.refusal(&with(2, "1").unwrap(), Access::Read).contains("exporter has ended"));
+    let error = sides.shareable.export(block.address() + 512, Access::Read).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+}

@@ -1,0 +1,144 @@
+//! Tags that sleep and wake.
+
+use pageloom::backends::HostBackend;
+use pageloom::hal::{Backend, Device, Rows};
+use pageloom::resource::MemoryResource;
+use pageloom::{Allocation, Allocator, Contents, ErrorKind, Tag};
+use pageloom_tests::{MIB, Outstanding, Rig, Spy, assert_signed, scatter, sign};
+
+fn signed(tag: &Tag<Spy>, rig: &Rig, lens: &[usize]) -> Vec<Allocation<Spy>> {
+    let stream = rig.held_stream();
+    let mut blocks: Vec<_> = lens.iter().map(|&len| tag.allocate(len, &stream).unwrap()).collect();
+    (0..).zip(&mut blocks).for_each(|(number, block)| sign(block, number));
+    blocks
+}
+
+#[test]
+fn the_driver_gets_every_byte_back_after_the_queued_work() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (Allocator::new(&rig.device).unwrap(), rig.held_stream());
+    let (tag, free) = (Tag::new(&allocator), || rig.host.free_bytes(0).unwrap());
+    let before = free();
+    let block = tag.allocate(256 * MIB, &stream).unwrap();
+    // SAFETY: the block is live, and the bytes are static.
+    unsafe { stream.copy_to_device(Rows::one(block.address() + 255 * MIB, 4), b"late".as_ptr()) }
+        .unwrap();
+
+    tag.sleep(Contents::Save).unwrap();
+    assert_eq!((free(), rig.spy.outstanding().mappings.len()), (before, 0));
+    assert!(block.read_to_vec(0..1).unwrap_err().to_string().contains("asleep"));
+    assert!(tag.allocate(1, &stream).unwrap_err().to_string().contains("asleep"));
+    tag.wake().unwrap();
+    assert_eq!(block.read_to_vec(255 * MIB..255 * MIB + 4).unwrap(), b"late");
+
+    assert_eq!(rig.spy.outstanding().plain, 1, "the host's buffer is kept");
+    tag.drain().unwrap();
+    assert_eq!(rig.spy.outstanding().plain, 0);
+}
+
+#[test]
+fn sleep_sleep_free_wake_wake() {
+    for aliasing in [true, false] {
+        let rig = Rig::new(aliasing);
+        let allocator = rig.allocator(64).build().unwrap();
+        let tag = Tag::new(&allocator);
+        let mut blocks = signed(&tag, &rig, &[4 * MIB, 20 * MIB, 6 * MIB]);
+        tag.sleep(Contents::Save).unwrap();
+        tag.sleep(Contents::Drop).unwrap();
+        let freed = blocks.remove(1).address();
+        tag.wake().unwrap();
+        tag.wake().unwrap();
+
+        [0, 2].into_iter().zip(&blocks).for_each(|(number, block)| assert_signed(block, number));
+        assert_eq!((allocator.stats().held_bytes, pageloom::owner_of(freed)), (10 * MIB, None));
+        allocator.audit().unwrap();
+        drop((blocks, tag, allocator));
+        assert_eq!(rig.spy.outstanding(), Outstanding::default());
+    }
+}
+
+#[test]
+fn tags_share_no_page_and_wake_one_by_one() {
+    let rig = Rig::new(true);
+    let allocator = rig.allocator(64).build().unwrap();
+    let tags = [Tag::new(&allocator), Tag::new(&allocator)];
+    let blocks = tags.each_ref().map(|tag| signed(tag, &rig, &[100, 3 * MIB]));
+    for (asleep, awake) in [(0, 1), (1, 0)] {
+        tags[asleep].sleep(Contents::Save).unwrap();
+        tags[awake].wake().unwrap();
+        assert_eq!((allocator.stats().held_bytes, tags[asleep].is_asleep()), (6 * MIB, true));
+        (0..).zip(&blocks[awake]).for_each(|(number, block)| assert_signed(block, number));
+    }
+}
+
+#[test]
+fn spare_mappings_go_with_the_pages() {
+    let rig = Rig::new(true);
+    let (allocator, stream) =
+        (rig.allocator(16).build().unwrap(), rig.device.create_stream().unwrap());
+    let kept = scatter(&allocator, &stream, 4, 4 * MIB);
+    drop((allocator.allocate(8 * MIB, &stream).unwrap(), kept));
+    assert_eq!(allocator.stats().spare_mapping_count, 4);
+
+    let tag = Tag::new(&allocator);
+    let _block = tag.allocate(16 * MIB, &stream).unwrap();
+    tag.sleep(Contents::Drop).unwrap();
+    assert_eq!((rig.spy.outstanding().mappings.len(), rig.spy.outstanding().memories), (0, 0));
+}
+
+#[test]
+fn a_failure_at_each_call_of_a_wake_leaves_the_tag_wholly_asleep() {
+    for (aliasing, kind) in [(true, ErrorKind::Other), (false, ErrorKind::OutOfMemory)] {
+        let rig = Rig::new(aliasing);
+        let allocator = rig.allocator(64).build().unwrap();
+        let tag = Tag::new(&allocator);
+        let blocks = signed(&tag, &rig, &[100, 7 * MIB]);
+        tag.sleep(Contents::Save).unwrap();
+        let asleep = rig.spy.outstanding();
+        let mut failures = 0;
+        while tag.is_asleep() {
+            assert_eq!((rig.spy.outstanding().memories, allocator.stats().held_bytes), (0, 0));
+            assert_eq!(rig.spy.outstanding().mappings, asleep.mappings);
+            rig.spy.fail(kind, move |number, _| number == failures);
+            failures += usize::from(tag.wake().is_err());
+            rig.spy.clear_hook();
+            allocator.audit().unwrap();
+        }
+        assert!(failures >= 15, "{failures}");
+        (0..).zip(&blocks).for_each(|(number, block)| assert_signed(block, number));
+    }
+}
+
+#[test]
+fn a_tag_that_is_dropped_asleep_gives_its_addresses_back() {
+    let rig = Rig::new(true);
+    let allocator = rig.allocator(64).build().unwrap();
+    let tag = Tag::new(&allocator);
+    let blocks = signed(&tag, &rig, &[100, 7 * MIB]);
+    tag.sleep(Contents::Save).unwrap();
+    drop((tag, blocks));
+    allocator.trim().unwrap();
+    assert_eq!((allocator.stats().reserved_bytes, rig.spy.outstanding().plain), (0, 0));
+}
+
+#[test]
+fn a_refusal_gives_its_reason() {
+    let rig = Rig::new(true);
+    let allocator = rig.allocator(64).build().unwrap();
+    let refusal = |tag: &Tag<Spy>| tag.sleep(Contents::Save).unwrap_err().to_string();
+    let tag = Tag::new(&allocator);
+    let blocks = signed(&tag, &rig, &[MIB]);
+    let registration = tag.keep_awake("a network card has it").unwrap();
+    assert!(refusal(&tag).contains("a network card has it"));
+    drop(registration);
+    let capture = allocator.announce_capture().unwrap();
+    assert!(refusal(&tag).contains("being captured"));
+    drop(capture);
+    assert_signed(&blocks[0], 0);
+    tag.sleep(Contents::Save).unwrap();
+
+    let host = HostBackend::builder().virtual_memory(false).build().unwrap();
+    let plain = Allocator::new(&Device::open_plain(host, 0).unwrap()).unwrap();
+    let error = Tag::new(&plain).sleep(Contents::Drop).unwrap_err();
+    assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("virtual_memory"));
+}
