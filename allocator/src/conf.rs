@@ -8,7 +8,8 @@ use pageloom_hal::{Error, Result};
 use crate::{AllocatorBackend, AllocatorBuilder};
 
 const VARIABLE: &str = "PAGELOOM_CONF";
-const KEYS: &str = "cap, slack, max_slack, page_size, aliasing, max_spare_mappings, waits";
+const KEYS: &str =
+    "cap, headroom, slack, max_slack, page_size, aliasing, max_spare_mappings, waits";
 
 impl<B: AllocatorBackend> AllocatorBuilder<B> {
     /// Applies settings such as `cap=20GiB,slack=2%`. Each key is one of this type's methods:
@@ -17,7 +18,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     /// |---|---|
     /// | `cap` | a size, or a percentage of the device |
     /// | `slack`, `max_slack` | a percentage, or a fraction |
-    /// | `page_size` | a size |
+    /// | `headroom`, `page_size` | a size |
     /// | `aliasing`, `waits` | `true` or `false` |
     /// | `max_spare_mappings` | a count |
     ///
@@ -31,6 +32,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         let apply = |builder: Self, setting| match setting {
             Setting::Cap(bytes) => builder.cap_bytes(bytes),
             Setting::CapFraction(fraction) => builder.cap_bytes((fraction * total) as usize),
+            Setting::Headroom(bytes) => builder.headroom_bytes(bytes),
             Setting::Slack(slack) => builder.slack(slack),
             Setting::MaxSlack(slack) => builder.max_slack(slack),
             Setting::PageSize(bytes) => builder.page_bytes(bytes),
@@ -59,6 +61,7 @@ pub fn check_settings(settings: &str) -> Result<()> {
 enum Setting {
     Cap(usize),
     CapFraction(f64),
+    Headroom(usize),
     Slack(f64),
     MaxSlack(f64),
     PageSize(usize),
@@ -85,6 +88,8 @@ fn parse_setting(key: &str, value: &str) -> Result<Setting, String> {
     Ok(match key {
         "cap" if value.ends_with('%') => Setting::CapFraction(fraction(value)?),
         "cap" => Setting::Cap(size(value)?),
+        "headroom" if value == "0" => Setting::Headroom(0),
+        "headroom" => Setting::Headroom(size(value)?),
         "slack" => Setting::Slack(fraction(value)?),
         "max_slack" => Setting::MaxSlack(fraction(value)?),
         "page_size" => Setting::PageSize(size(value)?),

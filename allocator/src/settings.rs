@@ -12,6 +12,7 @@ use crate::{Allocator, AllocatorBackend};
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub cap_bytes: usize,
+    pub headroom_bytes: usize,
     pub slack: f64,
     pub max_slack: f64,
     pub page_bytes: Option<usize>,
@@ -30,6 +31,7 @@ impl Settings {
         Self {
             // Only the driver knows how much of the host's memory it can pin.
             cap_bytes: if kind == MemoryKind::Host { 1 << 46 } else { device.total_bytes() },
+            headroom_bytes: 0,
             slack: 0.01,
             max_slack: 0.1,
             page_bytes: None,
@@ -60,6 +62,14 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     /// device's size.
     pub fn cap_bytes(mut self, bytes: usize) -> Self {
         self.settings.cap_bytes = bytes.min(self.device.total_bytes());
+        self
+    }
+
+    /// How much of the device's memory it leaves free, whoever else uses the device. Some drivers
+    /// fail before what they report as free has ended. Where a driver reports nothing, all that the
+    /// allocator does not hold counts as free. The default is 0.
+    pub fn headroom_bytes(mut self, bytes: usize) -> Self {
+        self.settings.headroom_bytes = bytes;
         self
     }
 
@@ -128,6 +138,13 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
                 "page_bytes must be a positive multiple of {}, not {bytes}",
                 Bytes(granule)
             );
+            return Err(Error::invalid(message));
+        }
+        let (headroom, total) = (self.settings.headroom_bytes, self.device.total_bytes());
+        if headroom >= total {
+            let (headroom, total) = (Bytes(headroom), Bytes(total));
+            let message =
+                format!("a headroom of {headroom} leaves nothing of the device's {total}");
             return Err(Error::invalid(message));
         }
         if self.device.capabilities().virtual_memory {

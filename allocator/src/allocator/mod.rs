@@ -68,7 +68,7 @@ impl<B: AllocatorBackend> Allocator<B> {
         settings: Settings,
         upstream: Option<Upstream<B>>,
     ) -> Self {
-        let ledger = Arc::new(Ledger::new(&device, settings.cap_bytes));
+        let ledger = Arc::new(Ledger::new(&device, settings.cap_bytes, settings.headroom_bytes));
         Self(Arc::new(Shared {
             domain: Domain::new(DomainKind::Ordinary),
             kind: settings.kind,

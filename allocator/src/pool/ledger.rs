@@ -15,6 +15,7 @@ use crate::segment::PageSource;
 pub(crate) struct Ledger<B> {
     pub device: Device<B>,
     pub tally: Tally,
+    pub headroom_bytes: usize,
     cap_bytes: AtomicUsize,
     held_bytes: AtomicUsize,
     peak_held_bytes: AtomicUsize,
@@ -27,13 +28,14 @@ pub(crate) struct Ledger<B> {
 }
 
 impl<B: VirtualMemoryBackend> Ledger<B> {
-    pub(crate) fn new(device: &Device<B>, cap_bytes: usize) -> Self {
+    pub(crate) fn new(device: &Device<B>, cap_bytes: usize, headroom_bytes: usize) -> Self {
         let [cap_bytes, held_bytes, peak_held_bytes, page_count, lent_bytes] =
             [cap_bytes, 0, 0, 0, 0].map(AtomicUsize::new);
         let (device, created_count, created_bytes) = (device.clone(), 0.into(), 0.into());
         Self {
             device,
             tally: Tally::default(),
+            headroom_bytes,
             cap_bytes,
             held_bytes,
             peak_held_bytes,
@@ -69,9 +71,16 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         self.lent_bytes.load(Relaxed)
     }
 
-    /// How much more the cap allows.
+    /// How much more the cap and the headroom allow.
     pub(super) fn room(&self) -> usize {
-        self.cap_bytes().saturating_sub(self.held_bytes())
+        let held = self.held_bytes();
+        let under_cap = self.cap_bytes().saturating_sub(held);
+        if self.headroom_bytes == 0 {
+            return under_cap;
+        }
+        let not_held = self.device.total_bytes().saturating_sub(held);
+        let free = self.device.free_bytes().ok().flatten().unwrap_or(not_held);
+        under_cap.min(free.saturating_sub(self.headroom_bytes))
     }
 
     pub(super) fn reset_peak(&self) {

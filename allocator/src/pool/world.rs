@@ -187,6 +187,10 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
             }
             _ => format!("{} in all", Bytes(ledger.device.total_bytes())),
         };
+        let free = match ledger.headroom_bytes {
+            0 => free,
+            bytes => format!("{free}, with a headroom of {}", Bytes(bytes)),
+        };
         let what =
             if refusal.as_ref().is_some_and(|error| error.kind() == ErrorKind::OutOfAddressSpace) {
                 "addresses"
