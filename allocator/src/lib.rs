@@ -100,7 +100,7 @@ impl<B: hal::VirtualMemoryBackend + hal::StreamBackend + hal::PlainBackend> Allo
 /// Opens a device of the backend that `PAGELOOM_BACKEND` names. By default that is the first GPU
 /// backend whose driver loads, or else the host's; [`Choice`] tells which, and why.
 ///
-/// A device that has no virtual memory is [opened without it](hal::Device::open_plain).
+/// A device whose virtual memory does not work is [opened without it](hal::Device::open_plain).
 pub fn open_device(index: u32) -> Result<Device> {
     let choice = Choice::from_env()?;
     tracing::info!(backend = %choice, "chose a backend");
@@ -109,8 +109,14 @@ pub fn open_device(index: u32) -> Result<Device> {
 
 /// As [`open_device`], on a backend of your choice.
 pub fn open_device_of(backend: AnyBackend, index: u32) -> Result<Device> {
+    use ErrorKind::{DeviceLost, OutOfMemory};
     match Device::open(backend.clone(), index) {
-        Err(error) if error.kind() == ErrorKind::Unsupported => Device::open_plain(backend, index),
+        // Drivers that cannot map a page say so with all sorts of codes.
+        Err(error) if !matches!(error.kind(), OutOfMemory | DeviceLost) => {
+            let device = Device::open_plain(backend, index)?;
+            tracing::info!(%error, "opened a device without virtual memory");
+            Ok(device)
+        }
         result => result,
     }
 }

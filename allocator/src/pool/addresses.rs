@@ -28,6 +28,8 @@ pub(super) struct Addresses<B: VirtualMemoryBackend> {
     peers: Vec<Device<B>>,
     ledger: Arc<Ledger<B>>,
     granule: usize,
+    /// The driver has too few addresses to spend any on views.
+    pub are_scarce: bool,
 }
 
 fn base<B: VirtualMemoryBackend>(segment: &ExpandableSegment<B>) -> usize {
@@ -36,7 +38,8 @@ fn base<B: VirtualMemoryBackend>(segment: &ExpandableSegment<B>) -> usize {
 
 impl<B: VirtualMemoryBackend> Addresses<B> {
     pub(super) fn new(ledger: &Arc<Ledger<B>>, granule: usize) -> Self {
-        Self { segments: Vec::new(), peers: Vec::new(), ledger: Arc::clone(ledger), granule }
+        let ledger = Arc::clone(ledger);
+        Self { segments: Vec::new(), peers: Vec::new(), ledger, granule, are_scarce: false }
     }
 
     fn in_zone(&self, zone: Zone) -> impl Iterator<Item = &ExpandableSegment<B>> {
@@ -74,8 +77,9 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
     /// capacity, it asks for less.
     fn add_segment(&mut self, zone: Zone, size: usize) -> Result<Range<usize>> {
         let device = &self.ledger.device;
+        let granted = self.in_zone(Zone::Large).map(ExpandableSegment::capacity_bytes).max();
         let (usual, source): (_, Arc<dyn PageSource<B>>) = match zone {
-            Zone::Views => (default_capacity(device), Arc::new(Borrowed)),
+            Zone::Views => (granted.unwrap_or(default_capacity(device)), Arc::new(Borrowed)),
             Zone::Small => (SMALL_SEGMENT_BYTES.min(default_capacity(device)), self.ledger.clone()),
             Zone::Large => (default_capacity(device), self.ledger.clone()),
         };
@@ -84,6 +88,13 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
         let mut segment = loop {
             let builder = ExpandableSegment::builder(device).source(Arc::clone(&source));
             match builder.page_bytes(self.granule).capacity_bytes(capacity).build() {
+                // That much was granted before, so the limit is on the sum. Homes need what is left.
+                Err(error)
+                    if error.kind() == ErrorKind::OutOfAddressSpace && zone == Zone::Views =>
+                {
+                    self.are_scarce = capacity == usual && self.in_zone(zone).next().is_none();
+                    return Err(error);
+                }
                 Err(error) if error.kind() == ErrorKind::OutOfAddressSpace && capacity > least => {
                     capacity = least.max(capacity / 2);
                 }

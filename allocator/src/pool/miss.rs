@@ -146,7 +146,7 @@ impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
         done_if!(self.join(pieces)?);
         done_if!(self.reuse_view(pieces)?);
         done_if!(self.unless_refused(|miss| miss.grow_if_cheap(pieces))?);
-        if self.world.store.policy.settings.aliasing {
+        if self.world.store.policy.settings.aliasing && !self.world.store.addresses.are_scarce {
             done_if!(self.unless_refused(|miss| miss.stitch(pieces))?);
         }
         self.unless_refused(|miss| miss.move_pages(pieces))

@@ -133,11 +133,12 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         let missing =
             rounded.clone().step_by(page).filter(|offset| !self.table.contains_key(offset));
         // One more than the device can hold is enough to fail with.
-        let most = self.device().total_bytes() / page + 1;
+        let most = (self.device().total_bytes() / page).saturating_sub(self.table.len()) + 1;
         let missing: Vec<_> = missing.take(most).map(|offset| offset..offset + page).collect();
         if missing.len() == most {
             let (size, total) = (Bytes(rounded.len()), Bytes(self.device().total_bytes()));
-            let message = format!("cannot map {size}: {} has {total} in all", self.device());
+            let (device, mapped) = (self.device(), Bytes(self.mapped_bytes()));
+            let message = format!("cannot map {size} beside {mapped}: {device} has {total} in all");
             return Err(Error::new(crate::ErrorKind::OutOfMemory, message));
         }
         self.fill(&missing)?;
