@@ -1,9 +1,10 @@
 // A SYCL program that hands Pageloom its queue. `run` builds and runs it.
 
 #include <cstdio>
-#include <vector>
 
 #include <pageloom_sycl.hpp>
+
+#include "common.hpp"
 
 extern "C" {
 struct Guest;
@@ -15,36 +16,12 @@ void guest_end(Guest *guest);
 
 namespace {
 
-using Bytes = std::vector<unsigned char>;
-constexpr std::size_t len = 8 << 20;
-
-Bytes pattern(unsigned char seed) {
-    Bytes bytes(len);
-    for (std::size_t at = 0; at < len; ++at) {
-        bytes[at] = static_cast<unsigned char>(at % 251 + seed);
-    }
-    return bytes;
-}
-
-void require(bool holds, const char *fact) {
-    if (!holds) {
-        throw std::runtime_error(fact);
-    }
-}
-
 void share(sycl::queue queue) {
-    const pageloom_sycl_queue native = pageloom::native_queue(queue);
-    std::printf("on %s\n", native.is_immediate_list ? "an immediate list" : "a command queue");
-    // A command queue's work waits in a batch, where Pageloom cannot see it.
-    const auto flush = [&] {
-        if (!native.is_immediate_list) {
-            queue.ext_oneapi_prod();
-        }
-    };
+    const auto native = pageloom::native_queue(queue);
     const Bytes sent = pattern(0), incremented = pattern(1);
     Bytes received(len), late(len);
     unsigned char *block = nullptr;
-    Guest *guest = guest_start(&native, len, &block);
+    Guest *guest = guest_start(native.get(), len, &block);
     require(guest != nullptr, "Pageloom adopts the queue");
 
     queue.memcpy(block, sent.data(), len);
@@ -53,14 +30,12 @@ void share(sycl::queue queue) {
 
     queue.memcpy(block, sent.data(), len);
     queue.memcpy(block, incremented.data(), len);
-    flush();
     require(guest_increment(guest), "Pageloom copies on the queue");
     queue.memcpy(received.data(), block, len).wait();
     require(received == pattern(2), "Pageloom's copies keep the queue's order");
 
     queue.memcpy(received.data(), block, len);
     queue.memcpy(late.data(), block, len);
-    flush();
     require(guest_reuse(guest), "another stream takes the pages");
     queue.wait();
     require(late == pattern(2), "the pages wait for the queue's work");
@@ -85,10 +60,9 @@ void refuse(const sycl::queue &queue) {
 } // namespace
 
 int main() try {
-    const sycl::property::queue::in_order in_order;
-    const sycl::ext::intel::property::queue::immediate_command_list immediate;
     refuse(sycl::queue{sycl::gpu_selector_v});
     share(sycl::queue{sycl::gpu_selector_v, {in_order, immediate}});
+    share(sycl::queue{sycl::gpu_selector_v, batched_if_possible()});
     share(sycl::queue{sycl::gpu_selector_v, in_order});
 } catch (const std::exception &error) {
     std::fprintf(stderr, "failed: %s\n", error.what());

@@ -4,7 +4,7 @@ use std::fmt;
 
 use pageloom_hal::{Result, StreamHandle};
 
-use super::{Intel, Runtime};
+use super::{Intel, Link, Runtime};
 
 /// Makes an application's Level Zero command list or SYCL queue known to its backend.
 ///
@@ -45,14 +45,15 @@ impl<R: Runtime> Intel<R> {
         &self,
         device: u32,
         handle: StreamHandle,
+        link: Link,
         release: fn(&R, StreamHandle),
     ) -> Result<AdoptedStream> {
         self.runtime(device)?;
-        let (backend, queue) = (self.clone(), self.0.queues.add(device, handle)?);
+        let (backend, queue) = (self.clone(), self.0.queues.add(device, handle, link)?);
         let give_back = move || {
             let Ok(runtime) = backend.runtime(device) else { return };
-            // The wait fails only if the device is lost, and then its work never runs.
-            let _ = backend.0.drain(&queue);
+            // Both waits fail only if the device is lost, and then its work never runs.
+            let _ = backend.0.drain(&queue).or_else(|_| backend.0.drain_own(&queue));
             backend.0.queues.forget(device, handle);
             queue.take().into_iter().for_each(|handle| release(runtime, handle));
         };

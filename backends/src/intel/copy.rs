@@ -31,16 +31,20 @@ impl<R: Runtime> Intel<R> {
         copies: impl IntoIterator<Item = (*mut c_void, *mut c_void)>,
     ) -> Result<()> {
         let (queue, mut queued) = (self.queue(device, stream)?, 0);
-        let result = queue.with(|handle| {
-            copies.into_iter().try_for_each(|(to, from)| {
-                // SAFETY: `with` passes a live queue, and the caller answers for the ranges.
-                unsafe { self.0.runtime.copy(handle, to, from, len) }.map(|()| queued += 1)
-            })
+        // SAFETY: `with` passes a live queue and keeps other threads out, and the caller answers
+        // for the ranges.
+        let result = queue.with(|handle| unsafe {
+            queue.link.follow()?;
+            for (to, from) in copies {
+                self.0.runtime.copy(handle, to, from, len)?;
+                queued += 1;
+            }
+            queue.link.lead()
         });
         result.ok_or_else(|| unknown(stream))?.inspect_err(|_| {
             // After an error the caller may free its buffer, so no row may still be on its way.
             if queued > 0 {
-                let _ = self.0.drain(&queue);
+                let _ = self.0.drain_own(&queue);
             }
         })
     }

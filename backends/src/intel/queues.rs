@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use pageloom_hal::{Error, Result, StreamHandle};
 
-use super::{Runtime, lock};
+use super::{Link, Runtime, lock};
 
 /// Names a queue of Pageloom's own on each device, as the null stream does in CUDA.
 const DEFAULT: StreamHandle = StreamHandle(0);
@@ -17,6 +17,7 @@ const DEFAULT: StreamHandle = StreamHandle(0);
 pub(super) struct Queue {
     pub(super) device: u32,
     pub(super) id: u64,
+    pub(super) link: Link,
     /// Locked during each call on the queue, and empty once it is gone.
     handle: Mutex<Option<StreamHandle>>,
 }
@@ -58,8 +59,8 @@ struct Table {
 
 impl Queues {
     /// Lists a live queue under its own handle.
-    pub(super) fn add(&self, device: u32, handle: StreamHandle) -> Result<Arc<Queue>> {
-        let (queue, mut table) = (self.new_queue(device, handle), lock(&self.table));
+    pub(super) fn add(&self, device: u32, handle: StreamHandle, link: Link) -> Result<Arc<Queue>> {
+        let (queue, mut table) = (self.new_queue(device, handle, link), lock(&self.table));
         if table.open.contains_key(&(device, handle)) {
             return Err(Error::invalid(format!("the queue {:#x} is adopted already", handle.0)));
         }
@@ -75,9 +76,8 @@ impl Queues {
     ) -> Result<Arc<Queue>> {
         let mut table = lock(&self.table);
         if stream == DEFAULT && !table.open.contains_key(&(device, stream)) {
-            table
-                .open
-                .insert((device, stream), self.new_queue(device, runtime.create_queue(device)?));
+            let queue = self.new_queue(device, runtime.create_queue(device)?, Link::default());
+            table.open.insert((device, stream), queue);
         }
         table.open.get(&(device, stream)).cloned().ok_or_else(|| unknown(stream))
     }
@@ -113,9 +113,9 @@ impl Queues {
         }
     }
 
-    fn new_queue(&self, device: u32, handle: StreamHandle) -> Arc<Queue> {
+    fn new_queue(&self, device: u32, handle: StreamHandle, link: Link) -> Arc<Queue> {
         let id = self.last_id.fetch_add(1, Ordering::Relaxed) + 1;
-        Arc::new(Queue { device, id, handle: Mutex::new(Some(handle)) })
+        Arc::new(Queue { device, id, link, handle: Mutex::new(Some(handle)) })
     }
 }
 

@@ -9,7 +9,7 @@ use pageloom_hal::{
 
 use super::events::Event;
 use super::queues::{Queue, unknown};
-use super::{Intel, Runtime, Shared};
+use super::{Intel, Link, Runtime, Shared};
 
 /// A fence's handle is the address of this: the event of its last record.
 type FenceSlot = Option<Arc<Event>>;
@@ -19,16 +19,32 @@ fn slot(fence: FenceHandle) -> *mut FenceSlot {
 }
 
 impl<R: Runtime> Shared<R> {
-    /// Queues a barrier, unless the queue is gone. `after` is of the queue's context.
+    /// Queues a barrier, unless the queue is gone: a wait for `after`, which is of the queue's
+    /// context, or else one whose event covers all earlier work.
     fn barrier(&self, queue: &Queue, after: Option<Arc<Event>>) -> Option<Result<Arc<Event>>> {
         // SAFETY: `with` passes a live queue of that device, and keeps other threads out.
-        queue.with(|it| unsafe { self.events.barrier(&self.runtime, queue.device, it, after) })
+        queue.with(|it| unsafe {
+            let barrier = |after| self.events.barrier(&self.runtime, queue.device, it, after);
+            match after {
+                None => queue.link.follow().and_then(|()| barrier(None)),
+                after => barrier(after).and_then(|event| queue.link.lead().map(|()| event)),
+            }
+        })
     }
 
     /// Blocks until the work on `queue` has finished. It waits for an event, and not for the
     /// queue itself, so that other threads can use the queue meanwhile.
     pub(super) fn drain(&self, queue: &Queue) -> Result<()> {
         self.barrier(queue, None)
+            .map_or(Ok(()), |event| event?.is_signalled(&self.runtime, true).map(drop))
+    }
+
+    /// As `drain`, but only for what the backend has queued. So it works when the link does not.
+    pub(super) fn drain_own(&self, queue: &Queue) -> Result<()> {
+        // SAFETY: `with` passes a live queue of that device, and keeps other threads out.
+        let barrier = |it| unsafe { self.events.barrier(&self.runtime, queue.device, it, None) };
+        queue
+            .with(barrier)
             .map_or(Ok(()), |event| event?.is_signalled(&self.runtime, true).map(drop))
     }
 
@@ -63,7 +79,7 @@ impl<R: Runtime> Intel<R> {
 unsafe impl<R: Runtime> StreamBackend for Intel<R> {
     fn create_stream(&self, device: u32) -> Result<StreamHandle> {
         let stream = self.runtime(device)?.create_queue(device)?;
-        self.0.queues.add(device, stream).map(|_| stream)
+        self.0.queues.add(device, stream, Link::default()).map(|_| stream)
     }
 
     unsafe fn destroy_stream(&self, device: u32, stream: StreamHandle) -> Result<()> {

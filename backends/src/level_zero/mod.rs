@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 
 use pageloom_hal::{Error, Result, StreamHandle};
 
-use crate::intel::{AdoptedStream, Intel};
+use crate::intel::{AdoptedStream, Intel, Link};
 use devices::LevelZeroRuntime;
 
 /// The Level Zero backend. Clones are cheap, and share it.
@@ -71,6 +71,6 @@ impl LevelZeroBackend {
             return Err(Error::invalid("cannot adopt a null command list"));
         }
         // SAFETY: the caller's promise.
-        unsafe { self.borrow_queue(device, StreamHandle(list as u64), |_, _| ()) }
+        unsafe { self.borrow_queue(device, StreamHandle(list as u64), Link::default(), |_, _| ()) }
     }
 }

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use pageloom_hal::{Error, Result, StreamHandle};
 
-use crate::intel::{AdoptedStream, Intel, Runtime};
+use crate::intel::{AdoptedStream, Intel, Link, Runtime};
 use devices::SyclRuntime;
 
 /// The SYCL backend. It needs the runtime of oneAPI 2025.3 or later. Clones are cheap, and share it.
@@ -19,7 +19,7 @@ use devices::SyclRuntime;
 /// and its handle is the `ur_queue_handle_t`.
 pub type SyclBackend = Intel<SyclRuntime>;
 
-/// The Level Zero handles behind a `sycl::queue`.
+/// A Level Zero queue that stands for a `sycl::queue`.
 ///
 /// This is `pageloom_sycl_queue` of `include/pageloom_sycl.hpp`, whose `pageloom::native_queue`
 /// fills it in. Its layout never changes.
@@ -34,12 +34,20 @@ pub struct SyclQueue {
     pub queue: *mut c_void,
     /// 1 if `queue` is an immediate command list, and 0 if it is a command queue.
     pub is_immediate_list: i32,
+    /// Makes later work on `queue` wait for the application's work so far, and says whether it did.
+    /// It is `None` if the application works on `queue` itself.
+    pub follow: Option<unsafe extern "C" fn(data: *mut c_void) -> bool>,
+    /// Makes the application's later work wait for the work on `queue` so far, likewise.
+    pub lead: Option<unsafe extern "C" fn(data: *mut c_void) -> bool>,
+    /// What both are called with.
+    pub data: *mut c_void,
 }
 
 impl SyclQueue {
     fn check(&self) -> Result<()> {
         if [self.context, self.device, self.queue].iter().any(|handle| handle.is_null())
             || !(0..=1).contains(&self.is_immediate_list)
+            || self.follow.is_some() != self.lead.is_some()
         {
             return Err(Error::invalid(format!("cannot adopt {self:?}: it names no queue")));
         }
@@ -80,8 +88,7 @@ impl SyclBackend {
 
     /// Makes the application's queue a stream of this backend's device.
     ///
-    /// The stream covers the work that has reached the queue's Level Zero handle. Under the first
-    /// adapter, a `sycl::queue` can hold work back or send it elsewhere: see `docs/backends.md`.
+    /// The stream does not cover a host task, or the work that the runtime holds back behind one.
     ///
     /// # Errors
     ///
@@ -91,15 +98,22 @@ impl SyclBackend {
     /// # Safety
     ///
     /// - The handles are null or a live in-order queue's, which outlives the result.
-    /// - Level Zero lets one thread use a queue at a time. So the application submits to it only
+    /// - Any thread can call `follow` and `lead`, one at a time, for as long.
+    /// - Level Zero lets one thread use a queue at a time. So other calls submit to `queue` only
     ///   while no other thread is in a call on the device, or on an allocator that knows the stream.
+    ///
+    /// What `pageloom::native_queue` gives meets all three while it lives.
     pub unsafe fn adopt_queue(&self, queue: &SyclQueue) -> Result<AdoptedStream> {
         queue.check()?;
         let release = |runtime: &SyclRuntime, wrapper: StreamHandle| {
             // SAFETY: the wrapper is ours and idle. It does not own the application's queue.
             let _ = unsafe { runtime.destroy_queue(wrapper) };
         };
-        // SAFETY: the caller answers for the queue, and its wrapper lives until `release`.
-        unsafe { self.borrow_queue(0, self.runtime(0)?.wrap(queue)?, release) }
+        // SAFETY: the caller answers for the queue and for both functions. The wrapper lives until
+        // `release`.
+        unsafe {
+            let link = Link::new(queue.follow, queue.lead, queue.data);
+            self.borrow_queue(0, self.runtime(0)?.wrap(queue)?, link, release)
+        }
     }
 }

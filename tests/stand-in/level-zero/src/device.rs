@@ -216,6 +216,13 @@ pub extern "C" fn zeDeviceCanAccessPeer(device: u64, peer: u64, out: Out<u8>) ->
     })
 }
 
+/// The SYCL runtime asks at each submission to a queue that profiles. Here no time passes.
+pub extern "C" fn zeDeviceGetGlobalTimestamps(device: u64, host: Out<u64>, own: Out<u64>) -> Code {
+    enter("zeDeviceGetGlobalTimestamps", |driver| {
+        driver.device(device).map(|_| [host, own].into_iter().for_each(|out| put(out, 1)))
+    })
+}
+
 pub extern "C" fn zeContextCreate(_driver: u64, _description: usize, out: Out<u64>) -> Code {
     enter("zeContextCreate", |driver| {
         put(out, driver.contexts.insert(Counted::new("contexts")));

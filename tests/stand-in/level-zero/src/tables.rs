@@ -54,7 +54,7 @@ tables! {
         zeDeviceGet, zeDeviceGetSubDevices, zeDeviceGetRootDevice, zeDeviceGetProperties,
         zeDeviceGetComputeProperties, zeDeviceGetModuleProperties, zeDeviceGetMemoryProperties,
         zeDeviceGetMemoryAccessProperties, zeDeviceGetCommandQueueGroupProperties,
-        zeDeviceGetP2PProperties, zeDeviceCanAccessPeer;
+        zeDeviceGetP2PProperties, zeDeviceCanAccessPeer, zeDeviceGetGlobalTimestamps;
     zeGetContextProcAddrTable(slots::CONTEXT, "zeContext"):
         zeContextCreate, zeContextDestroy, zeContextMakeMemoryResident, zeContextEvictMemory;
     zeGetCommandQueueProcAddrTable(slots::COMMAND_QUEUE, "zeCommandQueue"):

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use level_zero_sys::*;
 use pageloom::backends::{AdoptedStream, AnyBackend, LevelZeroBackend, SyclBackend, SyclQueue};
@@ -44,7 +45,8 @@ impl Application {
 
     fn queue(&self) -> SyclQueue {
         let (context, device) = (self.context.handle.cast(), self.context.device.cast());
-        SyclQueue { context, device, queue: self.list.cast(), is_immediate_list: 1 }
+        let (queue, follow, lead, data) = (self.list.cast(), None, None, null_mut());
+        SyclQueue { context, device, queue, is_immediate_list: 1, follow, lead, data }
     }
 
     fn copy(&self, to: *mut c_void, from: *const c_void, len: usize) {
@@ -115,6 +117,43 @@ fn pages_wait_for_the_applications_own_work(like: &Device) -> Result<()> {
     })?;
     application.end();
     assert_eq!(&witness, b"warp");
+    Ok(())
+}
+
+/// Only the SYCL backend has such queues.
+pub fn linked_tests() -> Vec<(&'static str, crate::Test)> {
+    let test = |like: &Device| {
+        a_queue_that_takes_no_barrier_gives_no_fence(like)?;
+        Ok(libtest_mimic::Completion::Completed)
+    };
+    vec![("a_queue_that_takes_no_barrier_gives_no_fence", Box::new(test))]
+}
+
+fn a_queue_that_takes_no_barrier_gives_no_fence(like: &Device) -> Result<()> {
+    static IS_WILLING: AtomicBool = AtomicBool::new(false);
+    extern "C" fn order(_: *mut c_void) -> bool {
+        IS_WILLING.load(Ordering::Relaxed)
+    }
+    let application = Application::new();
+    let half = SyclQueue { follow: Some(order), ..application.queue() };
+    {
+        // SAFETY: the handles outlive this block, and one thread uses them.
+        let (refusal, adopted) =
+            unsafe { (adopt(like, &half), adopt(like, &SyclQueue { lead: Some(order), ..half })) };
+        assert_eq!(refusal.unwrap_err().kind(), ErrorKind::InvalidArgument);
+        let (backend, adopted) = adopted?;
+        let device = Device::open(backend, 0)?;
+        // SAFETY: `adopted` is dropped last.
+        let stream = unsafe { Stream::from_raw(&device, adopted.handle()) }?;
+        let mut block = Allocator::new(&device)?.allocate(MIB, &stream)?;
+        for error in [stream.record().err(), block.write(0, b"warp").err()] {
+            assert!(error.unwrap().to_string().contains("takes no barrier"));
+        }
+        IS_WILLING.store(true, Ordering::Relaxed);
+        block.write(0, b"weft")?;
+        assert_eq!(block.read_to_vec(0..4)?, b"weft");
+    }
+    application.end();
     Ok(())
 }
 
