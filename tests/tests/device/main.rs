@@ -76,11 +76,15 @@ fn suites(kind: BackendKind) -> Vec<(&'static str, Vec<(&'static str, Test)>)> {
     if kind == BackendKind::Cuda {
         suites.push(("application", cuda::application::tests()));
         suites.push(("buffers", buffers::tests()));
+        suites.push(("troubles", stand_in::only(cuda::troubles::tests())));
         suites.push(("kernels", stand_in::never(kernels::tests())));
     }
     if [BackendKind::LevelZero, BackendKind::Sycl].contains(&kind) {
         suites.push(("application", intel::application::tests()));
         suites.push(("vendors", vendors::tests()));
+    }
+    if kind == BackendKind::Sycl {
+        suites.push(("application", intel::application::linked_tests()));
     }
     suites
 }
@@ -95,6 +99,9 @@ fn probes(kind: BackendKind) -> Vec<(&'static str, raw::Probe)> {
 }
 
 fn main() -> std::process::ExitCode {
+    if cuda::troubles::run_as_a_child() {
+        return std::process::ExitCode::SUCCESS;
+    }
     let named: Option<BackendKind> = std::env::var("PAGELOOM_BACKEND")
         .ok()
         .filter(|name| !["", "auto"].contains(&&**name))

@@ -1,6 +1,6 @@
 //! Steers the stand-in driver that a device runs on, if it runs on one.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, CString, OsStr, c_char};
 
 use libloading::Library;
 use libtest_mimic::{Completion, Failed};
@@ -18,9 +18,14 @@ impl StandIn {
             "cuda" => "libcuda.so.1".into(),
             _ => std::env::var_os("ZE_ENABLE_ALT_DRIVERS")?,
         };
+        Self::open(&name)
+    }
+
+    /// The driver of that name, if it is a stand-in.
+    pub fn open(name: &OsStr) -> Option<Self> {
         // SAFETY: the backend has opened this library already. The address is never used.
         unsafe {
-            let library = Library::new(&name).ok()?;
+            let library = Library::new(name).ok()?;
             library.get::<*const ()>(b"stand_in_count").is_ok().then_some(Self(library))
         }
     }

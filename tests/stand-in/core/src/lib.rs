@@ -5,6 +5,7 @@
 //! |---|---|---|
 //! | `STAND_IN_DEVICES` | how many devices there are, all peers | 2 |
 //! | `STAND_IN_DEVICE_MIB` | the size of each | 65536 |
+//! | `STAND_IN_ADDRESS_MIB` | the most addresses that can be reserved at once | no limit |
 //! | `STAND_IN_LAG` | for how many further calls queued work waits, unless it is waited for | 200 |
 //! | `STAND_IN_FAIL` | `NAME:SKIP:CODE`: that function returns `CODE` once, after `SKIP` calls | |
 //! | `STAND_IN_REPORT` | if set, the counts go to standard error at exit | |

@@ -35,7 +35,7 @@ impl Machine {
                 .build()?;
             let open = |index| Device::open_plain(host.clone(), index);
             let devices = (0..settings.device_count).map(open).collect::<Result<_>>()?;
-            Ok(Self { settings, pages: Pages::new(&host), devices, host })
+            Ok(Self { settings, pages: Pages::new(&host, settings.address_bytes), devices, host })
         };
         start().inspect_err(|error| counts::complain(error)).ok()
     }

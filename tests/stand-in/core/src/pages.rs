@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use pageloom_backends::HostBackend;
 use pageloom_hal::{
-    Access, Address, Error, MemoryHandle, MemoryKind, MemoryOptions, PlainBackend, Result,
-    VirtualMemoryBackend,
+    Access, Address, Error, ErrorKind, MemoryHandle, MemoryKind, MemoryOptions, PlainBackend,
+    Result, VirtualMemoryBackend,
 };
 
 use crate::Counted;
@@ -71,6 +71,7 @@ struct Allocation {
 /// Every reservation, mapping and plain allocation, by its first address.
 pub struct Pages {
     host: HostBackend,
+    address_bytes: usize,
     reservations: BTreeMap<u64, Reservation>,
     mappings: BTreeMap<u64, Mapping>,
     allocations: BTreeMap<u64, Allocation>,
@@ -87,13 +88,17 @@ fn around<T>(
 }
 
 impl Pages {
-    pub(crate) fn new(host: &HostBackend) -> Self {
+    pub(crate) fn new(host: &HostBackend, address_bytes: usize) -> Self {
         let (reservations, mappings, allocations) = Default::default();
-        Self { host: host.clone(), reservations, mappings, allocations }
+        Self { host: host.clone(), address_bytes, reservations, mappings, allocations }
     }
 
     /// Reserves addresses. `alignment` is a multiple of the granularity.
     pub fn reserve(&mut self, size: usize, alignment: usize) -> Result<u64> {
+        let reserved: usize = self.reservations.values().map(|each| each.size).sum();
+        if size > self.address_bytes - reserved {
+            return Err(Error::new(ErrorKind::OutOfAddressSpace, "too few addresses are left"));
+        }
         let padded_size = size.saturating_add(alignment);
         // SAFETY: the host backend checks the size.
         let padded = (unsafe { self.host.reserve(0, padded_size) }?, padded_size);

@@ -13,6 +13,8 @@ pub struct Settings {
     pub device_count: u32,
     /// The size of each.
     pub device_bytes: usize,
+    /// The most addresses that can be reserved at once.
+    pub address_bytes: usize,
     pub(crate) lag: u64,
 }
 
@@ -32,6 +34,7 @@ impl Settings {
         Ok(Self {
             device_count: read("STAND_IN_DEVICES", 2)?,
             device_bytes: (read("STAND_IN_DEVICE_MIB", 64 << 10)? as usize) << 20,
+            address_bytes: (read("STAND_IN_ADDRESS_MIB", u32::MAX)? as usize) << 20,
             lag: read("STAND_IN_LAG", 200)?.into(),
         })
     }

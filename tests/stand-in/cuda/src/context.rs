@@ -45,6 +45,11 @@ impl Driver {
         self.device_of(top()?)
     }
 
+    fn primary_context(&self, device: u32) -> Option<u64> {
+        let is_primary = |(_, it): &(u64, &Context)| it.device == device && it.created.is_none();
+        self.contexts.iter().find(is_primary).map(|(handle, _)| handle)
+    }
+
     pub fn device_of(&self, context: u64) -> Answer<u32> {
         Ok(self.contexts.get(context).ok_or(INVALID_CONTEXT)?.device)
     }
@@ -54,12 +59,24 @@ impl Driver {
 extern "C" fn cuDevicePrimaryCtxRetain(out: Out<u64>, device: c_int) -> Code {
     enter("cuDevicePrimaryCtxRetain", |driver| {
         let device = driver.device(device)?;
-        let is_primary = |(_, it): &(u64, &Context)| it.device == device && it.created.is_none();
-        let known = driver.contexts.iter().find(is_primary).map(|(handle, _)| handle);
+        let known = driver.primary_context(device);
         put(
             out,
             known.unwrap_or_else(|| driver.contexts.insert(Context { device, created: None })),
         );
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxGetState(
+    device: c_int,
+    flags: Out<u32>,
+    active: Out<c_int>,
+) -> Code {
+    enter("cuDevicePrimaryCtxGetState", |driver| {
+        put(active, driver.primary_context(driver.device(device)?).is_some().into());
+        put(flags, 0);
         Ok(())
     })
 }

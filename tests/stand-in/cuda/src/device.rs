@@ -76,8 +76,9 @@ extern "C" fn cuDeviceCanAccessPeer(out: Out<c_int>, device: c_int, peer: c_int)
 extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> Code {
     enter("cuMemGetInfo_v2", |driver| {
         let device = &driver.machine.devices[driver.current_device()? as usize];
-        put(free, device.free_bytes().map_err(code::of)?.unwrap_or(0));
-        put(total, device.total_bytes());
+        let held = device.total_bytes() - device.free_bytes().map_err(code::of)?.unwrap_or(0);
+        put(free, driver.machine.settings.device_bytes.saturating_sub(held));
+        put(total, driver.machine.settings.device_bytes);
         Ok(())
     })
 }

@@ -2,7 +2,7 @@
 //!
 //! It has contexts, streams, events, copies, and virtual and plain memory, but neither kernels nor
 //! graphs. The suite `cuda::driver` of the device tests asks it and the real driver the same
-//! questions. Its settings are [`stand_in_core`]'s.
+//! questions. Its settings are [`stand_in_core`]'s, and `STAND_IN_QUIRK`: see `quirk.rs`.
 
 #![allow(non_snake_case, reason = "the functions have the driver's names")]
 
@@ -13,6 +13,7 @@ mod device;
 mod event;
 mod memory;
 mod plain;
+mod quirk;
 mod stream;
 
 use std::sync::{Mutex, OnceLock};
@@ -20,11 +21,13 @@ use std::sync::{Mutex, OnceLock};
 use stand_in_core::{Answer, Code, Machine, Table, control, guard};
 
 use code::{INVALID_VALUE, NO_DEVICE, NOT_INITIALIZED, UNKNOWN};
+use quirk::Quirk;
 
 const GRANULARITY: usize = 2 << 20;
 
 struct Driver {
     machine: Machine,
+    quirk: Quirk,
     contexts: Table<context::Context>,
     memories: Table<std::sync::Arc<stand_in_core::Memory>>,
     streams: stream::Streams,
@@ -47,8 +50,10 @@ fn enter(call: &str, body: impl FnOnce(&mut Driver) -> Answer) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(flags: u32) -> Code {
     let start = || {
+        let quirk = Quirk::from_env()?;
         Some(Mutex::new(Driver {
-            machine: Machine::start(GRANULARITY, false)?,
+            machine: Machine::start(GRANULARITY, quirk == Quirk::Overcommit)?,
+            quirk,
             contexts: Table::new(0x1000_0000),
             memories: Table::new(0x2000_0000),
             streams: stream::Streams::new(Table::new(0x3000_0000)),

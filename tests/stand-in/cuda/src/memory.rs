@@ -56,6 +56,7 @@ impl Driver {
     }
 
     fn options(&self, properties: Option<&Properties>) -> Answer<(u32, MemoryOptions)> {
+        self.require_virtual_memory()?;
         let properties = properties.filter(|it| it.kind == PINNED).ok_or(INVALID_VALUE)?;
         require(properties.handle_types <= DESCRIPTOR, NOT_SUPPORTED)?;
         let options = MemoryOptions::default().exportable(properties.handle_types == DESCRIPTOR);
@@ -97,6 +98,7 @@ extern "C" fn cuMemAddressReserve(
     flags: u64,
 ) -> Code {
     enter("cuMemAddressReserve", |driver| {
+        driver.require_virtual_memory()?;
         require(is_whole(size) && alignment.count_ones() <= 1 && flags == 0, INVALID_VALUE)?;
         put(out, driver.machine.pages.reserve(size, alignment.max(GRANULARITY)).map_err(code::of)?);
         Ok(())
@@ -158,6 +160,9 @@ unsafe extern "C" fn cuMemSetAccess(
     enter("cuMemSetAccess", |driver| {
         require(!grants.is_null() && count > 0, INVALID_VALUE)?;
         let starts = driver.mappings(start, size)?;
+        for mapping in driver.machine.pages.mappings_in(start..start + size as u64) {
+            driver.require_grantable(&mapping.memory)?;
+        }
         // SAFETY: the caller has `count` descriptions there.
         for grant in unsafe { std::slice::from_raw_parts(grants, count) } {
             let device = driver.accessor(&grant.accessor)?;

@@ -2,6 +2,7 @@
 
 pub mod application;
 pub mod driver;
+pub mod troubles;
 
 use std::sync::LazyLock;
 

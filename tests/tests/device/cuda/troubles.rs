@@ -1,0 +1,377 @@
+//! Drivers that misbehave as some in the field do, met through the C functions.
+//!
+//! Those keep their state for the life of a process, and the stand-in reads its settings once. So
+//! each test runs in a child: this program again, with the test's name in a variable.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::process::Command;
+use std::ptr::null_mut;
+
+use libtest_mimic::{Completion, Failed};
+use pageloom::backends::BackendKind;
+use pageloom::hal::{MemoryOptions, PhysicalMemory};
+use pageloom::resource::Resource;
+use pageloom::{Allocator, Device, ErrorKind, ExpandableSegment};
+use pageloom_abi::*;
+use pageloom_tests::{MIB, assert_signed, sign};
+
+use super::{INVALID_VALUE, SUCCESS, cu, made, must};
+use crate::stand_in::StandIn;
+
+const CHILD: &str = "PAGELOOM_TEST_CHILD";
+const GIB: usize = 1 << 30;
+const PLAIN_NOTICE: &str = "has no virtual memory";
+
+struct Trouble {
+    name: &'static str,
+    run: fn(),
+    /// Besides a device of 8 GiB.
+    variables: &'static [(&'static str, &'static str)],
+    /// How often standard error must say that plain allocations are used.
+    notice_count: usize,
+}
+
+macro_rules! trouble {
+    ($name:ident, $notice_count:literal $(, $variable:ident = $value:literal)*) => {
+        Trouble {
+            name: stringify!($name),
+            run: $name,
+            variables: &[$((stringify!($variable), $value)),*],
+            notice_count: $notice_count,
+        }
+    };
+}
+
+const TROUBLES: &[Trouble] = &[
+    trouble!(eight_streams_make_do_with_few_addresses, 0, STAND_IN_ADDRESS_MIB = "16384"),
+    trouble!(addresses_that_end_are_reported_as_such, 0, STAND_IN_ADDRESS_MIB = "4096"),
+    trouble!(no_virtual_memory_means_plain_allocations, 1, STAND_IN_QUIRK = "no-virtual-memory"),
+    trouble!(so_does_a_mapping_that_never_works, 1, STAND_IN_QUIRK = "no-access"),
+    trouble!(an_export_that_fails_late_is_no_capability, 0, STAND_IN_QUIRK = "false-export"),
+    trouble!(early_exhaustion_is_rolled_back, 0, STAND_IN_QUIRK = "early-exhaustion"),
+    trouble!(headroom_avoids_early_exhaustion, 0, STAND_IN_QUIRK = "early-exhaustion"),
+    trouble!(an_overcommitting_driver_is_not_overcommitted, 0, STAND_IN_QUIRK = "overcommit"),
+    trouble!(a_device_that_is_not_used_is_not_opened, 0),
+    trouble!(a_peer_copies_old_new_and_moved_pages, 0),
+    trouble!(a_block_waits_for_a_peers_copy, 0),
+];
+
+pub fn tests() -> Vec<(&'static str, crate::Test)> {
+    let test = |trouble: &'static Trouble| -> (_, crate::Test) {
+        (trouble.name, Box::new(move |_| run_in_a_child(trouble)))
+    };
+    TROUBLES.iter().map(test).collect()
+}
+
+fn run_in_a_child(trouble: &Trouble) -> Result<Completion, Failed> {
+    let output = Command::new(std::env::current_exe()?)
+        .envs([(CHILD, trouble.name), ("PAGELOOM_BACKEND", "cuda")])
+        .env("STAND_IN_DEVICE_MIB", "8192")
+        .envs(trouble.variables.iter().copied())
+        .output()?;
+    let errors = String::from_utf8_lossy(&output.stderr);
+    let is_right = output.status.success()
+        && errors.matches(PLAIN_NOTICE).count() == trouble.notice_count
+        && !errors.contains("misuse")
+        && !errors.contains("cannot free");
+    if is_right { Ok(Completion::Completed) } else { Err(errors.into()) }
+}
+
+/// Runs the test that this process was started for, and says whether it was.
+pub fn run_as_a_child() -> bool {
+    let Ok(name) = std::env::var(CHILD) else { return false };
+    (TROUBLES.iter().find(|trouble| trouble.name == name).unwrap().run)();
+    true
+}
+
+fn last_error() -> String {
+    // SAFETY: the text lasts until this thread's next failure.
+    unsafe { CStr::from_ptr(pageloom_last_error()) }.to_string_lossy().into_owned()
+}
+
+#[track_caller]
+fn ok(status: pageloom_status) {
+    assert_eq!(status, PAGELOOM_OK, "{}", last_error());
+}
+
+fn stats(device: c_int) -> pageloom_stats {
+    let mut stats = std::mem::MaybeUninit::<pageloom_stats>::uninit();
+    // SAFETY: the call writes all of the structure, or fails.
+    unsafe {
+        let size = size_of_val(&stats);
+        ok(pageloom_get_stats(PAGELOOM_ALLOCATOR, device, stats.as_mut_ptr(), size));
+        stats.assume_init()
+    }
+}
+
+fn stand_in() -> StandIn {
+    StandIn::open("libcuda.so.1".as_ref()).unwrap()
+}
+
+/// A stream that the application has made for itself, and never destroys.
+#[derive(Clone, Copy)]
+struct Queue {
+    device: c_int,
+    handle: u64,
+}
+
+impl Queue {
+    fn on(device: c_int) -> Self {
+        must!(cuInit(0u32));
+        must!(cuCtxSetCurrent(made!(cuDevicePrimaryCtxRetain(device))));
+        Self { device, handle: made!(cuStreamCreate(1u32)) }
+    }
+
+    fn raw(self) -> *mut c_void {
+        self.handle as *mut c_void
+    }
+
+    fn try_in(self, pool: pageloom_pool, size: usize) -> Result<u64, pageloom_status> {
+        let mut ptr = null_mut();
+        // SAFETY: the stream is the device's, and lasts.
+        match unsafe { pageloom_allocate(pool, size, 0, self.device, self.raw(), 0, &mut ptr) } {
+            PAGELOOM_OK => Ok(ptr as u64),
+            status => Err(status),
+        }
+    }
+
+    fn try_allocate(self, size: usize) -> Result<u64, pageloom_status> {
+        self.try_in(PAGELOOM_ALLOCATOR, size)
+    }
+
+    #[track_caller]
+    fn allocate(self, size: usize) -> u64 {
+        self.try_allocate(size).unwrap_or_else(|_| panic!("{}", last_error()))
+    }
+
+    /// Allocates blocks of `size` until one fails, and gives them and that status.
+    fn fill(self, size: usize) -> (Vec<u64>, pageloom_status) {
+        let blocks: Vec<_> = (0..1000).map_while(|_| self.try_allocate(size).ok()).collect();
+        (blocks, pageloom_last_status())
+    }
+
+    fn free(self, block: u64) {
+        // SAFETY: the stream is the device's, and the tests queue no more work on a freed block.
+        unsafe { pageloom_free(block as *mut c_void, 0, self.device, self.raw()) }
+    }
+
+    fn write(self, address: u64, value: u64) {
+        must!(cuMemcpyHtoDAsync_v2(address, &raw const value, 8usize, self.handle));
+        must!(cuStreamSynchronize(self.handle));
+    }
+
+    fn read(self, address: u64) -> u64 {
+        let mut value = 0u64;
+        must!(cuMemcpyDtoHAsync_v2(&raw mut value, address, 8usize, self.handle));
+        must!(cuStreamSynchronize(self.handle));
+        value
+    }
+
+    fn copy(self, to: u64, from: u64) -> u32 {
+        cu!(cuMemcpyDtoDAsync_v2(to, from, 8usize, self.handle))
+    }
+}
+
+/// Sizes that keep changing, with up to 7/8 of the device live, leave holes of every size.
+fn eight_streams_make_do_with_few_addresses() {
+    let queues = [0; 8].map(Queue::on);
+    let (mut live, mut seed) = (Vec::<(Queue, u64, usize, u64)>::new(), 1u64);
+    let mut random = |bound: usize| {
+        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (seed >> 24) as usize % bound
+    };
+    for tag in 0..1500 {
+        let largest = [MIB, 16 * MIB, 128 * MIB, 512 * MIB][random(4)];
+        let (queue, size) = (queues[random(8)], 8 + random(largest));
+        while live.iter().map(|block| block.2).sum::<usize>() + size > 7 * GIB {
+            let (queue, block, size, tag) = live.swap_remove(random(live.len()));
+            assert_eq!(queue.read(block + size as u64 - 8), tag);
+            queue.free(block);
+        }
+        let block = queue.allocate(size);
+        queue.write(block + size as u64 - 8, tag);
+        live.push((queue, block, size, tag));
+    }
+    assert!(stats(0).moved_page_count > 0);
+}
+
+fn addresses_that_end_are_reported_as_such() {
+    let queue = Queue::on(0);
+    let (blocks, status) = queue.fill(256 * MIB);
+    assert_eq!(status, PAGELOOM_OUT_OF_ADDRESS_SPACE, "{}", last_error());
+    assert!(last_error().contains("out of addresses") && blocks.len() >= 12, "{}", blocks.len());
+    blocks.into_iter().for_each(|block| queue.free(block));
+    // No one of the reservations so far is that large.
+    queue.write(queue.allocate(3 * GIB), 1);
+}
+
+fn works_on_plain_allocations() {
+    for queue in [0, 1].map(Queue::on) {
+        let block = queue.allocate(3 * MIB);
+        queue.write(block, 7);
+        assert_eq!(queue.read(block), 7);
+        queue.free(block);
+    }
+    let device = pageloom::open_device(0).unwrap();
+    let resource = Resource::current(&device).unwrap();
+    let mut block = resource.allocate(3 * MIB, &device.create_stream().unwrap()).unwrap();
+    sign(&mut block, 1);
+    assert_signed(&block, 1);
+    assert!(!device.capabilities().virtual_memory && stand_in().count(c"allocations") > 0);
+    assert_eq!(stand_in().pages(), [0; 3]);
+}
+
+fn no_virtual_memory_means_plain_allocations() {
+    let refusal = Device::open(BackendKind::Cuda.load().unwrap(), 0).unwrap_err();
+    assert_eq!((refusal.kind(), refusal.code()), (ErrorKind::Unsupported, Some(801)));
+    works_on_plain_allocations();
+}
+
+fn so_does_a_mapping_that_never_works() {
+    let refusal = Device::open(BackendKind::Cuda.load().unwrap(), 0).unwrap_err();
+    assert_eq!(refusal.code(), Some(999));
+    works_on_plain_allocations();
+}
+
+fn an_export_that_fails_late_is_no_capability() {
+    let device = pageloom::open_device(0).unwrap();
+    let found = device.capabilities();
+    assert_eq!((found.export, found.aliasing, stand_in().pages()), (false, true, [0; 3]));
+    let exportable = MemoryOptions::default().exportable(true);
+    let refusal = PhysicalMemory::with_options(&device, 2 * MIB, exportable).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Unsupported);
+
+    let queue = Queue::on(0);
+    for pool in [PAGELOOM_ALLOCATOR, pool(PAGELOOM_POOL_FIXED), pool(PAGELOOM_POOL_WHOLE)] {
+        let block = queue.try_in(pool, 3 * MIB).unwrap();
+        queue.write(block, pool);
+        assert_eq!(queue.read(block), pool);
+    }
+}
+
+fn pool(kind: pageloom_pool_kind) -> pageloom_pool {
+    let mut pool = 0;
+    // SAFETY: the call writes one number.
+    ok(unsafe { pageloom_pool_create(kind, 0, &mut pool) });
+    pool
+}
+
+fn early_exhaustion_is_rolled_back() {
+    let device = pageloom::open_device(0).unwrap();
+    let (allocator, stream) = (Allocator::new(&device).unwrap(), device.create_stream().unwrap());
+    let mut kept = allocator.allocate(5 * GIB, &stream).unwrap();
+    kept.write(0, b"kept").unwrap();
+    let state = || (stand_in().pages(), allocator.stats().held_bytes);
+    let before = state();
+
+    let error = allocator.allocate(2 * GIB, &stream).unwrap_err();
+    assert_eq!((error.call(), error.code()), (Some("cuMemSetAccess"), Some(999)));
+    assert_eq!(state(), before);
+    allocator.audit().unwrap();
+    allocator.allocate(GIB / 2, &stream).unwrap().write(0, b"next").unwrap();
+    assert_eq!(kept.read_to_vec(0..4).unwrap(), b"kept");
+}
+
+fn headroom_avoids_early_exhaustion() {
+    // SAFETY: it is a C string.
+    ok(unsafe { pageloom_configure(c"headroom=2GiB".as_ptr()) });
+    let queue = Queue::on(0);
+    // Unlike a cap, the headroom allows for what others hold.
+    let another_users = made!(cuMemAlloc_v2(GIB));
+    let (blocks, status) = queue.fill(GIB);
+    assert_eq!((blocks.len(), status), (5, PAGELOOM_OUT_OF_MEMORY), "{}", last_error());
+    assert!(last_error().contains("headroom"), "{}", last_error());
+    for kind in [PAGELOOM_POOL_FIXED, PAGELOOM_POOL_WHOLE, PAGELOOM_POOL_PLAIN] {
+        assert_eq!(queue.try_in(pool(kind), 2 * MIB), Err(PAGELOOM_OUT_OF_MEMORY));
+    }
+
+    [1, 3].into_iter().for_each(|index| queue.free(blocks[index]));
+    queue.write(queue.allocate(2 * GIB), 1);
+    must!(cuMemFree_v2(another_users));
+    assert_eq!(queue.fill(GIB).0.len(), 1);
+
+    let builder = Allocator::builder(&pageloom::open_device(0).unwrap());
+    let refusal = builder.headroom_bytes(8 * GIB).build().unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::InvalidArgument);
+}
+
+fn an_overcommitting_driver_is_not_overcommitted() {
+    let queue = Queue::on(0);
+    must!(cuMemFree_v2(made!(cuMemAlloc_v2(9 * GIB))));
+    ok(pageloom_set_cap(0, usize::MAX));
+    let (blocks, status) = queue.fill(GIB);
+    assert_eq!((blocks.len(), status), (8, PAGELOOM_OUT_OF_MEMORY));
+    for kind in [PAGELOOM_POOL_FIXED, PAGELOOM_POOL_WHOLE, PAGELOOM_POOL_PLAIN] {
+        assert_eq!(queue.try_in(pool(kind), 2 * MIB), Err(PAGELOOM_OUT_OF_MEMORY));
+    }
+    [1, 3].into_iter().for_each(|index| queue.free(blocks[index]));
+    queue.write(queue.allocate(2 * GIB), 1);
+    assert_eq!(stats(0).peak_held_bytes, 8 * GIB as u64);
+
+    let device = pageloom::open_device(1).unwrap();
+    let mut segment = ExpandableSegment::builder(&device).page_bytes(GIB).build().unwrap();
+    segment.map(0..8 * GIB).unwrap();
+    assert_eq!(segment.map(8 * GIB..9 * GIB).unwrap_err().kind(), ErrorKind::OutOfMemory);
+}
+
+fn a_device_that_is_not_used_is_not_opened() {
+    let queue = Queue::on(1);
+    let default = Queue { handle: 0, ..queue };
+    let blocks = [queue, default, queue].map(|queue| queue.allocate(8 * MIB));
+    let free_them = move || {
+        queue.free(blocks[0]);
+        default.free(blocks[1]);
+        let last = blocks[2] as *mut c_void;
+        // SAFETY: no work uses the block.
+        ok(unsafe { pageloom_deallocate(last, PAGELOOM_ALLOCATOR, null_mut(), null_mut()) });
+        ok(pageloom_trim(1));
+        assert_eq!((stats(1).held_bytes, made!(cuCtxGetCurrent())), (0, 0));
+    };
+    std::thread::spawn(free_them).join().unwrap();
+    let is_open = |device: c_int| {
+        let (mut flags, mut is_active) = (0u32, 0 as c_int);
+        must!(cuDevicePrimaryCtxGetState(device, &raw mut flags, &raw mut is_active));
+        is_active != 0
+    };
+    assert_eq!([0, 1].map(is_open), [false, true]);
+}
+
+fn a_peer_copies_old_new_and_moved_pages() {
+    let [owner, peer] = [0, 1].map(Queue::on);
+    let (size, theirs) = (64 * MIB, peer.allocate(8));
+    let old = [size; 4].map(|size| owner.allocate(size));
+    assert_eq!(peer.copy(theirs, old[1]), INVALID_VALUE);
+    [0, 2].into_iter().for_each(|index| owner.free(old[index]));
+    // Its addresses stay mapped, and come back below.
+    owner.free(owner.allocate(2 * size));
+    assert!(stats(0).moved_page_count > 0);
+
+    ok(pageloom_add_peer(0, 1));
+    let new = [2 * size, 16 * size, 100].map(|size| (owner.allocate(size), size));
+    let fixed = owner.try_in(pool(PAGELOOM_POOL_FIXED), size).unwrap();
+    for (tag, (block, size)) in (1..).zip(new.into_iter().chain([(old[1], size), (fixed, size)])) {
+        let (first, last) = (block, block + size as u64 - 8);
+        owner.write(first, tag);
+        assert_eq!([peer.copy(theirs, first), peer.copy(last, theirs)], [SUCCESS; 2]);
+        assert_eq!([peer.read(theirs), owner.read(last)], [tag; 2]);
+    }
+    assert_eq!(owner.copy(old[1], theirs), INVALID_VALUE, "access goes one way");
+    assert_eq!(pageloom_add_peer(0, 2), PAGELOOM_INVALID_ARGUMENT);
+}
+
+fn a_block_waits_for_a_peers_copy() {
+    let [owner, peer] = [0, 1].map(Queue::on);
+    ok(pageloom_add_peer(0, 1));
+    ok(pageloom_set_cap(0, 8 * MIB));
+    let (block, theirs) = (owner.allocate(8 * MIB), peer.allocate(8));
+    owner.write(block, 1);
+    stand_in().paused(|| {
+        assert_eq!(peer.copy(theirs, block), SUCCESS);
+        // SAFETY: the stream is that device's, and lasts.
+        ok(unsafe { pageloom_record_stream(block as *mut c_void, 1, peer.raw(), 0) });
+        owner.free(block);
+        assert_eq!(owner.allocate(8 * MIB), block);
+        owner.write(block, 2);
+    });
+    assert_eq!(peer.read(theirs), 1);
+}
