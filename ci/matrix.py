@@ -171,10 +171,11 @@ def run_row(row: Row, tests: Path, pageloom: Path, examples: list[Path], traces:
         noticed = broken.returncode == 1 and " 1 failed" in broken.stdout
         run.judge("other", "check on a failing driver", None if noticed else broken.stdout)
     if row.name.startswith("sycl") and shutil.which("g++") is None:
-        run.lack("other", "the SYCL program needs g++")
+        run.lack("other", "the SYCL programs need g++")
     elif row.name.startswith("sycl"):
-        program = run.execute(ROOT / "tests/sycl-program/run")
-        run.judge("other", "the SYCL program", run.problem_of(program))
+        for name in ("main", "hooks"):
+            program = run.execute(ROOT / "tests/sycl-program/run", name)
+            run.judge("other", f"the SYCL program {name}.cpp", run.problem_of(program))
     for trace in traces:
         run_replays(run, pageloom, trace)
     return run

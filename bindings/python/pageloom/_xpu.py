@@ -1,0 +1,51 @@
+"""What a build of PyTorch for Intel's GPUs needs: the SYCL backend, and its own adapter."""
+
+import ctypes
+import os
+from pathlib import Path
+from typing import Any
+
+from . import _compile, _native
+from ._errors import DriverMissingError, Error
+from ._process import Setting, configure
+
+
+def prepare(settings: dict[str, Setting]) -> None:
+    """Insists on the SYCL backend. It starts no driver, so the process can still fork."""
+    try:
+        ctypes.CDLL("libze_loader.so.1")
+    except OSError as error:
+        raise DriverMissingError(
+            f"Pageloom cannot serve PyTorch: there is no Intel GPU driver ({error})"
+        ) from None
+    _native.require_backend("sycl")
+    configure(**settings)
+
+
+def load_adapter(torch: Any) -> ctypes.CDLL:
+    flags = _compile.torch_flags(torch)
+    runtime = _loaded_runtime()
+    flags += [f"-isystem{_headers_of(runtime)}", "-DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING"]
+    libraries = [str(runtime), f"-L{Path(torch.__file__).with_name('lib')}"]
+    libraries += ["-lc10", "-lc10_xpu", "-ltorch_python"]
+    return _compile.load("xpu.cpp", flags, libraries, f"PyTorch {torch.__version__}")
+
+
+def _loaded_runtime() -> Path:
+    """PyTorch's own libsycl. Its queues cannot be passed to any other version."""
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        path = Path(line.split(maxsplit=5)[-1])
+        if path.name.startswith("libsycl.so"):
+            return path
+    raise Error("Pageloom cannot build its PyTorch adapter: PyTorch has not loaded libsycl")
+
+
+def _headers_of(runtime: Path) -> Path:
+    """pip, conda and oneAPI all put them beside the library's folder."""
+    folder = runtime.parents[1] / "include"
+    if not (folder / "sycl/sycl.hpp").is_file():
+        raise Error(
+            f"Pageloom cannot build its PyTorch adapter: the headers of {runtime} are not in "
+            f"{folder}. They come with the package intel-sycl-rt"
+        )
+    return folder

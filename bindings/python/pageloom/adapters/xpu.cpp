@@ -1,0 +1,137 @@
+// PyTorch's XPUPluggableAllocator on the hooks of xpu_hooks.hpp, with the figures and the emptying
+// that it lacks. It translates, and decides nothing.
+
+#include <torch/csrc/xpu/XPUPluggableAllocator.h>
+
+#include <pthread.h>
+
+#include <array>
+
+#include "counts.hpp"
+#include "xpu_hooks.hpp"
+
+namespace pageloom {
+namespace {
+
+namespace pluggable = torch::xpu::XPUPluggableAllocator;
+using c10::DeviceIndex;
+
+// One for each device. They are never destroyed, since tensors are freed at any point of the exit.
+auto &counts = *new std::array<Counts, 64>;
+
+// In the child of a process that has used the GPU, a lock may be held by a thread that is not there.
+bool is_forked_child = false;
+
+void *allocate_block(size_t size, int device, sycl::queue *queue) try {
+    void *ptr = xpu::allocate(size, device, queue);
+    if (ptr != nullptr) {
+        counts[device].allocated(size);
+    }
+    return ptr;
+} catch (const xpu::Failure &failure) {
+    TORCH_CHECK(failure.is_out_of_memory(), "Pageloom: ", failure.what());
+    counts[device].ran_out();
+    // Batch-size finders look for the first words.
+    C10_THROW_ERROR(OutOfMemoryError, c10::str("XPU out of memory. Tried to allocate ",
+                                               c10::CachingAllocator::format_size(size),
+                                               ". Pageloom: ", failure.what()));
+}
+
+void free_block(void *ptr, size_t size, int device, sycl::queue *) {
+    if (xpu::deallocate(ptr)) {
+        counts[device].freed(size);
+    }
+}
+
+bool is_used(DeviceIndex device) { return xpu::Queues::all().has_one_on(device); }
+
+pageloom_stats stats_if_used(DeviceIndex device) {
+    pageloom_stats now{};
+    if (is_used(device)) {
+        check(pageloom_get_stats(PAGELOOM_ALLOCATOR, device, &now, sizeof now));
+    }
+    return now;
+}
+
+Counts &counts_of(DeviceIndex device) {
+    c10::xpu::check_device_index(device);
+    return counts.at(device);
+}
+
+void deallocate(void *ptr);
+
+class Allocator final : public pluggable::XPUPluggableAllocator {
+  public:
+    Allocator() : XPUPluggableAllocator(allocate_block, free_block) {}
+
+    // The base class's goes through a global that is destroyed during exit.
+    c10::DeleterFnPtr raw_deleter() const override { return &deallocate; }
+
+    // The base class would refuse the second of two empty blocks, since both are null.
+    void raw_delete(void *ptr) override {
+        if (ptr != nullptr && !is_forked_child) {
+            XPUPluggableAllocator::raw_delete(ptr);
+        }
+    }
+
+    void recordStream(const c10::DataPtr &ptr, c10::Stream stream) override {
+        // Tensors can also stand on memory that is not the allocator's.
+        if (ptr.get() != nullptr && ptr.get_deleter() == &deallocate) {
+            xpu::record_stream(ptr.get(), stream.device_index(), c10::xpu::XPUStream(stream));
+        }
+    }
+
+    void emptyCache(c10::MempoolId_t) override {
+        for (DeviceIndex device = 0; size_t(device) < counts.size(); ++device) {
+            if (is_used(device)) {
+                check(pageloom_trim(device));
+            }
+        }
+    }
+
+    Counts::DeviceStats getDeviceStats(DeviceIndex device) override {
+        return counts_of(device).read(stats_if_used(device));
+    }
+
+    void resetAccumulatedStats(DeviceIndex device) override {
+        counts_of(device).reset_accumulated(stats_if_used(device));
+    }
+
+    void resetPeakStats(DeviceIndex device) override {
+        counts_of(device).reset_peaks();
+        if (is_used(device)) {
+            check(pageloom_reset_peaks(device));
+        }
+    }
+
+    std::pair<size_t, size_t> getMemoryInfo(DeviceIndex index) override {
+        const sycl::device &device = c10::xpu::get_raw_device(index);
+        TORCH_CHECK(device.has(sycl::aspect::ext_intel_free_memory),
+                    "the driver of this device does not tell how much memory is free");
+        return {device.get_info<sycl::ext::intel::info::device::free_memory>(),
+                device.get_info<sycl::info::device::global_mem_size>()};
+    }
+};
+
+const auto &instance = *new std::shared_ptr<Allocator>(new Allocator);
+
+// It runs in destructors, so it throws nothing.
+void deallocate(void *ptr) try {
+    instance->raw_delete(ptr);
+} catch (const std::exception &error) {
+    std::fprintf(stderr, "pageloom: cannot free %p: %s\n", ptr, error.what());
+}
+
+} // namespace
+} // namespace pageloom
+
+// Returns null, or why PyTorch keeps its own allocator.
+extern "C" const char *pageloom_torch_install() {
+    if (c10::xpu::XPUCachingAllocator::get()->initialized()) {
+        return "its present allocator is in use already; install Pageloom before any other";
+    }
+    pthread_atfork(nullptr, nullptr,
+                   [] { pageloom::is_forked_child = pageloom::instance->initialized(); });
+    pageloom::pluggable::changeCurrentAllocator(pageloom::instance);
+    return nullptr;
+}

@@ -1,0 +1,111 @@
+// The hooks of PyTorch's XPUPluggableAllocator, in terms of pageloom.h. They need SYCL and not
+// PyTorch, so tests/sycl-program can run them where there is no build of PyTorch for Intel's GPUs.
+
+#pragma once
+
+#include <pageloom.h>
+#include <pageloom_sycl.hpp>
+
+#include <cstdio>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <stdexcept>
+#include <unordered_map>
+#include <unordered_set>
+
+namespace pageloom::xpu {
+
+// A call of pageloom.h that has failed.
+struct Failure : std::runtime_error {
+    explicit Failure(pageloom_status code) : runtime_error(pageloom_last_error()), status(code) {}
+
+    bool is_out_of_memory() const {
+        return status == PAGELOOM_OUT_OF_MEMORY || status == PAGELOOM_OUT_OF_ADDRESS_SPACE;
+    }
+
+    pageloom_status status;
+};
+
+inline void require(pageloom_status status) {
+    if (status != PAGELOOM_OK) {
+        throw Failure(status);
+    }
+}
+
+// The queues that Pageloom has adopted. Each is kept alive for good, so its stream is lasting.
+class Queues {
+  public:
+    // It is never destroyed: tensors in other libraries' globals are freed at any point of the exit.
+    static Queues &all() {
+        static Queues *const instance = new Queues;
+        return *instance;
+    }
+
+    void *stream_of(int device, const sycl::queue &queue) {
+        {
+            const std::shared_lock lock(mutex_);
+            if (const auto found = adopted_.find(queue); found != adopted_.end()) {
+                return found->second.stream;
+            }
+        }
+        const std::lock_guard lock(mutex_);
+        if (adopted_.count(queue) == 0) {
+            Adopted adopted{native_queue(queue), nullptr};
+            require(pageloom_adopt_sycl_queue(device, adopted.native.get(), &adopted.stream));
+            adopted_.emplace(queue, std::move(adopted));
+            devices_.insert(device);
+        }
+        return adopted_.at(queue).stream;
+    }
+
+    // Until it has, any other call about `device` would open it outside the application's context.
+    bool has_one_on(int device) {
+        const std::shared_lock lock(mutex_);
+        return devices_.count(device) != 0;
+    }
+
+  private:
+    struct Adopted {
+        std::shared_ptr<const pageloom_sycl_queue> native;
+        void *stream;
+    };
+
+    std::shared_mutex mutex_;
+    // Not by address: the address of an external queue can come to hold another.
+    std::unordered_map<sycl::queue, Adopted> adopted_;
+    std::unordered_set<int> devices_;
+};
+
+// It throws if it fails, since PyTorch would make a tensor of a null pointer.
+inline void *allocate(size_t size, int device, sycl::queue *queue) {
+    void *ptr = nullptr;
+    if (size != 0) {
+        void *stream = Queues::all().stream_of(device, *queue);
+        require(pageloom_allocate(PAGELOOM_ALLOCATOR, size, 0, device, stream,
+                                  PAGELOOM_LASTING_STREAM, &ptr));
+    }
+    return ptr;
+}
+
+// Whether a block was freed. It runs in destructors, so it throws nothing. PyTorch also passes the
+// queue that the block was allocated on, but an external one may be gone by now.
+inline bool deallocate(void *ptr) noexcept {
+    if (ptr == nullptr) {
+        return false;
+    }
+    const pageloom_status status = pageloom_deallocate(ptr, PAGELOOM_ALLOCATOR, nullptr, nullptr);
+    // During exit and in a forked child, the block is left alone.
+    if (status != PAGELOOM_OK && status != PAGELOOM_DEVICE_LOST) {
+        std::fprintf(stderr, "pageloom: cannot free %p: %s\n", ptr, pageloom_last_error());
+    }
+    return status == PAGELOOM_OK;
+}
+
+// `device` is the queue's.
+inline void record_stream(void *ptr, int device, sycl::queue *queue) {
+    void *stream = Queues::all().stream_of(device, *queue);
+    require(pageloom_record_stream(ptr, device, stream, PAGELOOM_LASTING_STREAM));
+}
+
+} // namespace pageloom::xpu
