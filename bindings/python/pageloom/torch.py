@@ -4,7 +4,7 @@ import ctypes
 import threading
 from typing import Any
 
-from . import _compile, _torch_sharing
+from . import _compile, _torch_sharing, _xpu
 from ._errors import Error, InvalidArgumentError, UnsupportedError
 from ._process import Setting, configure, prepare_for_cuda
 from ._resources import Allocator, Resource
@@ -62,18 +62,24 @@ def _install(settings: dict[str, Setting]) -> ctypes.CDLL:
         import torch
     except ImportError as error:
         raise Error(f"Pageloom cannot serve PyTorch: it does not import ({error})") from error
-    if not torch.version.cuda:
+    is_xpu = bool(getattr(torch.version, "xpu", None))
+    if not (torch.version.cuda or is_xpu):
         raise UnsupportedError(
             f"Pageloom cannot serve PyTorch {torch.__version__}: it was built without GPU support "
             "for CUDA or XPU"
         )
-    if torch.cuda.is_initialized():
+    if (torch.xpu if is_xpu else torch.cuda).is_initialized():
         raise Error(
-            "pageloom.torch.install() came too late: PyTorch has already started CUDA. Call it "
-            "first in the script, or start the script with `python -m pageloom run`"
+            "pageloom.torch.install() came too late: PyTorch has already started "
+            f"{'XPU' if is_xpu else 'CUDA'}. Call it first in the script, or start the script with "
+            "`python -m pageloom run`"
         )
-    prepare_for_cuda("PyTorch", settings)
-    adapter = _compile.load_cuda_adapter(torch)
+    if is_xpu:
+        _xpu.prepare(settings)
+        adapter = _xpu.load_adapter(torch)
+    else:
+        prepare_for_cuda("PyTorch", settings)
+        adapter = _compile.load_cuda_adapter(torch)
     adapter.pageloom_torch_install.restype = ctypes.c_char_p
     if failure := adapter.pageloom_torch_install():
         raise Error(f"Pageloom cannot serve PyTorch: {failure.decode()}")
