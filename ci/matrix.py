@@ -41,6 +41,7 @@ ROWS = [
     Row("level-zero", ("cuda", "level-zero"), "level_zero::", stand_in=True),
     Row("sycl-v1", ("cuda", "sycl-v1"), "sycl::", stand_in=True),
     Row("sycl-v2", ("cuda", "sycl-v2"), "sycl::", stand_in=True),
+    Row("oldest-sycl", ("cuda", "oldest-sycl"), "sycl::", stand_in=True),
     Row("intel-driver", ("intel-driver",), "level_zero::driver::", optional=True),
     Row("cuda-gpu", ("cuda-gpu",), "cuda::", optional=True),
 ]
@@ -170,9 +171,9 @@ def run_row(row: Row, tests: Path, pageloom: Path, examples: list[Path], traces:
         broken = run.execute(pageloom, "check", STAND_IN_FAIL="zeMemAllocHost:0:0x70000002")
         noticed = broken.returncode == 1 and " 1 failed" in broken.stdout
         run.judge("other", "check on a failing driver", None if noticed else broken.stdout)
-    if row.name.startswith("sycl") and shutil.which("g++") is None:
+    if "sycl" in row.name and shutil.which("g++") is None:
         run.lack("other", "the SYCL programs need g++")
-    elif row.name.startswith("sycl"):
+    elif "sycl" in row.name:
         for name in ("main", "hooks"):
             program = run.execute(ROOT / "tests/sycl-program/run", name)
             run.judge("other", f"the SYCL program {name}.cpp", run.problem_of(program))

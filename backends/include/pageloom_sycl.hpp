@@ -65,16 +65,22 @@ class Companion {
     pageloom_sycl_queue native;
 
   private:
-    bool follow() noexcept { return order(application_, own_); }
-    bool lead() noexcept { return order(own_, application_); }
+    bool follow() noexcept { return order(true); }
+    bool lead() noexcept { return order(false); }
 
-    bool order(sycl::queue &first, sycl::queue &then) noexcept try {
+    bool order(bool both_ways) noexcept try {
         // A barrier would become a node of the graph, and cover nothing now.
         if (application_.ext_oneapi_get_state() ==
             sycl::ext::oneapi::experimental::queue_state::recording) {
             return false;
         }
-        then.ext_oneapi_submit_barrier({first.ext_oneapi_submit_barrier()});
+        // A barrier that waits for another queue has a new event. Any other may be answered with an
+        // old one, which the first adapter of 2025.3 then releases once too often.
+        const sycl::event joined =
+            application_.ext_oneapi_submit_barrier({own_.ext_oneapi_submit_barrier()});
+        if (both_ways) {
+            own_.ext_oneapi_submit_barrier({joined});
+        }
         return true;
     } catch (const std::exception &error) {
         std::fprintf(stderr, "pageloom: cannot order two queues: %s\n", error.what());

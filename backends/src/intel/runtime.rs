@@ -75,6 +75,7 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     ) -> Result<EventHandle>;
     /// Whether a live event was signalled. With `wait`, it blocks until it is.
     unsafe fn is_signalled(&self, event: EventHandle, wait: bool) -> Result<bool>;
-    /// Takes back an event that was signalled, and that no queue or thread waits for.
+    /// Takes back an event that was signalled, and that no queue or thread waits for. After an
+    /// error the event is still live, and is offered again later.
     unsafe fn recycle(&self, device: u32, event: EventHandle) -> Result<()>;
 }

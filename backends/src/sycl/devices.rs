@@ -1,6 +1,7 @@
 //! The devices and contexts of a backend, and the wrappers of an application's handles.
 
 use std::ptr::{from_mut, null, null_mut};
+use std::sync::RwLock;
 
 use pageloom_hal::{Error, Result, StreamHandle};
 use unified_runtime_sys::*;
@@ -19,6 +20,8 @@ pub struct SyclRuntime {
     pub(super) devices: Vec<(Handle<ur_device_handle_t_>, usize)>,
     /// The application's Level Zero context and device.
     adopted: Option<[usize; 2]>,
+    /// Read by each call that takes an event from the runtime's cache, and written by a release.
+    pub(super) event_reuse: RwLock<()>,
 }
 
 impl SyclRuntime {
@@ -29,7 +32,14 @@ impl SyclRuntime {
             devices.extend(gpus.into_iter().map(|gpu| (Handle(gpu), contexts.len())));
             contexts.push(LazyContext::new(None));
         }
-        Ok(Self { api: &loaded.api, loaded, contexts, devices, adopted: None })
+        Ok(Self {
+            api: &loaded.api,
+            loaded,
+            contexts,
+            devices,
+            adopted: None,
+            event_reuse: RwLock::new(()),
+        })
     }
 
     /// # Safety
@@ -66,11 +76,16 @@ impl SyclRuntime {
             contexts: vec![context],
             devices: vec![(device, 0)],
             adopted: Some(native),
+            event_reuse: RwLock::new(()),
         })
     }
 
     pub(super) fn device(&self, device: u32) -> ur_device_handle_t {
         self.devices[device as usize].0.0
+    }
+
+    pub(super) fn is_first_adapter(&self) -> bool {
+        self.loaded.adapter_version == 1
     }
 
     pub(super) fn platform(&self, device: u32) -> usize {
@@ -97,8 +112,8 @@ impl SyclRuntime {
         let submission = if immediate { UR_QUEUE_FLAG_SUBMISSION_IMMEDIATE.0 } else { 0 };
         // Unless a queue profiles, the first adapter answers a barrier with the event of its own
         // last command. That event misses whatever the application has queued since.
-        let first_adapter = self.loaded.adapter_version == 1;
-        let real_barriers = if first_adapter { UR_QUEUE_FLAG_PROFILING_ENABLE.0 } else { 0 };
+        let real_barriers =
+            if self.is_first_adapter() { UR_QUEUE_FLAG_PROFILING_ENABLE.0 } else { 0 };
         let (stype, flags) = (UR_STRUCTURE_TYPE_QUEUE_PROPERTIES, submission | real_barriers);
         ur_queue_properties_t { stype, pNext: null_mut(), flags }
     }

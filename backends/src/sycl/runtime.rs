@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{from_ref, null, null_mut};
+use std::sync::PoisonError;
 
 use pageloom_hal::{
     Address, Capabilities, DeviceInfo, Error, ErrorKind, MemoryHandle, MemoryKind, MemoryOptions,
@@ -190,6 +191,7 @@ unsafe impl Runtime for SyclRuntime {
         len: usize,
     ) -> Result<()> {
         let (queue, blocking) = (queue.0 as _, false);
+        let _may_reuse = self.event_reuse.read().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the caller answers for the queue and both ranges.
         unsafe {
             call!(
@@ -208,6 +210,7 @@ unsafe impl Runtime for SyclRuntime {
     ) -> Result<EventHandle> {
         let (queue, after) = (queue.0 as _, after.map(|event| event.0 as ur_event_handle_t));
         let (count, waits) = after.as_ref().map_or((0, null()), |event| (1, from_ref(event)));
+        let _may_reuse = self.event_reuse.read().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the caller answers for the queue and for `after`. The runtime writes one handle.
         unsafe {
             let event = made(|out| {
@@ -234,9 +237,19 @@ unsafe impl Runtime for SyclRuntime {
     }
 
     unsafe fn recycle(&self, _device: u32, event: EventHandle) -> Result<()> {
+        // The first adapter of 2025.3 releases a finished barrier's event twice. If a later command
+        // still lists the event, its end then marks whatever has reused it as complete. So the
+        // event stays until ours is its only reference, and none is reused between the two releases.
+        let (api, event, count) = (self.api, event.0 as _, UR_EVENT_INFO_REFERENCE_COUNT);
+        let _alone = self.event_reuse.write().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the caller passes a live event, and the value has 32 bits.
+        if self.is_first_adapter() && unsafe { info!(api, urEventGetInfo(event, count), 0u32) }? > 1
+        {
+            return Err(Error::new(ErrorKind::Other, "a later command still lists the event"));
+        }
         // SAFETY: the caller passes an event that nothing will signal or wait for. As with a
         // queue, a release is never tried twice.
-        let _ = unsafe { call!(self.api, urEventRelease(event.0 as _)) };
+        let _ = unsafe { call!(api, urEventRelease(event)) };
         Ok(())
     }
 }
