@@ -1,100 +1,151 @@
-"""Replays each trace through Pageloom and its peers, on one NVIDIA GPU, and prints a table."""
+"""Replays each trace through Pageloom's C functions and through its peers, on one NVIDIA GPU.
+
+It prints a table and, if CHART names a file, draws an SVG chart there. RMM's pool takes part if the
+librmm wheel is installed. libpageloom.so must lie beside the command.
+"""
 
 import csv
 import gzip
 import importlib.util
+import json
 import os
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from replays import Replay, name_of, parse_arguments, print_header, print_row, replay
+from chart import Figures, draw
+from replays import GIB, name_of, parse_arguments, print_header, print_row, replay
 
-PASSES = 8
+# The name of each for the replayer, and PyTorch's setting.
+ALLOCATORS = {
+    "Pageloom": ("pageloom", ""),
+    "PyTorch default": ("torch", ""),
+    "PyTorch expandable": ("torch", "expandable_segments:True"),
+    "cudaMallocAsync": ("async", ""),
+    "RMM pool": ("rmm", ""),
+}
+# The driver's own tables may take this much besides what an allocator says that it holds.
+UNREPORTED = 0.005
 
-# A peer's name, its name for the peer program, and PyTorch's setting.
-PEERS = [
-    ("PyTorch default", "torch", ""),
-    ("PyTorch expandable", "torch", "expandable_segments:True"),
-    ("cudaMallocAsync", "async", ""),
-]
+
+def package_home(name: str) -> Path | None:
+    spec = importlib.util.find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def build_peer(folder: Path) -> Path:
-    torch, nvcc = importlib.util.find_spec("torch"), shutil.which("nvcc")
-    if torch is None or torch.origin is None or nvcc is None:
+def build_replayer(program: Path, library: Path) -> None:
+    torch, nvcc = package_home("torch"), shutil.which("nvcc")
+    if torch is None or nvcc is None:
         raise SystemExit("the peers need PyTorch, and the CUDA toolkit's nvcc on PATH")
-    libraries = Path(torch.origin).parent / "lib", Path(nvcc).resolve().parents[1] / "lib64"
-    program = folder / "peer"
-    command = ["g++", "-O2", "-std=c++20", str(Path(__file__).with_name("peer.cpp"))]
-    for library in libraries:
-        command += [f"-I{library.parent / 'include'}", f"-L{library}", f"-Wl,-rpath,{library}"]
-    subprocess.run([*command, "-lc10", "-lc10_cuda", "-lcudart", "-o", program], check=True)
-    return program
+    here, cuda = Path(__file__).resolve().parent, Path(nvcc).resolve().parents[1]
+    command = ["g++", "-O2", "-std=c++20", str(here / "replayer.cpp"), "-o", str(program)]
+    command += [f"-I{here.parents[1]}/bindings/c/include", "-lpageloom", "-lc10", "-lc10_cuda"]
+    folders = [library, torch / "lib", cuda / "lib64"]
+    if (rmm := package_home("librmm")) and (logger := package_home("rapids_logger")):
+        command += ["-DWITH_RMM", f"-I{rmm}/include/rapids", "-lrmm", "-lrapids_logger"]
+        folders += [rmm / "lib64", logger / "lib64"]
+    for folder in folders:
+        command += [f"-I{folder.parent}/include", f"-L{folder}", f"-Wl,-rpath,{folder}"]
+    subprocess.run([*command, "-Wl,--disable-new-dtags", "-lcudart", "-pthread"], check=True)
 
 
-def peer_events(trace: Path) -> list[str]:
-    """The trace as the peer program reads it, with the closing frees that Pageloom adds too."""
+@dataclass(frozen=True)
+class Trace:
+    """As the replayer reads it, with a closing free for each block that is left live."""
+
+    events: list[str]
+    peak_live_bytes: int
+    stream_count: int
+
+
+def read(path: Path) -> Trace:
     events: list[str] = []
-    live: dict[str, tuple[int, int]] = {}
+    live: dict[str, tuple[int, int, int]] = {}
     vacant: list[int] = []
     streams: dict[str, int] = {}
-    with gzip.open(trace, "rt") as rows:
+    now = peak = 0
+    with gzip.open(path, "rt") as rows:
         for row in csv.DictReader(rows):
-            if row["Action"] == "allocate":
-                slot = vacant.pop() if vacant else len(live)
+            if is_allocation := row["Action"] == "allocate":
                 stream = streams.setdefault(row["Stream"], len(streams))
-                live[row["Pointer"]] = slot, stream
-                events.append(f"{slot} {stream} {row['Size']}")
+                live[row["Pointer"]] = vacant.pop() if vacant else len(live), stream, int(row["Size"])
+                slot, stream, size = live[row["Pointer"]]
             else:
-                slot, stream = live.pop(row["Pointer"])
+                slot, stream, size = live.pop(row["Pointer"])
                 vacant.append(slot)
-                events.append(f"{slot} {stream} -1")
-    return events + [f"{slot} {stream} -1" for slot, stream in live.values()]
+            now += size if is_allocation else -size
+            peak = max(peak, now)
+            events.append(f"{slot} {stream} {size} {is_allocation:d}")
+    events += [f"{slot} {stream} {size} 0" for slot, stream, size in live.values()]
+    return Trace(events, peak, len(streams))
 
 
-def run_peer(program: Path, kind: str, setting: str, events: list[str], live: int) -> Replay:
-    output = subprocess.check_output(
-        [program, kind, str(PASSES)],
-        input="\n".join(events),
+def run(program: Path, allocator: str, trace: Trace, task: str) -> Any:
+    """The replayer's answer, or None if the allocator has failed."""
+    kind, setting = ALLOCATORS[allocator]
+    done = subprocess.run(
+        [program, kind, str(trace.peak_live_bytes), task],
+        input="\n".join(trace.events),
         env={**os.environ, "PYTORCH_CUDA_ALLOC_CONF": setting},
+        capture_output=True,
         text=True,
+        check=False,
     )
-    *seconds, held = output.split()
-    return Replay(live, int(held), [float(each) for each in seconds])
+    if done.returncode:
+        print(f"{allocator}: {done.stderr[-300:]}", file=sys.stderr)
+        return None
+    return json.loads(done.stdout)
+
+
+def measure(program: Path, allocator: str, trace: Trace) -> tuple[Figures | None, list[str]]:
+    free, capped = run(program, allocator, trace, "passes"), run(program, allocator, trace, "cap")
+    cap = f"{capped['cap']} ({statistics.median(capped['seconds']) * 1e3:.1f})" if capped else "none"
+    if free is None:
+        return None, ["failed", "", "", "", cap]
+    first, *later = free["seconds"]
+    warm = statistics.median(later) * 1e9 / len(trace.events)
+    held, taken = (free[key] / trace.peak_live_bytes for key in ["held", "taken"])
+    cells = [f"{held:.3f}", f"{taken:.3f}", f"{first * 1e3:.0f}", f"{warm:.0f}", cap]
+    is_true = allocator != "Pageloom" or taken - held <= UNREPORTED
+    return Figures(held, warm) if is_true else None, cells
 
 
 def main() -> int:
-    pageloom, traces = parse_arguments(__doc__)
-    status = 0
-    print_header(["trace", "allocator", "held / live", "first pass, ms", "warm, ns an event"])
+    pageloom, paths = parse_arguments(__doc__)
+    traces = {name_of(path): read(path) for path in paths}
+    allocators = [name for name in ALLOCATORS if name != "RMM pool" or package_home("librmm")]
+    results: dict[str, dict[str, Figures]] = {name: {} for name in traces}
     with tempfile.TemporaryDirectory() as folder:
-        program = build_peer(Path(folder))
-        for trace in traces:
-            flags = ["--backend", "cuda", "--passes", str(PASSES)]
-            runs = {
-                "Pageloom": replay(pageloom, trace, *flags),
-                "Pageloom, no aliasing": replay(pageloom, trace, *flags, "--no-aliasing"),
-            }
-            events, live = peer_events(trace), runs["Pageloom"].peak_live_bytes
-            for name, kind, setting in PEERS:
-                runs[name] = run_peer(program, kind, setting, events, live)
-
-            label = f"{name_of(trace)}, {live / (1 << 30):.1f} GiB"
-            for name, run in runs.items():
-                if run.error:
-                    print_row([label, name, run.error, "", ""])
-                    status = 1
-                else:
-                    warm = statistics.median(run.pass_seconds[1:]) * 1e9 / len(events)
-                    first = run.pass_seconds[0] * 1e3
-                    figures = [f"{run.held_per_live:.3f}", f"{first:.0f}", f"{warm:.0f}"]
-                    print_row([label, name, *figures])
+        build_replayer(program := Path(folder) / "replayer", pageloom.parent)
+        columns = ["held / live", "by the driver", "first pass, ms", "warm, ns", "tightest cap (ms)"]
+        print_header(["trace", "allocator", *columns])
+        for name, trace in traces.items():
+            label = f"{name}, {trace.peak_live_bytes / GIB:.1f} GiB"
+            for allocator in allocators:
+                figures, cells = measure(program, allocator, trace)
+                print_row([label, allocator, *cells])
+                results[name].update({allocator: figures} if figures else {})
                 label = ""
-    return status
+
+        print()
+        print_header(["trace", "driver calls, first pass", "fifth pass"])
+        for path in paths:
+            calls = replay(pageloom, path, "--passes", "5").pass_calls
+            print_row([name_of(path), str(calls[0]), str(calls[4])])
+
+        single = [name for name, trace in traces.items() if trace.stream_count == 1]
+        name = min(single, key=lambda name: len(traces[name].events), default="")
+        if name and (rates := run(program, "Pageloom", traces[name], "threads")):
+            one, eight = rates["one"] / 1e6, rates["eight"] / 1e6
+            print(f"\n{name}: {one:.1f} million events a second on one thread, {eight:.1f} on eight")
+    if chart := os.environ.get("CHART"):
+        Path(chart).write_text(draw(results, allocators))
+    return 0 if all("Pageloom" in each for each in results.values()) else 1
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ GIB = 1 << 30
 
 @dataclass(frozen=True)
 class Replay:
-    """One run of a trace, through Pageloom or a peer."""
+    """One run of `pageloom replay`."""
 
     peak_live_bytes: int
     peak_held_bytes: int
-    pass_seconds: list[float]
+    pass_calls: list[int]
     error: str | None = None
 
     @property
@@ -47,8 +47,8 @@ def replay(pageloom: Path, trace: Path, *flags: str) -> Replay:
     if not done.stdout:
         raise SystemExit(f"{' '.join(command)} ended with {done.returncode}: {done.stderr}")
     report = json.loads(done.stdout)
-    seconds = [each["seconds"] for each in report["passes"]]
-    return Replay(report["peak_live_bytes"], report["peak_held_bytes"], seconds, report["error"])
+    calls = [each["driver_calls"] for each in report["passes"]]
+    return Replay(report["peak_live_bytes"], report["peak_held_bytes"], calls, report["error"])
 
 
 def name_of(trace: Path) -> str:

@@ -15,6 +15,7 @@ fn pages_go_back_only_when_every_stream_has_passed() {
     let mut buffer = GrowableBuffer::new(&allocator, 64 * MIB, &own).unwrap();
     buffer.resize(8 * MIB).unwrap();
     buffer.record_stream(&other).unwrap();
+    rig.spy.take_calls();
     drop(buffer);
     let mut blocks = Vec::new();
     for (stream, expected) in [(&own, 0), (&other, 4)] {
