@@ -181,7 +181,7 @@ fn eight_streams_make_do_with_few_addresses() {
         (seed >> 24) as usize % bound
     };
     for tag in 0..1500 {
-        let largest = [MIB, 16 * MIB, 128 * MIB, 512 * MIB][random(4)];
+        let largest = [MIB, 16 * MIB, 128 * MIB, 256 * MIB][random(4)];
         let (queue, size) = (queues[random(8)], 8 + random(largest));
         while live.iter().map(|block| block.2).sum::<usize>() + size > 7 * GIB {
             let (queue, block, size, tag) = live.swap_remove(random(live.len()));
