@@ -334,7 +334,7 @@ class Allocator final : public CUDAAllocator {
         const DeviceIndex index = storage.device().index();
         TORCH_CHECK(storage.data_ptr().get_deleter() == &deallocate,
                     "its memory is not PyTorch's own, or is another process's: share a clone()");
-        for (const MempoolId_t graph_pool : captured_.graph_pools_of(storage.mutable_data())) {
+        for (const MempoolId_t &graph_pool : captured_.graph_pools_of(storage.mutable_data())) {
             TORCH_CHECK(getPoolUseCount(index, graph_pool) == 0,
                         "a CUDA graph may have captured its address, which sharing would change: "
                         "share it before the capture, or share a clone()");
