@@ -18,7 +18,7 @@ pub struct Options {
     #[arg(long, value_name = "B")]
     backend: Option<String>,
 
-    /// The backend's device to use
+    /// The backend's device to replay on
     #[arg(long, value_name = "N", default_value_t = 0)]
     device: u32,
 

@@ -149,7 +149,8 @@ fn notes(trace: &Trace) -> Markup {
                 "In the chart, the paler blue is memory that came and went within one column. "
                 "Pageloom's figures come from replays with no GPU, default settings and streams "
                 "that are never behind. They leave out the driver's context and whatever else "
-                "bypasses the allocator. Made by pageloom " (env!("CARGO_PKG_VERSION")) "."
+                "bypasses the allocator, and what a job that failed would have asked for next. "
+                "Made by pageloom " (env!("CARGO_PKG_VERSION")) "."
             }
         }
     }

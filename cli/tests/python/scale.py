@@ -75,9 +75,11 @@ REPLAY, REPORT = ["replay", "-"], ["report", "-", "-o", os.devnull]
 # The arguments, the input, and the exit status.
 CASES: dict[str, tuple[list[str], Callable[[], Chunks], int]] = {
     "log, 1M events": (REPLAY, lambda: generated(10**6, 1000), 0),
+    "log, 5M events": (REPLAY, lambda: generated(5 * 10**6, 1000), 0),
     "log, 10M events": (REPLAY, lambda: generated(10**7, 1000), 0),
     "log, 10M events, 5M live blocks": (REPLAY, lambda: generated(10**7, 5 * 10**6), 0),
     "snapshot, 1M events": (REPLAY, lambda: snapshot(10**6), 0),
+    "snapshot, 5M events": (REPLAY, lambda: snapshot(5 * 10**6), 0),
     "snapshot, 10M events": (REPLAY, lambda: snapshot(10**7), 0),
     "report on a snapshot, 10M events": (REPORT, lambda: snapshot(10**7), 0),
     "endless line": (REPLAY, lambda: endless(HEADER, b"x"), 2),

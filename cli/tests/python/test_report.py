@@ -128,6 +128,16 @@ class Report(unittest.TestCase):
             self.assertIn("with 160 MiB live", self.browser.each("#verdict")[0])
             self.assertEqual(self.browser.each(".by-event text.failure"), ["out of memory"])
 
+    def test_a_snapshot_made_under_pageloom_tells_what_was_held_at_its_end(self) -> None:
+        job = training(1 << 40, [256], layers=2)
+        job.history = [entry for entry in job.history if "segment" not in entry["action"]]
+        for segment in job.segments:
+            segment["is_expandable"] = True
+        self.show(job)
+        self.assertEqual(self.figures()["job-held"], job.held_bytes)
+        self.assertEqual(self.browser.each("#job-held .remark"), ["at its end"])
+        self.assertEqual(self.browser.each(".by-event .job-held", "it.tagName"), ["circle"])
+
     def test_names_from_the_file_stay_text(self) -> None:
         markup = """</title></style></code>"'><img src=x onerror=document.title=1><script>&amp;"""
         job = Job()

@@ -1,4 +1,4 @@
-//! The pickles here are put together by hand. `cli/tests/python` has those of Python's own writer.
+//! The pickles here are put together byte by byte. `cli/tests/python` has those of Python's own writer.
 
 use crate::trace::rmm::tests::gzip;
 use crate::trace::{Action, Limits, Trace};
