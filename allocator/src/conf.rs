@@ -9,7 +9,7 @@ use crate::{AllocatorBackend, AllocatorBuilder};
 
 const VARIABLE: &str = "PAGELOOM_CONF";
 const KEYS: &str =
-    "cap, headroom, slack, max_slack, page_size, aliasing, max_spare_mappings, waits";
+    "cap, headroom, slack, max_slack, page_size, aliasing, max_spare_mappings, waits, guard";
 
 impl<B: AllocatorBackend> AllocatorBuilder<B> {
     /// Applies settings such as `cap=20GiB,slack=2%`. Each key is one of this type's methods:
@@ -19,7 +19,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     /// | `cap` | a size, or a percentage of the device |
     /// | `slack`, `max_slack` | a percentage, or a fraction |
     /// | `headroom`, `page_size` | a size |
-    /// | `aliasing`, `waits` | `true` or `false` |
+    /// | `aliasing`, `waits`, `guard` | `true` or `false` |
     /// | `max_spare_mappings` | a count |
     ///
     /// A size is bytes, or has a unit: `GiB` is binary and `GB` decimal.
@@ -37,6 +37,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
             Setting::MaxSlack(slack) => builder.max_slack(slack),
             Setting::PageSize(bytes) => builder.page_bytes(bytes),
             Setting::Aliasing(allowed) => builder.aliasing(allowed),
+            Setting::Guard(guard) => builder.guard(guard),
             Setting::Waits(allowed) => builder.waits(allowed),
             Setting::MaxSpareMappings(count) => builder.max_spare_mappings(count),
         };
@@ -67,6 +68,7 @@ enum Setting {
     PageSize(usize),
     Aliasing(bool),
     Waits(bool),
+    Guard(bool),
     MaxSpareMappings(usize),
 }
 
@@ -94,6 +96,7 @@ fn parse_setting(key: &str, value: &str) -> Result<Setting, String> {
         "max_slack" => Setting::MaxSlack(fraction(value)?),
         "page_size" => Setting::PageSize(size(value)?),
         "aliasing" => Setting::Aliasing(parse(value, "true or false")?),
+        "guard" => Setting::Guard(parse(value, "true or false")?),
         "waits" => Setting::Waits(parse(value, "true or false")?),
         "max_spare_mappings" => Setting::MaxSpareMappings(parse(value, "a whole number")?),
         _ => return Err(format!("the known keys are {KEYS}")),

@@ -53,6 +53,8 @@ mod deferred;
 mod fit;
 mod growable;
 mod index;
+#[cfg(all(test, feature = "host"))]
+mod interleavings;
 mod lane;
 mod layout;
 mod loans;

@@ -4,9 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use pageloom_hal::{
-    Address, Mapping, PhysicalMemory, PlainMemory, ProcessGuard, Reservation, Result,
-};
+use pageloom_hal::{Address, Mapping, PlainMemory, ProcessGuard, Reservation, Result};
 
 use crate::AllocatorBackend;
 use crate::deferred::Deferred;
@@ -86,38 +84,34 @@ impl<B: AllocatorBackend> Pending<B> {
 
 /// An allocator has one, for all resources under its cap.
 pub(crate) struct Loans<B: AllocatorBackend> {
-    state: Mutex<State<B>>,
+    queue: Mutex<Queue<B>>,
     ledger: Arc<Ledger<B>>,
     process: ProcessGuard,
     /// False only if the queue has no `Loan::Page`.
     may_have_pages: AtomicBool,
 }
 
-struct State<B: AllocatorBackend> {
-    queue: Deferred<Pending<B>, B>,
-    /// Memory that is unmapped here, and that a pending alias or a caller still holds.
-    held_elsewhere: Vec<PhysicalMemory<B>>,
-}
+type Queue<B> = Deferred<Pending<B>, B>;
 
 impl<B: AllocatorBackend> Loans<B> {
     pub(crate) fn new(ledger: &Arc<Ledger<B>>) -> Self {
-        let state = Mutex::new(State { queue: Deferred::new(), held_elsewhere: Vec::new() });
+        let queue = Mutex::new(Deferred::new());
         let (process, may_have_pages) = (ledger.device.process(), AtomicBool::new(false));
-        Self { state, ledger: Arc::clone(ledger), process, may_have_pages }
+        Self { queue, ledger: Arc::clone(ledger), process, may_have_pages }
     }
 
-    fn state(&self) -> Result<MutexGuard<'_, State<B>>> {
+    fn queue(&self) -> Result<MutexGuard<'_, Queue<B>>> {
         self.process.check()?;
-        lock(&self.state)
+        lock(&self.queue)
     }
 
     /// Takes over what was lent, and live until now.
     pub(crate) fn push(&self, pending: Pending<B>, markers: Vec<Marker<B>>) {
-        match self.state() {
-            Ok(mut state) => {
+        match self.queue() {
+            Ok(mut queue) => {
                 self.ledger.end_loan(pending.size());
                 self.may_have_pages.fetch_or(pending.is_page(), Ordering::Relaxed);
-                state.queue.push(pending, markers);
+                queue.push(pending, markers);
             }
             Err(_) => std::mem::forget(pending),
         }
@@ -130,7 +124,7 @@ impl<B: AllocatorBackend> Loans<B> {
         id: u64,
         fits: impl Fn(&Pending<B>) -> bool,
     ) -> Result<Option<Loan<B>>> {
-        let queue = &mut self.state()?.queue;
+        let queue = &mut self.queue()?;
         let found = queue
             .take_first(|entry| entry.item.stream == Some(id) && fits(&entry.item))
             .or_else(|| {
@@ -145,8 +139,7 @@ impl<B: AllocatorBackend> Loans<B> {
         fits: impl Fn(&Placement<B>) -> bool,
     ) -> Result<Option<Placement<B>>> {
         let found = self
-            .state()?
-            .queue
+            .queue()?
             .take_first(|entry| matches!(&entry.item.loan, Loan::Alias(old) if fits(old)));
         Ok(match found.map(|entry| entry.item.loan) {
             Some(Loan::Alias(alias)) => Some(alias),
@@ -159,7 +152,7 @@ impl<B: AllocatorBackend> Loans<B> {
         &self,
         wanted: impl Fn(&Pending<B>) -> bool,
     ) -> Result<Vec<Placement<B>>> {
-        let pages = self.state()?.queue.take_all(|pending| pending.is_page() && wanted(pending));
+        let pages = self.queue()?.take_all(|pending| pending.is_page() && wanted(pending));
         let placement = |pending: Pending<B>| match pending.loan {
             Loan::Page(placement) => Some(placement),
             _ => None,
@@ -171,73 +164,84 @@ impl<B: AllocatorBackend> Loans<B> {
     #[inline]
     pub(crate) fn finish_ready_pages(&self) -> Result<()> {
         if self.may_have_pages.load(Ordering::Relaxed) {
-            self.finish_ready(Pending::is_page)?;
-            let state = self.state()?;
-            let any = state.queue.iter().any(|entry| entry.item.is_page());
+            if let Err(error) = self.finish_ready(Pending::is_page) {
+                // The request that asked may well be served without them.
+                tracing::warn!(%error, "a growable buffer's page was not given back");
+            }
+            let queue = self.queue()?;
+            let any = queue.iter().any(|entry| entry.item.is_page());
             self.may_have_pages.store(any, Ordering::Relaxed);
         }
         Ok(())
     }
 
     pub(crate) fn pending_bytes(&self, wanted: impl Fn(&Pending<B>) -> bool) -> usize {
-        let sizes = |state: MutexGuard<'_, State<B>>| {
-            state
-                .queue
+        let sizes = |queue: MutexGuard<'_, Queue<B>>| {
+            queue
                 .iter()
                 .map(|entry| &entry.item)
                 .filter(|item| wanted(item))
                 .map(Pending::size)
                 .sum()
         };
-        self.state().map_or(0, sizes)
+        self.queue().map_or(0, sizes)
     }
 
     /// Gives back all that is `wanted` and that its streams have passed, and says whether there was
-    /// any. What the driver refuses stays counted as held, and does not keep the rest.
+    /// any. What the driver refuses stays counted as held, and does not keep the rest. A mapping is
+    /// tried again the next time.
     pub(crate) fn finish_ready(&self, wanted: impl Fn(&Pending<B>) -> bool) -> Result<bool> {
-        let mut state = self.state()?;
-        let (passed, mut result) = state.queue.take_passed(None, wanted);
-        let (mut any, mut plain) = (!passed.is_empty(), Vec::new());
+        let mut queue = self.queue()?;
+        let (passed, mut result) = queue.take_passed(None, wanted);
+        let (any, mut plain) = (!passed.is_empty(), Vec::new());
         for pending in passed {
-            match pending.loan {
-                Loan::Plain(memory) => plain.push(memory),
-                Loan::Alias(placement) => result = result.and(placement.mapping.unmap()),
-                Loan::Whole(placement) | Loan::Page(placement) => {
-                    let memory = placement.mapping.memory().clone();
-                    let unmapped = placement.mapping.unmap();
-                    result = result.and(unmapped.map(|()| state.held_elsewhere.push(memory)));
+            let is_counted = pending.size() > 0;
+            let (placement, again): (_, fn(_) -> _) = match pending.loan {
+                Loan::Plain(memory) => {
+                    plain.push(memory);
+                    continue;
                 }
-            }
-        }
-        for memory in state.held_elsewhere.extract_if(.., |memory| memory.is_last_clone()) {
-            (any, result) = (true, result.and(self.ledger.give_back(memory)));
+                Loan::Whole(placement) => (placement, Loan::Whole),
+                Loan::Page(placement) => (placement, Loan::Page),
+                Loan::Alias(placement) => (placement, Loan::Alias),
+            };
+            let memory = is_counted.then(|| placement.mapping.memory().clone());
+            result = result.and(match placement.mapping.try_unmap() {
+                Ok(()) => memory.map_or(Ok(()), |memory| self.ledger.give_back(memory)),
+                Err((mapping, error)) => {
+                    let loan = again(Placement { mapping, ..placement });
+                    queue.push(Pending { loan, ..pending }, Vec::new());
+                    Err(error)
+                }
+            });
         }
         // The driver's free may wait for the whole device.
-        drop(state);
+        drop(queue);
         for memory in plain {
             let size = memory.size();
             result = result.and(memory.free().map(|()| self.ledger.refund(size)));
         }
-        result.map(|()| any)
+        let released = self.ledger.release_held_elsewhere();
+        result.and(released).map(|released| any || released)
     }
 
     /// Waits for the oldest that is `wanted`, with no lock held, and gives back what is ready then.
     /// Says whether there was one.
     pub(crate) fn finish_oldest(&self, wanted: impl Fn(&Pending<B>) -> bool) -> Result<bool> {
-        let state = self.state()?;
-        let oldest = state.queue.iter().find(|entry| wanted(&entry.item));
+        let queue = self.queue()?;
+        let oldest = queue.iter().find(|entry| wanted(&entry.item));
         let Some(markers) = oldest.map(|entry| entry.markers.clone()) else { return Ok(false) };
-        drop(state);
+        drop(queue);
         markers.iter().try_for_each(Marker::wait)?;
         self.finish_ready(wanted).map(|_| true)
     }
 
     /// Waits for all that is `wanted`, and gives it back.
     pub(crate) fn drain(&self, wanted: impl Fn(&Pending<B>) -> bool) -> Result<()> {
-        let state = self.state()?;
-        let entries = state.queue.iter().filter(|entry| wanted(&entry.item));
+        let queue = self.queue()?;
+        let entries = queue.iter().filter(|entry| wanted(&entry.item));
         let markers: Vec<_> = entries.flat_map(|entry| entry.markers.clone()).collect();
-        drop(state);
+        drop(queue);
         markers.iter().try_for_each(Marker::wait)?;
         self.finish_ready(wanted).map(drop)
     }
@@ -247,8 +251,8 @@ impl<B: AllocatorBackend> Drop for Loans<B> {
     fn drop(&mut self) {
         let Err(error) = self.drain(|_| true) else { return };
         // Work may still use what is left.
-        let state = self.state.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);
-        std::mem::forget(std::mem::replace(&mut state.queue, Deferred::new()));
+        let queue = self.queue.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);
+        std::mem::forget(std::mem::replace(queue, Deferred::new()));
         if self.process.check().is_ok() {
             tracing::warn!(%error, "freed memory was leaked");
         }

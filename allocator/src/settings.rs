@@ -19,6 +19,7 @@ pub(crate) struct Settings {
     pub aliasing: bool,
     pub max_spare_mappings: usize,
     pub waits: bool,
+    pub guard: bool,
     /// The smallest page, of which every page is a multiple.
     pub granule: usize,
     /// Its memory comes from an upstream, and not from the driver's pages.
@@ -38,6 +39,7 @@ impl Settings {
             aliasing: device.capabilities().aliasing,
             max_spare_mappings: 16_384,
             waits: true,
+            guard: false,
             granule: device.granularity().recommended.max(2 << 20),
             chunked: false,
             kind,
@@ -114,6 +116,15 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         self
     }
 
+    /// A debug mode, in which an overrun or a use after free faults at once. Each block gets pages of
+    /// its own and ends, to within its alignment, at an unmapped one. A free waits for the block's
+    /// work, and unmaps it. So it is slow, and the smallest block takes a page. Fixed pools are not
+    /// guarded.
+    pub fn guard(mut self, guard: bool) -> Self {
+        self.settings.guard = guard;
+        self
+    }
+
     /// Makes the allocator. It holds nothing until the first request.
     ///
     /// On a device [without virtual memory](Device::open_plain) it is a pool over the driver's
@@ -149,6 +160,11 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         }
         if self.device.capabilities().virtual_memory {
             return Ok(Allocator::assemble(self.device, self.settings, None));
+        }
+        if self.settings.guard {
+            let message =
+                format!("{} lacks the capability `virtual_memory`, for guards", self.device);
+            return Err(Error::new(crate::ErrorKind::Unsupported, message));
         }
         static SAID: AtomicBool = AtomicBool::new(false);
         if !SAID.swap(true, Ordering::Relaxed) {

@@ -21,13 +21,14 @@ from typing import Any
 from chart import Figures, draw
 from replays import GIB, name_of, parse_arguments, print_header, print_row, replay
 
-# The name of each for the replayer, and PyTorch's setting.
+# The name of each for the replayer, and its setting.
 ALLOCATORS = {
     "Pageloom": ("pageloom", ""),
     "PyTorch default": ("torch", ""),
     "PyTorch expandable": ("torch", "expandable_segments:True"),
     "cudaMallocAsync": ("async", ""),
     "RMM pool": ("rmm", ""),
+    "Pageloom, 64 MiB pages": ("pageloom", "page_size=64MiB"),
 }
 # The driver's own tables may take this much besides what an allocator says that it holds.
 UNREPORTED = 0.005
@@ -91,7 +92,7 @@ def run(program: Path, allocator: str, trace: Trace, task: str) -> Any:
     done = subprocess.run(
         [program, kind, str(trace.peak_live_bytes), task],
         input="\n".join(trace.events),
-        env={**os.environ, "PYTORCH_CUDA_ALLOC_CONF": setting},
+        env={**os.environ, "PYTORCH_CUDA_ALLOC_CONF" if kind == "torch" else "PAGELOOM_CONF": setting},
         capture_output=True,
         text=True,
         check=False,

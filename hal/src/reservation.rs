@@ -85,7 +85,9 @@ impl<B: VirtualMemoryBackend> Reservation<B> {
             return Err(error);
         }
         let mut mapping = Mapping::new(self.clone(), offset, memory.clone());
-        mapping.set_access(self.device(), access)?;
+        if access != Access::None {
+            mapping.set_access(self.device(), access)?;
+        }
         Ok(mapping)
     }
 

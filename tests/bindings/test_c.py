@@ -12,6 +12,7 @@ CASES = [
     "each_pool_owns_its_blocks",
     "an_older_struct_is_not_overrun",
     "threads_get_their_own_bytes",
+    "a_buffer_grows_a_tag_sleeps_and_a_block_is_shared",
 ]
 
 
@@ -43,6 +44,12 @@ def test_valgrind_finds_nothing(run, cases, name):
 @pytest.mark.parametrize("name", ["exit_with_live_blocks", "exit_while_a_thread_allocates"])
 def test_a_hundred_exits_are_clean(run, cases, name):
     assert [run(cases, name).stderr for _ in range(100)] == [""] * 100
+
+
+@pytest.mark.parametrize("name", ["overrun", "use_after_free"])
+def test_a_guard_turns_a_silent_mistake_into_a_fault(run, cases, name):
+    assert run(cases, name).returncode == 0
+    run(cases, name, status=-signal.SIGSEGV, PAGELOOM_CONF="guard=true")
 
 
 @pytest.mark.parametrize("file", ["job.csv", "job.csv.gz"])

@@ -49,6 +49,17 @@ def test_a_failed_install_says_why_and_leaves_pytorch_whole(python, before, vari
     assert words in output and output.endswith("3.0 native\n")
 
 
+def test_a_guard_passes_a_sound_job_and_catches_an_overrun(python):
+    source = f"""{TRAINING}
+    import cupy
+    array = cupy.zeros(1024, "uint8")
+    cupy.RawKernel('extern "C" __global__ void poke(char *a) {{ a[1024] = 1; }}', "poke")((1,), (1,), (array,))
+    cupy.cuda.Device().synchronize()
+    """
+    done = python(source, "-m", "pageloom", "run", status=1, PAGELOOM_CONF="guard=true")
+    assert done.stdout.startswith("pageloom 0x") and "illegal memory access" in done.stderr
+
+
 def test_nccl_collectives_on_one_rank(python, tmp_path):
     source = f"""
         import pageloom; pageloom.torch.install()

@@ -62,6 +62,7 @@ impl<B: AllocatorBackend> Lane<B> {
         let (placed, len) = lane.raw_block(address, size)?;
         if lane.recorded.is_empty() && matches!(behind, Behind::Nothing) {
             lane.free(placed, len, &[]);
+            lane.unlock_after_a_free();
             return Some(len);
         }
         let mut others = lane.recorded.remove(&address).unwrap_or_default();
@@ -74,6 +75,7 @@ impl<B: AllocatorBackend> Lane<B> {
             _ => {}
         }
         lane.free(placed, len, &others);
+        lane.unlock_after_a_free();
         Some(len)
     }
 

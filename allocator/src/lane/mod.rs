@@ -63,6 +63,8 @@ pub(crate) struct Lane<B: AllocatorBackend> {
     pub process: ProcessGuard,
     pub stream: Stream<B>,
     pub domain: Domain,
+    /// Each block has pages of its own, which its free gives back.
+    pub is_guarded: bool,
     /// What all its blocks have in common.
     owner: Owner,
     pub this: Weak<Self>,
@@ -126,7 +128,9 @@ impl<B: AllocatorBackend> Lane<B> {
         // A fence that is put off stands behind all newer work, and has seldom passed. That costs
         // nothing only if a move needs no unmap, and the fence can be recorded from any thread.
         let needs_every_fence = !domain.is_fixed()
-            && (stream.is_per_thread() || !(settings.aliasing || settings.chunked));
+            && (stream.is_per_thread()
+                || settings.guard
+                || !(settings.aliasing || settings.chunked));
         let state = LaneState {
             live_bytes: 0,
             live_block_count: 0,
@@ -153,6 +157,7 @@ impl<B: AllocatorBackend> Lane<B> {
             process: stream.device().process(),
             stream: stream.clone(),
             domain,
+            is_guarded: settings.guard && !domain.is_fixed(),
             owner: Owner::of_pool(domain.id, stream.device(), settings.kind),
             this: this.clone(),
             pool: Arc::clone(pool),
@@ -168,7 +173,7 @@ impl<B: AllocatorBackend> Lane<B> {
     #[inline]
     pub(crate) fn hit(&self, request: Request) -> Option<Placed> {
         let mut lane = self.lock().ok()?;
-        if lane.asleep {
+        if lane.asleep || self.is_guarded {
             return None;
         }
         let class = lane.class_of(request.padded());
@@ -187,6 +192,7 @@ impl<B: AllocatorBackend> Lane<B> {
     pub(crate) fn free(&self, placed: Placed, len: usize, others: &[Stream<B>]) {
         if let Ok(mut lane) = self.process.check().and_then(|()| self.lock()) {
             lane.free(placed, len, others);
+            lane.unlock_after_a_free();
         }
     }
 }
@@ -261,6 +267,15 @@ impl<B: AllocatorBackend> LaneState<B> {
 }
 
 impl<B: AllocatorBackend> Locked<'_, B> {
+    #[inline]
+    fn unlock_after_a_free(self) {
+        let lane = self.lane;
+        drop(self);
+        if lane.is_guarded {
+            Pool::unmap_freed_blocks(&lane.pool);
+        }
+    }
+
     /// Counts a block as live.
     #[inline]
     pub(crate) fn enter(&mut self, placed: Placed, Request { len, raw, .. }: Request) {

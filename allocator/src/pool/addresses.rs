@@ -107,6 +107,12 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
         Ok(hole)
     }
 
+    pub(super) fn retry_stuck(&mut self) {
+        self.segments.iter_mut().for_each(|(_, segment)| segment.retry_stuck());
+        // What the driver does not release stays counted.
+        let _ = self.ledger.release_held_elsewhere();
+    }
+
     pub(super) fn free_empty_segments(&mut self) {
         self.segments.retain(|(_, segment)| !segment.is_unused());
     }
@@ -148,7 +154,7 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
     /// Takes out a page that was never used at `slot`.
     pub(super) fn roll_back(&mut self, slot: Range<usize>) {
         if let Ok((segment, offset)) = self.locate(slot.start) {
-            segment.roll_back(offset..offset + slot.len());
+            segment.roll_back(offset);
         }
     }
 

@@ -111,7 +111,7 @@ impl<B: AllocatorBackend> Miss<'_, '_, B> {
             Class::Small => store.addresses.mapped_bytes(Zone::Small),
             Class::Large => store.ledger.held_bytes(),
         };
-        let page = store.policy.page_bytes(class, footprint + need);
+        let page = store.policy.page_bytes(class, footprint + need, store.ledger.cap_bytes());
         let mut sizes = vec![page; need / page];
         if !need.is_multiple_of(page) {
             let whole = need.next_multiple_of(page) <= most && self.refusal.is_none();

@@ -9,10 +9,11 @@ use pageloom_hal::{
 
 use super::tally::Tally;
 use crate::segment::PageSource;
+use crate::sync::{Mutex, lock};
 
 /// Every kind of pool counts its memory here. An allocator's is charged under the pool's lock, and
 /// may be refunded without it.
-pub(crate) struct Ledger<B> {
+pub(crate) struct Ledger<B: VirtualMemoryBackend> {
     pub device: Device<B>,
     pub tally: Tally,
     pub headroom_bytes: usize,
@@ -23,6 +24,8 @@ pub(crate) struct Ledger<B> {
     /// The part of the held bytes that is live outside the lanes: in segments, plain allocations
     /// and whole mappings.
     lent_bytes: AtomicUsize,
+    /// Memory that was given back, and that an alias, a caller or a stuck mapping still holds.
+    held_elsewhere: Mutex<Vec<PhysicalMemory<B>>>,
     created_count: AtomicU64,
     created_bytes: AtomicU64,
 }
@@ -35,6 +38,7 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         Self {
             device,
             tally: Tally::default(),
+            held_elsewhere: Mutex::default(),
             headroom_bytes,
             cap_bytes,
             held_bytes,
@@ -125,6 +129,17 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         Ok(page)
     }
 
+    /// Releases what nothing else holds any more, and says whether there was any.
+    pub(crate) fn release_held_elsewhere(&self) -> Result<bool> {
+        let free: Vec<_> =
+            lock(&self.held_elsewhere)?.extract_if(.., |each| each.is_last_clone()).collect();
+        let any = !free.is_empty();
+        free.into_iter()
+            .map(|memory| self.give_back(memory))
+            .fold(Ok(()), Result::and)
+            .map(|()| any)
+    }
+
     pub(crate) fn begin_loan(&self, size: usize) {
         self.lent_bytes.fetch_add(size, Relaxed);
     }
@@ -141,6 +156,10 @@ impl<B: VirtualMemoryBackend> PageSource<B> for Ledger<B> {
 
     /// A page that the driver does not release still counts as held, since it is.
     fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {
+        self.device.process().check()?;
+        if !page.is_last_clone() {
+            return lock(&self.held_elsewhere).map(|mut all| all.push(page));
+        }
         let size = page.size();
         page.release()?;
         self.refund(size);

@@ -51,8 +51,12 @@ impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
         if self.request.padded() > self.world.store.ledger.cap_bytes() {
             return Err(self.world.out_of_memory(len, None));
         }
-        let mut placed = self.place_at_once()?;
-        if placed.is_none() {
+        let is_guarded = self.world.lanes[self.own].lane.is_guarded;
+        let mut placed = match is_guarded {
+            true => self.unless_refused(Self::place_guarded)?,
+            false => self.place_at_once()?,
+        };
+        if placed.is_none() && !is_guarded {
             if let Some(errand) = self.ask_upstream() {
                 return Ok(Attempt::Needs(errand));
             }

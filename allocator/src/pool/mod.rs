@@ -11,6 +11,7 @@ mod audit;
 mod chunks;
 mod gather;
 mod grow;
+mod guard;
 mod ledger;
 mod miss;
 mod policy;
@@ -89,6 +90,8 @@ struct Store<B: AllocatorBackend> {
     capture_count: usize,
     /// The tags that are asleep.
     sleeping: Vec<Domain>,
+    /// Where the debug mode looks for vacant addresses first.
+    next_guarded: usize,
 }
 
 impl<B: AllocatorBackend> Pool<B> {
@@ -103,6 +106,7 @@ impl<B: AllocatorBackend> Pool<B> {
             device_is_tight: false,
             capture_count: 0,
             sleeping: Vec::new(),
+            next_guarded: 0,
         };
         Self { lanes: Vec::new(), store }
     }

@@ -5,11 +5,15 @@ use crate::lane::Class;
 use crate::settings::Settings;
 
 /// A page that a block only begins or ends in is partly wasted, and each page costs driver calls.
-/// So pages grow with the job: about 1/512 of it, but up to `STARTING_PAGE` as much as 1/16.
+/// So pages grow with the job: about 1/512 of it, but up to `STARTING_PAGE` as much as 1/64.
 const FOOTPRINT_PER_PAGE: usize = 512;
-const FOOTPRINT_PER_STARTING_PAGE: usize = 16;
-const STARTING_PAGE: usize = 16 << 20;
+const FOOTPRINT_PER_STARTING_PAGE: usize = 64;
+const STARTING_PAGE: usize = 12 << 20;
 pub(super) const LARGEST_PAGE: usize = 128 << 20;
+
+/// A job may need all of its cap, and then every wasted part counts.
+const CAP_PER_PAGE: usize = 1024;
+const SMALLEST_PAGE_FOR_A_CAP: usize = 8 << 20;
 
 /// The same for the pages of small requests, and their own footprint.
 const FOOTPRINT_PER_SMALL_PAGE: usize = 64;
@@ -68,14 +72,15 @@ impl Policy {
     }
 
     /// The size of new pages for `class`, when all its pages will come to `footprint` bytes.
-    pub(super) fn page_bytes(&self, class: Class, footprint: usize) -> usize {
+    pub(super) fn page_bytes(&self, class: Class, footprint: usize, cap: usize) -> usize {
         let wanted = match (class, self.settings.page_bytes) {
             (Class::Large, Some(fixed)) => return fixed,
             (Class::Large, None) => (footprint / FOOTPRINT_PER_PAGE)
-                .max(STARTING_PAGE.min(footprint / FOOTPRINT_PER_STARTING_PAGE)),
-            (Class::Small, _) => footprint / FOOTPRINT_PER_SMALL_PAGE,
+                .max(STARTING_PAGE.min(footprint / FOOTPRINT_PER_STARTING_PAGE))
+                .min(SMALLEST_PAGE_FOR_A_CAP.max(cap / CAP_PER_PAGE)),
+            (Class::Small, _) => 1 << (footprint / FOOTPRINT_PER_SMALL_PAGE).max(1).ilog2(),
         };
-        (1 << wanted.clamp(1, LARGEST_PAGE).ilog2()).max(self.settings.granule)
+        (wanted.min(LARGEST_PAGE) / self.settings.granule).max(1) * self.settings.granule
     }
 }
 

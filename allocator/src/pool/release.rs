@@ -39,12 +39,16 @@ impl<B: AllocatorBackend> World<'_, B> {
     /// Gives back every page, view and segment that nothing uses, and returns the pages' bytes.
     /// One that the driver refuses does not keep the others.
     pub(super) fn release_idle_pages(&mut self) -> Result<usize> {
+        self.store.addresses.retry_stuck();
         let mut result = self.evict_views(0);
         let pages = self.passed_pages();
         for piece in pages.iter().rev() {
             result = result.and(self.release(piece));
         }
-        self.store.addresses.free_empty_segments();
+        // The driver would hand the same addresses out again.
+        if !self.store.policy.settings.guard {
+            self.store.addresses.free_empty_segments();
+        }
         result.map(|()| page_bytes(&pages))
     }
 

@@ -67,6 +67,7 @@ impl<B: AllocatorBackend> Pool<B> {
     /// The bytes that `refill` needs at most.
     pub(crate) fn missing_bytes(&mut self, tag: Domain) -> Result<usize> {
         self.with_world(|world| {
+            world.store.addresses.retry_stuck();
             world.forget_idle_sleepers();
             Ok(world.pages_of(tag, false).iter().map(Range::len).sum())
         })

@@ -46,8 +46,8 @@ pub(crate) use table::check_peer;
 pub struct ExpandableSegment<B: VirtualMemoryBackend = AnyBackend> {
     /// Each page, by its offset. Being sparse, it has no empty tail.
     table: BTreeMap<usize, Mapping<B>>,
-    /// Offsets that the driver refused to unmap during a rollback, and that are lost.
-    lost: Vec<Range<usize>>,
+    /// What the driver refused to unmap during a rollback.
+    stuck: Vec<Mapping<B>>,
     /// The end of each slot that is kept for a sleeping page, by its start.
     aside: BTreeMap<usize, usize>,
     reservation: Reservation<B>,
@@ -76,7 +76,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     ) -> Self {
         Self {
             table: BTreeMap::new(),
-            lost: Vec::new(),
+            stuck: Vec::new(),
             aside: BTreeMap::new(),
             reservation,
             capacity,
@@ -222,7 +222,9 @@ pub(crate) fn runs(pages: impl IntoIterator<Item = Range<usize>>) -> Vec<Range<u
 
 impl<B: VirtualMemoryBackend> Drop for ExpandableSegment<B> {
     fn drop(&mut self) {
-        for mapping in std::mem::take(&mut self.table).into_values() {
+        for mapping in
+            std::mem::take(&mut self.table).into_values().chain(std::mem::take(&mut self.stuck))
+        {
             let page = mapping.memory().clone();
             if let Err(error) = mapping.unmap().and_then(|()| self.source.give_back(page))
                 && self.device().process().check().is_ok()

@@ -57,15 +57,14 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
 
     /// Undoes `take_out`, and returns the page's offsets.
     pub(crate) fn put_back(&mut self, mut mapping: Mapping<B>) -> Range<usize> {
-        let offset = (mapping.address().0 - self.address().0) as usize;
-        let slot = offset..offset + mapping.size();
+        let slot = self.offsets_of(&mapping);
         for peer in &self.peers {
             // It fails only for a peer that was added meanwhile, whose work then faults.
             if let Err(error) = mapping.set_access(peer, Access::ReadWrite) {
                 tracing::warn!(%error, "a peer has no access to a page");
             }
         }
-        self.table.insert(offset, mapping);
+        self.table.insert(slot.start, mapping);
         slot
     }
 
@@ -78,7 +77,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     }
 
     pub(crate) fn is_unused(&self) -> bool {
-        self.table.is_empty() && self.aside.is_empty()
+        self.table.is_empty() && self.aside.is_empty() && self.stuck.is_empty()
     }
 
     pub(crate) fn page_at(&self, offset: usize) -> Option<&PhysicalMemory<B>> {
@@ -88,7 +87,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     /// The runs of offsets below `end` at which pages can be put, in order.
     pub(crate) fn holes(&self, end: usize) -> Vec<Range<usize>> {
         let mut taken = self.mapped_runs();
-        taken.extend(self.lost.iter().cloned());
+        taken.extend(self.stuck.iter().map(|mapping| self.offsets_of(mapping)));
         taken.extend(self.aside.iter().map(|(&start, &end)| start..end));
         taken.push(end..end);
         taken.sort_by_key(|run| run.start);
@@ -107,7 +106,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
             if let Err(error) =
                 self.source.take(slot.len()).and_then(|page| self.attach(slot.start, page))
             {
-                slots[..done].iter().rev().for_each(|slot| self.roll_back(slot.clone()));
+                slots[..done].iter().rev().for_each(|slot| self.roll_back(slot.start));
                 return Err(error);
             }
         }
@@ -116,24 +115,23 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
 
     /// Maps `page` at `offset`, for this device and its peers. If that fails, the source gets it.
     pub(crate) fn attach(&mut self, offset: usize, page: PhysicalMemory<B>) -> Result<()> {
-        let slot = offset..offset + page.size();
-        let mapped =
-            self.reservation.map(offset, &page, Access::ReadWrite).and_then(|mut mapping| {
-                self.peers
-                    .iter()
-                    .try_for_each(|peer| mapping.set_access(peer, Access::ReadWrite))?;
-                Ok(mapping)
-            });
-        match mapped {
-            Ok(mapping) => {
-                self.table.insert(offset, mapping);
-                Ok(())
-            }
+        self.retry_stuck();
+        let mut mapping = match self.reservation.map(offset, &page, Access::None) {
+            Ok(mapping) => mapping,
             Err(error) => {
-                self.abandon(slot, page);
-                Err(error)
+                // The caller has the first error to report. A page that is not released stays counted.
+                let _ = self.source.give_back(page);
+                return Err(error);
             }
+        };
+        drop(page);
+        let mut accessors = std::iter::once(self.device()).chain(&self.peers);
+        let granted = accessors.try_for_each(|each| mapping.set_access(each, Access::ReadWrite));
+        match granted {
+            Ok(()) => _ = self.table.insert(offset, mapping),
+            Err(_) => self.discard(mapping),
         }
+        granted
     }
 
     /// Unmaps the page at `offset`, and returns it. If that fails, it stays.
@@ -154,20 +152,27 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     }
 
     /// Takes out a page that was never used. One that cannot be unmapped leaves the table even so.
-    pub(crate) fn roll_back(&mut self, slot: Range<usize>) {
-        if let Some(mapping) = self.table.remove(&slot.start) {
-            let page = mapping.memory().clone();
-            drop(mapping);
-            self.abandon(slot, page);
+    pub(crate) fn roll_back(&mut self, offset: usize) {
+        self.table.remove(&offset).into_iter().for_each(|mapping| self.discard(mapping));
+    }
+
+    fn discard(&mut self, mapping: Mapping<B>) {
+        let page = mapping.memory().clone();
+        match mapping.try_unmap() {
+            // The caller has the first error to report. A page that is not released stays counted.
+            Ok(()) => _ = self.source.give_back(page),
+            Err((mapping, _)) => self.stuck.push(mapping),
         }
     }
 
-    fn abandon(&mut self, slot: Range<usize>, page: PhysicalMemory<B>) {
-        if !self.reservation.is_vacant(slot.clone()) && !self.lost.contains(&slot) {
-            self.lost.push(slot);
-        }
-        // The caller has the first error to report. A page that is not released stays counted.
-        let _ = self.source.give_back(page);
+    /// Tries once more to unmap what a rollback could not.
+    pub(crate) fn retry_stuck(&mut self) {
+        std::mem::take(&mut self.stuck).into_iter().for_each(|mapping| self.discard(mapping));
+    }
+
+    fn offsets_of(&self, mapping: &Mapping<B>) -> Range<usize> {
+        let offset = (mapping.address().0 - self.address().0) as usize;
+        offset..offset + mapping.size()
     }
 }
 

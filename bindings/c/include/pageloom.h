@@ -415,9 +415,8 @@ pageloom_status pageloom_import(const char *ticket,
                                 void **ptr,
                                 size_t *size);
 
-// Waits for the device, and gives a block that can be exported, with the contents of the one at
-// `ptr`. That is the block itself if it can be already, and else a copy, whose free waits for the
-// device. The copy of a tag's block keeps the tag awake.
+// Waits for the device, and copies an ordinary block into a new one that can be exported, and whose
+// free waits for the device. The copy of a tag's block keeps the tag awake.
 //
 // # Safety
 //
@@ -437,7 +436,7 @@ pageloom_status pageloom_last_status(void);
 // Both are null or streams of `device`.
 pageloom_status pageloom_order_streams(int device, void *first, void *then);
 
-// Blocks until all work on `device` has finished.
+// Blocks until all work on `device` has finished. It refuses to during a capture that was announced.
 pageloom_status pageloom_synchronize(int device);
 
 // Gives a stream handle for the application's in-order `sycl::queue`. `queue` points to what

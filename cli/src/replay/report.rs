@@ -37,6 +37,9 @@ struct PassReport {
     moved_pages: u64,
     device_waits: u64,
     host_waits: u64,
+    held_bytes: usize,
+    reserved_bytes: usize,
+    spare_mappings: usize,
 }
 
 impl Report {
@@ -67,6 +70,9 @@ impl Report {
             moved_pages: after.moved_page_count - before.moved_page_count,
             device_waits: after.device_wait_count - before.device_wait_count,
             host_waits: after.host_wait_count - before.host_wait_count,
+            held_bytes: after.held_bytes,
+            reserved_bytes: after.reserved_bytes,
+            spare_mappings: after.spare_mapping_count,
         });
     }
 

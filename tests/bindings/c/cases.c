@@ -198,6 +198,50 @@ static void exit_while_a_thread_allocates(void) {
     usleep(2000);
 }
 
+static void overrun(void) { filled(1024, NULL, 0)[1024] = 1; }
+
+static void use_after_free(void) {
+    unsigned char *block = filled(1024, NULL, 0);
+    pageloom_free(block, 1024, 0, NULL);
+    *(volatile unsigned char *)block = 1;
+}
+
+static void a_buffer_grows_a_tag_sleeps_and_a_block_is_shared(void) {
+    void *buffer, *copy, *import;
+    char ticket[PAGELOOM_TICKET_SIZE];
+    pageloom_growable_info info;
+    size_t size;
+    OK(pageloom_growable_create(64 * MIB, 0, 0, NULL, &buffer));
+    OK(pageloom_growable_resize(buffer, 3 * MIB));
+    memset(buffer, 1, 3 * MIB);
+    OK(pageloom_growable_commit(buffer, 10 * MIB, 1));
+    OK(pageloom_growable_decommit(buffer, 0, 2 * MIB));
+    OK(pageloom_growable_get_info(buffer, &info, sizeof info));
+    CHECK(info.size == 3 * MIB && info.committed_bytes == 4 * MIB);
+    CHECK(holds((unsigned char *)buffer + 2 * MIB, MIB, 1));
+    pageloom_free(buffer, 0, 0, STREAM(8));
+    REFUSED(pageloom_growable_resize(buffer, 0), "no growable buffer");
+
+    OK(pageloom_set_tag("weights"));
+    unsigned char *block = filled(MIB, NULL, 2);
+    OK(pageloom_set_tag(NULL));
+    OK(pageloom_sleep("weights", 0));
+    CHECK(stats().sleeping_bytes == MIB);
+    OK(pageloom_wake("weights", PAGELOOM_FREE_SAVED));
+
+    REFUSED(pageloom_export(block, 0, ticket), "shareable");
+    OK(pageloom_copy_to_shareable(block, &copy));
+    pageloom_free(block, MIB, 0, NULL);
+    REFUSED(pageloom_sleep("weights", 0), "exported");
+    OK(pageloom_export(copy, PAGELOOM_READ_ONLY, ticket));
+    REFUSED(pageloom_import(ticket, 0, 0, &import, &size), "reading alone");
+    OK(pageloom_import(ticket, 0, PAGELOOM_READ_ONLY, &import, &size));
+    pageloom_free(copy, MIB, 0, NULL);
+    CHECK(size == MIB && holds(import, MIB, 2));
+    pageloom_free(import, 0, 0, NULL);
+    CHECK(stats().live_bytes == 0);
+}
+
 static void crash_after_five_events(void) {
     filled(1000, NULL, 0);
     pageloom_free(filled(4 * MIB, STREAM(8), 0), 0, 0, STREAM(8));
@@ -220,6 +264,9 @@ int main(int argc, char **argv) {
         CASE(a_forked_child_leaves_the_parent_alone),
         CASE(exit_with_live_blocks),
         CASE(exit_while_a_thread_allocates),
+        CASE(overrun),
+        CASE(use_after_free),
+        CASE(a_buffer_grows_a_tag_sleeps_and_a_block_is_shared),
         CASE(crash_after_five_events),
     };
     for (size_t at = 0; argc == 2 && at < sizeof cases / sizeof *cases; at++) {

@@ -1,9 +1,11 @@
 //! The tests that need the host backend: held-back work, injected faults, and the process's life.
 
 mod backend;
+mod every_fault;
 mod faults;
 mod fixed;
 mod growable;
+mod guard;
 mod model;
 mod ordering;
 mod policy;
