@@ -32,17 +32,31 @@ def draw(results: dict[str, dict[str, Figures]], allocators: list[str]) -> str:
         'font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="white"/>',
         text(LEFT, 22, "A point for each trace. Lower left is better.", 'font-weight="bold"'),
         text((LEFT + RIGHT) / 2, HEIGHT - 16, "memory held beyond the peak of live bytes"),
-        text(-(TOP + BOTTOM) / 2, 20, "ns an event, warm", 'text-anchor="middle" transform="rotate(-90)"'),
+        text(
+            -(TOP + BOTTOM) / 2,
+            20,
+            "ns an event, warm",
+            'text-anchor="middle" transform="rotate(-90)"',
+        ),
     ]
     for waste in WASTE_TICKS:
         x = place(waste, WASTE_TICKS, LEFT, RIGHT)
-        parts += [f'<path d="M{x} {TOP}V{BOTTOM}" stroke="#ddd"/>', text(x, BOTTOM + 18, f"{waste * 100:g}%")]
+        parts += [
+            f'<path d="M{x} {TOP}V{BOTTOM}" stroke="#ddd"/>',
+            text(x, BOTTOM + 18, f"{waste * 100:g}%"),
+        ]
     for time in TIME_TICKS:
         y = place(time, TIME_TICKS, BOTTOM, TOP)
-        parts += [f'<path d="M{LEFT} {y}H{RIGHT}" stroke="#ddd"/>', text(LEFT - 8, y + 4, str(time), 'text-anchor="end"')]
+        parts += [
+            f'<path d="M{LEFT} {y}H{RIGHT}" stroke="#ddd"/>',
+            text(LEFT - 8, y + 4, str(time), 'text-anchor="end"'),
+        ]
     for row, (allocator, colour) in enumerate(zip(allocators, COLOURS, strict=False)):
         y = TOP + 12 + 24 * row
-        parts += [f'<circle cx="{RIGHT + 24}" cy="{y}" r="6" fill="{colour}"/>', text(RIGHT + 36, y + 4, allocator, "")]
+        parts += [
+            f'<circle cx="{RIGHT + 24}" cy="{y}" r="6" fill="{colour}"/>',
+            text(RIGHT + 36, y + 4, allocator, ""),
+        ]
         for trace, each in results.items():
             if figures := each.get(allocator):
                 x = place(figures.held_per_live - 1, WASTE_TICKS, LEFT, RIGHT)

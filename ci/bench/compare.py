@@ -74,7 +74,11 @@ def read(path: Path) -> Trace:
         for row in csv.DictReader(rows):
             if is_allocation := row["Action"] == "allocate":
                 stream = streams.setdefault(row["Stream"], len(streams))
-                live[row["Pointer"]] = vacant.pop() if vacant else len(live), stream, int(row["Size"])
+                live[row["Pointer"]] = (
+                    vacant.pop() if vacant else len(live),
+                    stream,
+                    int(row["Size"]),
+                )
                 slot, stream, size = live[row["Pointer"]]
             else:
                 slot, stream, size = live.pop(row["Pointer"])
@@ -92,7 +96,10 @@ def run(program: Path, allocator: str, trace: Trace, task: str) -> Any:
     done = subprocess.run(
         [program, kind, str(trace.peak_live_bytes), task],
         input="\n".join(trace.events),
-        env={**os.environ, "PYTORCH_CUDA_ALLOC_CONF" if kind == "torch" else "PAGELOOM_CONF": setting},
+        env={
+            **os.environ,
+            "PYTORCH_CUDA_ALLOC_CONF" if kind == "torch" else "PAGELOOM_CONF": setting,
+        },
         capture_output=True,
         text=True,
         check=False,
@@ -105,7 +112,9 @@ def run(program: Path, allocator: str, trace: Trace, task: str) -> Any:
 
 def measure(program: Path, allocator: str, trace: Trace) -> tuple[Figures | None, list[str]]:
     free, capped = run(program, allocator, trace, "passes"), run(program, allocator, trace, "cap")
-    cap = f"{capped['cap']} ({statistics.median(capped['seconds']) * 1e3:.1f})" if capped else "none"
+    cap = (
+        f"{capped['cap']} ({statistics.median(capped['seconds']) * 1e3:.1f})" if capped else "none"
+    )
     if free is None:
         return None, ["failed", "", "", "", cap]
     first, *later = free["seconds"]
@@ -123,7 +132,13 @@ def main() -> int:
     results: dict[str, dict[str, Figures]] = {name: {} for name in traces}
     with tempfile.TemporaryDirectory() as folder:
         build_replayer(program := Path(folder) / "replayer", pageloom.parent)
-        columns = ["held / live", "by the driver", "first pass, ms", "warm, ns", "tightest cap (ms)"]
+        columns = [
+            "held / live",
+            "by the driver",
+            "first pass, ms",
+            "warm, ns",
+            "tightest cap (ms)",
+        ]
         print_header(["trace", "allocator", *columns])
         for name, trace in traces.items():
             label = f"{name}, {trace.peak_live_bytes / GIB:.1f} GiB"
@@ -143,7 +158,9 @@ def main() -> int:
         name = min(single, key=lambda name: len(traces[name].events), default="")
         if name and (rates := run(program, "Pageloom", traces[name], "threads")):
             one, eight = rates["one"] / 1e6, rates["eight"] / 1e6
-            print(f"\n{name}: {one:.1f} million events a second on one thread, {eight:.1f} on eight")
+            print(
+                f"\n{name}: {one:.1f} million events a second on one thread, {eight:.1f} on eight"
+            )
     if chart := os.environ.get("CHART"):
         Path(chart).write_text(draw(results, allocators))
     return 0 if all("Pageloom" in each for each in results.values()) else 1

@@ -14,7 +14,14 @@ from typing import Any
 
 from replays import GIB, print_header, print_row
 
-JOBS = "gnn_sampled gpt2_varlen llama_decode llama_lora_ckpt resnet_fixed streams_serving".split()
+JOBS = [
+    "gnn_sampled",
+    "gpt2_varlen",
+    "llama_decode",
+    "llama_lora_ckpt",
+    "resnet_fixed",
+    "streams_serving",
+]
 # The setting of each. Pageloom is installed by `pageloom run`.
 ALLOCATORS = {
     "PyTorch default": "",
@@ -70,7 +77,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=JOBS, help=f"of {', '.join(JOBS)}")
     jobs = parser.parse_args().jobs
-    cases = [*jobs, *(["capped"] * ("streams_serving" in jobs)), *(["batch"] * ("gpt2_varlen" in jobs))]
+    cases = [
+        *jobs,
+        *(["capped"] * ("streams_serving" in jobs)),
+        *(["batch"] * ("gpt2_varlen" in jobs)),
+    ]
     runners = {case: {name: Runner(name) for name in ALLOCATORS} for case in cases}
     for each in runners.values():
         for runner in each.values():
@@ -88,7 +99,9 @@ def main() -> int:
                 differing.append(case)
             label = ""
 
-    print_header(["job", "allocator", "allocated, GiB", "reserved / allocated", "seconds", "checksum"])
+    print_header(
+        ["job", "allocator", "allocated, GiB", "reserved / allocated", "seconds", "checksum"]
+    )
     for job in jobs:
         compare(job, job, job)
     if "capped" in cases:

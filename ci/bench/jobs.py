@@ -88,7 +88,9 @@ def resnet_fixed(dice: random.Random) -> Steps:
 
 
 def gnn_sampled(dice: random.Random) -> Steps:
-    model = GAT(in_channels=256, hidden_channels=512, num_layers=3, out_channels=64, heads=4).to(GPU)
+    model = GAT(in_channels=256, hidden_channels=512, num_layers=3, out_channels=64, heads=4).to(
+        GPU
+    )
 
     def loss_of(nodes: int) -> Any:
         edges = torch.randint(nodes, (2, nodes * dice.randint(4, 12)), device=GPU)
@@ -110,5 +112,12 @@ def streams_serving(dice: random.Random) -> Steps:
 
 JOBS: dict[str, Callable[..., Steps]] = {
     job.__name__: job
-    for job in [gnn_sampled, gpt2_varlen, llama_decode, llama_lora_ckpt, resnet_fixed, streams_serving]
+    for job in [
+        gnn_sampled,
+        gpt2_varlen,
+        llama_decode,
+        llama_lora_ckpt,
+        resnet_fixed,
+        streams_serving,
+    ]
 }

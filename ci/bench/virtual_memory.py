@@ -70,8 +70,6 @@ def sleep() -> None:
         print_row([name, f"{rate:.1f} GiB/s, {rate / plain:.0%} of a pinned copy's {plain:.1f}"])
     if not all(each.min() == each.max() == 7 for each in model):
         raise SystemExit("the model has lost its contents")
-    del device
-    torch.cuda.empty_cache()
     pageloom.sleep("model", save=False)
     taken = seconds(lambda: pageloom.wake("model"))
     print_row(["wake with contents dropped", f"{taken * 1e3 / (SIZE / GIB):.2f} ms a GiB"])

@@ -59,7 +59,9 @@ def test_an_array_keeps_its_block_and_then_frees_it(make):
 
 def test_a_capsule_that_nobody_takes_frees_its_block():
     before = live_bytes()
-    capsules = [pageloom.Allocator().allocate(MIB).__dlpack__(max_version=v) for v in [None, (1, 0)]]
+    capsules = [
+        pageloom.Allocator().allocate(MIB).__dlpack__(max_version=v) for v in [None, (1, 0)]
+    ]
     assert live_bytes() == before + 2 * MIB
     del capsules
     assert live_bytes() == before

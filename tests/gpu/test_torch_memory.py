@@ -91,7 +91,9 @@ def test_streams_hand_pages_round_at_the_cap_with_no_wait_on_the_host(torch, blo
             del tensor
     assert pageloom.Allocator().stats().host_wait_count == waits
     torch.cuda.synchronize()
-    assert [(low.item(), high.item()) for low, high in extremes[2:]] == [(n, n) for n in range(1, 51)]
+    assert [(low.item(), high.item()) for low, high in extremes[2:]] == [
+        (n, n) for n in range(1, 51)
+    ]
 
 
 def test_cudnn_benchmarks_under_a_cap(torch, allow):

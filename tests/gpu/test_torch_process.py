@@ -53,7 +53,8 @@ def test_a_guard_passes_a_sound_job_and_catches_an_overrun(python):
     source = f"""{TRAINING}
     import cupy
     array = cupy.zeros(1024, "uint8")
-    cupy.RawKernel('extern "C" __global__ void poke(char *a) {{ a[1024] = 1; }}', "poke")((1,), (1,), (array,))
+    poke = cupy.RawKernel('extern "C" __global__ void poke(char *a) {{ a[1024] = 1; }}', "poke")
+    poke((1,), (1,), (array,))
     cupy.cuda.Device().synchronize()
     """
     done = python(source, "-m", "pageloom", "run", status=1, PAGELOOM_CONF="guard=true")

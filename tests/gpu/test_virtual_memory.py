@@ -32,7 +32,10 @@ def test_a_graph_replays_after_the_wake(torch, save):
     inputs, name = torch.randn(16, 4096, device="cuda"), f"model {save}"
     with pageloom.tag(name):
         model = torch.nn.Sequential(*[torch.nn.Linear(4096, 4096, device="cuda") for _ in range(8)])
-    weights, graph = {key: each.cpu() for key, each in model.state_dict().items()}, torch.cuda.CUDAGraph()
+    weights, graph = (
+        {key: each.cpu() for key, each in model.state_dict().items()},
+        torch.cuda.CUDAGraph(),
+    )
     with torch.no_grad():
         expected = model(inputs)
         with torch.cuda.graph(graph):

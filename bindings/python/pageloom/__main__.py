@@ -40,7 +40,10 @@ def _run(arguments: list[str]) -> NoReturn:
         print(f"pageloom: {error}", file=sys.stderr)
         sys.exit(2)
     paths = [str(Path(__file__).with_name("_startup")), os.environ.get("PYTHONPATH")]
-    variables = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "_PAGELOOM_RUN": str(os.getpid())}
+    variables = {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "_PAGELOOM_RUN": str(os.getpid()),
+    }
     os.execve(sys.executable, [sys.executable, *arguments], {**os.environ, **variables})
 
 

@@ -51,9 +51,27 @@ class Buffer:
     stream, when the buffer, its views and those arrays are all gone.
     """
 
-    __slots__ = ("__weakref__", "_block", "_device", "_dtype", "_kind", "_read_only", "_shape", "_size", "_stream")
+    __slots__ = (
+        "__weakref__",
+        "_block",
+        "_device",
+        "_dtype",
+        "_kind",
+        "_read_only",
+        "_shape",
+        "_size",
+        "_stream",
+    )
 
-    def __init__(self, block: _native.Block, size: int, device: int, kind: Kind, stream: int, read_only: bool = False) -> None:
+    def __init__(
+        self,
+        block: _native.Block,
+        size: int,
+        device: int,
+        kind: Kind,
+        stream: int,
+        read_only: bool = False,
+    ) -> None:
         self._block, self._size, self._device, self._kind = block, size, device, kind
         self._stream, self._dtype, self._read_only = stream, "uint8", read_only
         self._shape: tuple[int, ...] = (size,)
@@ -107,7 +125,7 @@ class Buffer:
         self._block.record_stream(stream_handle(stream), stream)
 
     def export(self, *, read_only: bool = False) -> str:
-        """A ticket for `pageloom.import_buffer` in another process, good until the block is freed.
+        """A ticket for `import_buffer` in another process, good until the block is freed.
 
         The block must be of a `ShareableResource`. This waits for the work on its stream.
         """

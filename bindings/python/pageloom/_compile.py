@@ -76,7 +76,8 @@ def load(source: str, flags: list[str], libraries: list[str], framework: str) ->
     except OSError as error:
         raise Error(
             f"Pageloom cannot build or load its adapter for {framework}: {error}. Empty "
-            f"{adapter.parent}, or set PAGELOOM_CACHE to a folder where programs can be written and run"
+            f"{adapter.parent}, or set PAGELOOM_CACHE to a folder where programs can be written "
+            "and run"
         ) from error
 
 
@@ -97,7 +98,9 @@ def _build(arguments: list[str], adapter: Path, framework: str) -> None:
     # Several ranks may build at once, so the adapter appears under its name only when it is whole.
     with tempfile.TemporaryDirectory(dir=adapter.parent) as folder:
         command = [*compilers[0], *arguments, "-o", os.path.join(folder, adapter.name)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", check=False
+        )
         if done.returncode:
             raise Error(
                 f"Pageloom's adapter does not compile against {framework}. Set CXX to a compiler "

@@ -10,9 +10,9 @@ from ._buffer import Buffer, byte_count, stream_handle
 class GrowableBuffer:
     """Reserves `capacity` bytes, and has pages only where it is used. Its address never changes.
 
-    Pages go back in the order of `stream`. Work that touches a byte with no page faults, so an array
-    must not be used beyond what is committed. By default a page is about 1/512 of the capacity,
-    from 2 to 64 MiB.
+    Pages go back in the order of `stream`. Work that touches a byte with no page faults, so an
+    array must not be used beyond what is committed. By default a page is about 1/512 of the
+    capacity, from 2 to 64 MiB.
     """
 
     def __init__(
@@ -53,8 +53,10 @@ class GrowableBuffer:
         _native.growable_resize(self.address, byte_count("size", size))
 
     def commit(self, offset: int, size: int) -> None:
-        """Puts a page behind each of `size` bytes at `offset`. Committed ones keep their contents."""
-        _native.growable_commit(self.address, byte_count("offset", offset), byte_count("size", size))
+        """Puts a page behind each of `size` bytes at `offset`. Those that have one keep it."""
+        _native.growable_commit(
+            self.address, byte_count("offset", offset), byte_count("size", size)
+        )
 
     def decommit(self, offset: int, size: int) -> None:
         """Gives back each page that lies wholly within `size` bytes at `offset`."""
@@ -63,7 +65,9 @@ class GrowableBuffer:
 
     def view(self, dtype: object, shape: Sequence[int] | None = None) -> Buffer:
         """An array of its present size or, with a `shape`, of anything up to its capacity."""
-        return (self._all.view("uint8", [self.size]) if shape is None else self._all).view(dtype, shape)
+        return (self._all.view("uint8", [self.size]) if shape is None else self._all).view(
+            dtype, shape
+        )
 
     def record_stream(self, stream: object) -> None:
         """Says that it is also used on `stream`, so that its pages wait for that too."""

@@ -145,7 +145,9 @@ class PlainResource(Resource):
     def __init__(self, device: int = 0, kind: Kind = "device") -> None:
         if kind not in KINDS:
             raise InvalidArgumentError(f"unknown kind {kind!r}: choose {', '.join(KINDS)}")
-        super().__init__(_native.pool_create(_FIRST_PLAIN + KINDS.index(kind), device), device, kind)
+        super().__init__(
+            _native.pool_create(_FIRST_PLAIN + KINDS.index(kind), device), device, kind
+        )
 
 
 class PoolResource(Resource):

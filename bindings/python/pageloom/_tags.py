@@ -36,7 +36,7 @@ def sleep(name: str, *, save: bool = True) -> None:
 def wake(name: str, *, free_saved: bool = False) -> None:
     """Puts pages behind a tag's tensors again, and restores what was saved.
 
-    If it raises, the tag is still asleep and has what it saved. The host memory is kept, which makes
-    the next sleep faster, unless `free_saved` is set.
+    If it raises, the tag is still asleep and has what it saved. The host memory is kept, which
+    makes the next sleep faster, unless `free_saved` is set.
     """
     _native.wake(name, _FREE_SAVED if free_saved else 0)

@@ -37,12 +37,14 @@ def is_installed() -> bool:
 def mem_pool(resource: Resource) -> Any:
     """A `torch.cuda.MemPool` whose tensors are blocks of `resource`, for `torch.cuda.use_mem_pool`.
 
-    Those of a `WholeResource` suit NCCL and network cards, those of a `PlainResource` CUDA's old IPC,
-    and those of a `ShareableResource` go through `torch.multiprocessing` with no copy.
+    Those of a `WholeResource` suit NCCL and network cards, those of a `PlainResource` CUDA's old
+    IPC, and those of a `ShareableResource` go through `torch.multiprocessing` with no copy.
     """
     bind = getattr(_adapter, "pageloom_torch_bind_pool", None)
     if bind is None:
-        raise Error("this needs Pageloom as PyTorch's CUDA allocator: call pageloom.torch.install()")
+        raise Error(
+            "this needs Pageloom as PyTorch's CUDA allocator: call pageloom.torch.install()"
+        )
     if resource.kind == "host" or isinstance(resource, Allocator):
         raise InvalidArgumentError(f"{resource!r} is not a pool of a device's memory")
     import torch

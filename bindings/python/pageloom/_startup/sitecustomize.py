@@ -20,7 +20,9 @@ def say(text: str) -> None:
 
 def install(framework: ModuleType) -> None:
     version = getattr(framework, "version", None)
-    if framework.__name__ == "torch" and not any(getattr(version, gpu, None) for gpu in ("cuda", "xpu", "hip")):
+    if framework.__name__ == "torch" and not any(
+        getattr(version, gpu, None) for gpu in ("cuda", "xpu", "hip")
+    ):
         say("this PyTorch was built without GPU support, so Pageloom does not serve it")
         return
     try:
