@@ -13,8 +13,11 @@ fn main() -> Result<()> {
         (weights.allocate(96 * MIB, &stream)?, cache.allocate(128 * MIB, &stream)?);
     layer.write(95 * MIB, b"weft")?;
 
-    weights.sleep(Contents::Save)?;
-    cache.sleep(Contents::Drop)?;
+    // SAFETY: nothing uses either block until the wake.
+    unsafe {
+        weights.sleep(Contents::Save)?;
+        cache.sleep(Contents::Drop)?;
+    }
     assert_eq!(allocator.stats().held_bytes, 0);
 
     let gradients = allocator.allocate(240 * MIB, &stream)?;

@@ -82,7 +82,8 @@ fn a_tag_sleeps_while_its_block_is_freed_and_others_allocate() {
         thread::scope(|scope| {
             scope.spawn(move || drop(freed));
             scope.spawn(|| churn(allocator, &second, 3));
-            tag.sleep(Contents::Save).and_then(|()| tag.wake()).unwrap();
+            // SAFETY: the other threads touch no block of the tag.
+            unsafe { tag.sleep(Contents::Save) }.and_then(|()| tag.wake()).unwrap();
         });
         check(&kept, 1);
     });

@@ -14,8 +14,8 @@ pub(crate) enum Marker<B: StreamBackend> {
 pub(crate) struct Unfenced<B: StreamBackend> {
     device: Device<B>,
     passed: AtomicBool,
-    /// The stream, if it refused the fence, and whether it was capturing then.
-    refused_by: Option<(Stream<B>, bool)>,
+    /// The stream, if it refused the fence, and whether a capture that it had then may be under way.
+    refused_by: Option<(Stream<B>, AtomicBool)>,
 }
 
 impl<B: StreamBackend> Marker<B> {
@@ -26,7 +26,7 @@ impl<B: StreamBackend> Marker<B> {
             Some(reused) => reused.record(stream).ok().and(fence),
             None => stream.record().ok().map(Arc::new),
         };
-        let refusal = || Some((stream.clone(), stream.is_capturing().unwrap_or(false)));
+        let refusal = || Some((stream.clone(), stream.is_capturing().unwrap_or(false).into()));
         recorded.map_or_else(|| Self::without_fence(stream.device(), refusal()), Self::Fence)
     }
 
@@ -35,7 +35,7 @@ impl<B: StreamBackend> Marker<B> {
         Self::without_fence(device, None)
     }
 
-    fn without_fence(device: &Device<B>, refused_by: Option<(Stream<B>, bool)>) -> Self {
+    fn without_fence(device: &Device<B>, refused_by: Option<(Stream<B>, AtomicBool)>) -> Self {
         let (device, passed) = (device.clone(), AtomicBool::new(false));
         Self::Unfenced(Arc::new(Unfenced { device, passed, refused_by }))
     }
@@ -68,9 +68,18 @@ impl<B: StreamBackend> Marker<B> {
             if stream.is_durable() {
                 stream.is_capturing().unwrap_or(false)
             } else {
-                *was_capturing
+                was_capturing.load(Ordering::Relaxed)
             }
         })
+    }
+
+    /// Takes the application's word that the capture which it met is over.
+    pub(crate) fn forget_capture(&self) {
+        if let Self::Unfenced(unfenced) = self
+            && let Some((_, was_capturing)) = &unfenced.refused_by
+        {
+            was_capturing.store(false, Ordering::Relaxed);
+        }
     }
 
     pub(crate) fn has_passed(&self) -> Result<bool> {

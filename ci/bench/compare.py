@@ -45,14 +45,16 @@ def build_replayer(program: Path, library: Path) -> None:
         raise SystemExit("the peers need PyTorch, and the CUDA toolkit's nvcc on PATH")
     here, cuda = Path(__file__).resolve().parent, Path(nvcc).resolve().parents[1]
     command = ["g++", "-O2", "-std=c++20", str(here / "replayer.cpp"), "-o", str(program)]
-    command += [f"-I{here.parents[1]}/bindings/c/include", "-lpageloom", "-lc10", "-lc10_cuda"]
+    # A library that only another needs is linked too, so that it is found along the program's path.
+    command += [f"-I{here.parents[1]}/bindings/c/include", "-Wl,--no-as-needed"]
+    command += ["-lpageloom", "-lc10", "-lc10_cuda"]
     folders = [library, torch / "lib", cuda / "lib64"]
     if (rmm := package_home("librmm")) and (logger := package_home("rapids_logger")):
         command += ["-DWITH_RMM", f"-I{rmm}/include/rapids", "-lrmm", "-lrapids_logger"]
         folders += [rmm / "lib64", logger / "lib64"]
     for folder in folders:
         command += [f"-I{folder.parent}/include", f"-L{folder}", f"-Wl,-rpath,{folder}"]
-    subprocess.run([*command, "-Wl,--disable-new-dtags", "-lcudart", "-pthread"], check=True)
+    subprocess.run([*command, "-lcudart", "-pthread"], check=True)
 
 
 @dataclass(frozen=True)

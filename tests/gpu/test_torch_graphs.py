@@ -101,3 +101,37 @@ def test_compiled_training_matches_eager(torch, mode):
     manager = torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False)
     assert (manager is not None and len(manager.roots) > 0) == (mode == "reduce-overhead")
     torch._dynamo.reset()
+
+
+def test_a_failed_capture_holds_nothing_up(python):
+    source = """
+        import pageloom; pageloom.torch.install()
+        import torch
+        with pageloom.tag("weights"):
+            ones = torch.ones(8, device="cuda")
+        try:
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                ones.sum().item()
+        except RuntimeError:
+            print(torch.empty(8, device="cuda").shape[0])
+        pageloom.sleep("weights")
+        pageloom.wake("weights")
+        print(sum(ones.tolist()))
+    """
+    assert python(source).stdout.split() == ["8", "8.0"]
+
+
+def test_a_buffer_that_is_dropped_during_a_capture_is_freed_after_it(torch):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        foreign = torch.from_dlpack(pageloom.Allocator().allocate(MIB))
+    address, counter, graph = (
+        foreign.data_ptr(),
+        torch.zeros(1, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
+    with torch.cuda.graph(graph):
+        counter += 1
+        del foreign
+    graph.replay()
+    pageloom.Allocator().trim()
+    assert counter == 1 and pageloom.owner_of(address) is None

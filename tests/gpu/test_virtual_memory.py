@@ -83,6 +83,32 @@ def test_a_captured_tensor_is_not_moved_and_a_shared_one_does_not_sleep(torch):
     assert send(late).sum() == 8
 
 
+def test_a_write_after_a_put_is_not_lost(torch):
+    queue, tensor = (
+        torch.multiprocessing.get_context("spawn").Queue(),
+        torch.zeros(MIB, device="cuda"),
+    )
+    address = tensor.data_ptr()
+    queue.put({"weights": [tensor]})
+    assert tensor.data_ptr() != address
+    for _ in range(1000):
+        tensor += 1
+    assert queue.get(timeout=60)["weights"][0].eq(1000).all()
+
+
+def test_a_shrink_waits_for_an_array_on_another_stream(torch, stall):
+    buffer = pageloom.GrowableBuffer(64 * MIB)
+    buffer.resize(64 * MIB)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.from_dlpack(buffer)
+        stall()
+        total = tensor.fill_(1).sum()
+    buffer.resize(0)
+    torch.cuda.empty_cache()
+    torch.cuda.synchronize()
+    assert total == 64 * MIB
+
+
 @pytest.mark.alone
 def test_a_tensor_outlives_its_killed_sender(torch, python):
     source = """

@@ -98,3 +98,12 @@ pub fn eventually(holds: impl Fn() -> bool) {
     };
     assert!((0..30_000).any(nap), "it did not happen within a minute");
 }
+
+/// Puts a tag to sleep, for a test that keeps off its blocks until the wake.
+pub fn sleep<B: AllocatorBackend + pageloom::hal::CopyBackend>(
+    tag: &pageloom::Tag<B>,
+    contents: pageloom::Contents,
+) -> pageloom::Result<()> {
+    // SAFETY: the caller's promise. A test that breaks it fails, on the host backend too.
+    unsafe { tag.sleep(contents) }
+}

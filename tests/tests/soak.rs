@@ -9,7 +9,7 @@ use pageloom::hal::Access;
 use pageloom::resource::{Resource, WholeResource};
 use pageloom::share::{Import, ShareableResource};
 use pageloom::{Allocation, Allocator, Contents, ErrorKind, GrowableBuffer, Result, Stream, Tag};
-use pageloom_tests::MIB;
+use pageloom_tests::{MIB, sleep};
 
 const THREADS: u64 = 8;
 const CAP: usize = 640 * MIB;
@@ -92,7 +92,7 @@ impl Worker<'_> {
     fn sleep(&self, len: usize, mark: u64) -> Result<()> {
         let tag = Tag::new(self.allocator);
         let block = Marked::new(tag.allocate(len.min(8 * MIB), &self.stream)?, mark)?;
-        tag.sleep(Contents::Save)?;
+        sleep(&tag, Contents::Save)?;
         tag.wake()?;
         block.check()
     }

@@ -47,14 +47,25 @@ impl<B: AllocatorBackend> Allocator<B> {
     /// Announces a capture. The allocator notices by itself only those on streams that it has
     /// blocks on.
     pub fn announce_capture(&self) -> Result<Capture<B>> {
-        self.pool()?.note_capture(true);
+        self.pool()?.begin_capture();
         Ok(Capture(self.clone()))
+    }
+
+    /// Blocks until all work on the device, and on its peers, has finished.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) during a capture that it knows of,
+    /// which the wait would break.
+    pub fn synchronize(&self) -> Result<()> {
+        self.pool()?.check_no_capture("wait for the device")?;
+        self.peers()?.iter().chain([self.device()]).try_for_each(Device::synchronize)
     }
 }
 
 impl<B: AllocatorBackend> Drop for Capture<B> {
     fn drop(&mut self) {
-        let _ = self.0.pool().map(|mut pool| pool.note_capture(false));
+        let _ = self.0.pool().and_then(|mut pool| pool.end_capture());
     }
 }
 

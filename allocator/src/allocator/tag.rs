@@ -31,7 +31,8 @@ use saved::Saved;
 /// let mut block = weights.allocate(8 << 20, &device.create_stream()?)?;
 /// block.write(0, b"weft")?;
 ///
-/// weights.sleep(Contents::Save)?;
+/// // SAFETY: nothing uses the block until the wake.
+/// unsafe { weights.sleep(Contents::Save) }?;
 /// assert_eq!(allocator.stats().held_bytes, 0);
 /// weights.wake()?;
 /// assert_eq!(block.read_to_vec(0..4)?, b"weft");
@@ -108,18 +109,28 @@ impl<B: AllocatorBackend> Tag<B> {
         lock(&self.0.state)
     }
 
-    /// Both a sleep and a wake block until the device is done, which would break a capture.
-    fn check_may_wait(&self, verb: &str) -> Result<()> {
-        if self.0.allocator.pool()?.may_be_capturing()? {
-            return Err(Error::invalid(format!("cannot {verb} while a graph is being captured")));
+    /// Gives the refusal that a sleep would give now, if any. It is no part of the stable interface.
+    #[doc(hidden)]
+    pub fn check_can_sleep(&self) -> Result<()> {
+        self.refusal(&*self.state()?)
+    }
+
+    fn refusal(&self, state: &State<B>) -> Result<()> {
+        let device = self.device();
+        if !device.capabilities().virtual_memory {
+            let message = format!("{device} lacks the capability `virtual_memory`, to sleep");
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        Ok(())
+        if let Some(reason) = state.reasons.iter().find_map(Weak::upgrade) {
+            return Err(Error::invalid(format!("the tag cannot sleep: {reason}")));
+        }
+        self.0.allocator.pool()?.check_no_capture("sleep")
     }
 }
 
 impl<B: AllocatorBackend + CopyBackend> Tag<B> {
-    /// Waits for all work on the device, and gives the tag's pages back to the driver. No thread may
-    /// queue work on its blocks from now until the wake. A second sleep keeps what the first saved.
+    /// Waits for all work on the device, and gives the tag's pages back to the driver. A second
+    /// sleep keeps what the first saved.
     ///
     /// The host memory that it saves to is kept for the next sleep, until a
     /// [drain](MemoryResource::drain) while it is awake.
@@ -130,18 +141,16 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     /// [`ErrorKind::InvalidArgument`] during a capture or while it is [kept awake](Self::keep_awake).
     /// It stays awake after any error but one: if the driver refuses to take a page back, the tag is
     /// asleep, and another sleep tries that page again.
-    pub fn sleep(&self, contents: Contents) -> Result<()> {
-        let (Inner { allocator, domain, .. }, device) = (&*self.0, self.device());
+    ///
+    /// # Safety
+    ///
+    /// From this call until a wake has succeeded, nothing reads or writes the tag's blocks, or blocks
+    /// that a pool has cut from them. Work that was queued before is waited for.
+    pub unsafe fn sleep(&self, contents: Contents) -> Result<()> {
+        let Inner { allocator, domain, .. } = &*self.0;
         let mut state = self.state()?;
-        if !device.capabilities().virtual_memory {
-            let message = format!("{device} lacks the capability `virtual_memory`, to sleep");
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        if let Some(reason) = state.reasons.iter().find_map(Weak::upgrade) {
-            return Err(Error::invalid(format!("the tag cannot sleep: {reason}")));
-        }
+        self.refusal(&state)?;
         if !state.is_asleep {
-            self.check_may_wait("sleep")?;
             allocator.pool()?.set_asleep(*domain, true)?;
             if let Err(error) = self.put_away(&mut state.saved, contents) {
                 return allocator.pool()?.set_asleep(*domain, false).and(Err(error));
@@ -153,7 +162,7 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
 
     fn put_away(&self, saved: &mut Saved<B>, contents: Contents) -> Result<()> {
         let Inner { allocator, domain, .. } = &*self.0;
-        allocator.peers()?.iter().chain([self.device()]).try_for_each(Device::synchronize)?;
+        allocator.synchronize()?;
         let runs = match contents {
             Contents::Save => allocator.pool()?.runs_in_use(*domain)?,
             Contents::Drop => Vec::new(),
@@ -175,7 +184,7 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
         if !state.is_asleep {
             return Ok(());
         }
-        self.check_may_wait("wake")?;
+        allocator.pool()?.check_no_capture("wake")?;
         let size = allocator.pool()?.missing_bytes(*domain)?;
         allocator.until_done(size, |pool, tries| pool.refill(*domain, size, tries))?;
         let runs = allocator.pool()?.runs_in_use(*domain)?;
@@ -224,7 +233,7 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
     /// allocator's to give back.
     fn drain(&self) -> Result<()> {
         let mut state = self.state()?;
-        if !state.is_asleep && !self.0.allocator.pool()?.may_be_capturing()? {
+        if !state.is_asleep && self.0.allocator.pool()?.check_no_capture("drain").is_ok() {
             state.saved = Saved::new();
         }
         Ok(())

@@ -31,8 +31,9 @@ impl<B: AllocatorBackend> LaneState<B> {
         self.deferred_markers().chain(last)
     }
 
-    pub(crate) fn may_be_in_a_capture(&self) -> bool {
-        self.deferred_markers().chain(self.timeline.last_marker()).any(Marker::may_be_in_a_capture)
+    /// Every marker that can be without a fence.
+    pub(crate) fn open_markers(&self) -> impl Iterator<Item = &Marker<B>> {
+        self.deferred_markers().chain(self.timeline.last_marker())
     }
 }
 
@@ -129,7 +130,7 @@ impl<B: AllocatorBackend> Locked<'_, B> {
         self.state.timeline.close(last_free, stream, usable);
         let is_capturing = || Ok::<_, Error>(self.stream_is_alive() && stream.is_capturing()?);
         if self.markers_behind_frees().next().is_some()
-            && (self.may_be_in_a_capture() || is_capturing()?)
+            && (self.open_markers().any(Marker::may_be_in_a_capture) || is_capturing()?)
         {
             return Err(Error::invalid("a graph is being captured"));
         }

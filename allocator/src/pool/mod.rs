@@ -191,9 +191,18 @@ impl<B: AllocatorBackend> Pool<B> {
         Ok(())
     }
 
-    pub(crate) fn note_capture(&mut self, begins: bool) {
-        let count = &mut self.store.capture_count;
-        *count = if begins { *count + 1 } else { count.saturating_sub(1) };
+    pub(crate) fn begin_capture(&mut self) {
+        self.store.capture_count += 1;
+    }
+
+    pub(crate) fn end_capture(&mut self) -> Result<()> {
+        self.store.capture_count -= 1;
+        self.with_world(|world| {
+            if !world.knows_of_a_capture(None) {
+                world.forget_captures();
+            }
+            Ok(())
+        })
     }
 
     pub(crate) fn add_chunk(&mut self, chunk: Allocation<B>) {
@@ -232,8 +241,12 @@ impl<B: AllocatorBackend> Pool<B> {
         self.with_world(|world| Ok(world.may_synchronize(None)))
     }
 
-    pub(crate) fn may_be_capturing(&mut self) -> Result<bool> {
-        self.with_world(|world| Ok(world.may_be_capturing(None)))
+    /// Checks for a call that the application makes only outside its captures.
+    pub(crate) fn check_no_capture(&mut self, verb: &str) -> Result<()> {
+        self.with_world(|world| match world.knows_of_a_capture(None) {
+            true => Err(Error::invalid(format!("cannot {verb} while a graph is being captured"))),
+            false => Ok(()),
+        })
     }
 
     /// What a trim must wait for if it is to release every page that is idle now.

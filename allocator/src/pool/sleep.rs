@@ -23,6 +23,8 @@ impl<B: AllocatorBackend> Pool<B> {
     pub(crate) fn set_asleep(&mut self, tag: Domain, asleep: bool) -> Result<()> {
         self.with_world(|world| {
             if asleep {
+                // Nobody sleeps during a capture.
+                world.forget_captures();
                 world.refresh(None)?;
             }
             world.store.sleeping.retain(|sleeping| *sleeping != tag);

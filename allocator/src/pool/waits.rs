@@ -31,11 +31,24 @@ impl<B: AllocatorBackend> World<'_, B> {
         alive.any(|(_, lane)| lane.lane.stream.is_capturing().unwrap_or(false))
     }
 
+    /// The application says that none of its streams is capturing, which some cannot be asked.
+    pub(super) fn forget_captures(&self) {
+        self.lanes.iter().flat_map(|lane| lane.open_markers()).for_each(Marker::forget_capture);
+    }
+
+    /// Whether a capture is announced, or is seen on a stream that can be asked.
+    pub(super) fn knows_of_a_capture(&self, own: Option<usize>) -> bool {
+        self.store.capture_count > 0 || self.sees_a_capture(own)
+    }
+
     /// Whether a capture may be under way, also on a stream that cannot be asked.
-    pub(super) fn may_be_capturing(&self, own: Option<usize>) -> bool {
-        self.store.capture_count > 0
-            || self.sees_a_capture(own)
-            || self.lanes.iter().any(|lane| lane.may_be_in_a_capture())
+    fn may_be_capturing(&self, own: Option<usize>) -> bool {
+        self.knows_of_a_capture(own)
+            || self
+                .lanes
+                .iter()
+                .flat_map(|lane| lane.open_markers())
+                .any(Marker::may_be_in_a_capture)
     }
 
     /// To synchronise the device breaks any capture.

@@ -11,6 +11,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// A flag of an owner: `pageloom_export` takes the block.
+#define PAGELOOM_EXPORTABLE 1
+
 // A flag: the importer can only read.
 #define PAGELOOM_READ_ONLY 1
 
@@ -101,6 +104,8 @@ typedef struct pageloom_owner {
   int device;
   // Who can use it.
   pageloom_memory_kind kind;
+  // `PAGELOOM_EXPORTABLE`, or 0.
+  uint64_t flags;
 } pageloom_owner;
 
 // A live block in an extent.
@@ -256,8 +261,12 @@ pageloom_status pageloom_allocate_at(pageloom_pool pool,
 // # Safety
 //
 // No work on the block is queued afterwards, but by the graphs of `keeper`. `size` and `device`
-// are null or can be written.
-pageloom_status pageloom_deallocate(void *ptr, pageloom_pool keeper, size_t *size, int *device);
+// are null or can be written. If `keeper` gets a block of a whole, plain, shareable or cutting pool,
+// or a growable buffer, its streams live until `keeper` is destroyed outside any capture.
+pageloom_status pageloom_deallocate(void *ptr,
+                                    pageloom_pool keeper,
+                                    size_t *size,
+                                    int *device);
 
 // Says that a block is also used on `stream`, which is one of `device`. After the free, the block
 // is not reused until that stream has passed the point of the free.
@@ -436,7 +445,7 @@ pageloom_status pageloom_last_status(void);
 // Both are null or streams of `device`.
 pageloom_status pageloom_order_streams(int device, void *first, void *then);
 
-// Blocks until all work on `device` has finished. It refuses to during a capture that was announced.
+// Blocks until all work on `device` has finished. It refuses to during a capture that it knows of.
 pageloom_status pageloom_synchronize(int device);
 
 // Gives a stream handle for the application's in-order `sycl::queue`. `queue` points to what
@@ -447,8 +456,7 @@ pageloom_status pageloom_synchronize(int device);
 //
 // # Safety
 //
-// `queue` can be read and `stream` written. The queue and its context are never destroyed. No
-// thread submits to the queue while another is in a call on `device`.
+// `queue` can be read and `stream` written. What `native_queue` returned is kept for good.
 pageloom_status pageloom_adopt_sycl_queue(int device, const void *queue, void **stream);
 
 // From now on, what this thread allocates from a device's own allocator is under the tag `name`,
@@ -460,12 +468,12 @@ pageloom_status pageloom_adopt_sycl_queue(int device, const void *queue, void **
 pageloom_status pageloom_set_tag(const char *name);
 
 // Waits for the devices' work, and gives the pages of a tag back to the driver. Its blocks keep
-// their addresses and can be freed, but no work may touch them until the wake. `flags` is 0, which
+// their addresses and can be freed. `flags` is 0, which
 // saves the contents to host memory, or `PAGELOOM_DROP_CONTENTS`.
 //
 // # Safety
 //
-// `name` is a C string.
+// `name` is a C string. Nothing touches the tag's blocks until a wake has succeeded.
 pageloom_status pageloom_sleep(const char *name, uint32_t flags);
 
 // Puts pages behind the blocks of a tag again, and restores what was saved. If it fails, the tag

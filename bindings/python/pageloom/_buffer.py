@@ -107,7 +107,7 @@ class Buffer:
         return self._shape
 
     def view(self, dtype: object, shape: Sequence[int] | None = None) -> "Buffer":
-        """Its first bytes as another array. `dtype` is a name such as `"float32"`, or a framework's."""
+        """Its first bytes as an array. `dtype` is a name such as `"float32"`, or a framework's."""
         name = getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
         if name not in _DTYPES:
             raise InvalidArgumentError(f"unknown dtype {name!r}: choose {', '.join(_DTYPES)}")

@@ -20,8 +20,8 @@ class GrowableBuffer:
     ) -> None:
         capacity, handle = byte_count("capacity", capacity), stream_handle(stream)
         page_size = byte_count("page_size", page_size or 0)
-        block = _native.Block.growable(capacity, page_size, device, handle, stream)
-        self._all = Buffer(block, capacity, device, "device", handle)
+        self._block = _native.Block.growable(capacity, page_size, device, handle, stream)
+        self._all = Buffer(self._block, capacity, device, "device", handle)
 
     @property
     def address(self) -> int:
@@ -50,7 +50,9 @@ class GrowableBuffer:
 
     def resize(self, size: int) -> None:
         """Commits the bytes from its size up to `size`, or gives back every page beyond `size`."""
-        _native.growable_resize(self.address, byte_count("size", size))
+        if byte_count("size", size) < self.size:
+            self._block.wait_for_unknown_streams()
+        _native.growable_resize(self.address, size)
 
     def commit(self, offset: int, size: int) -> None:
         """Puts a page behind each of `size` bytes at `offset`. Those that have one keep it."""
@@ -61,6 +63,7 @@ class GrowableBuffer:
     def decommit(self, offset: int, size: int) -> None:
         """Gives back each page that lies wholly within `size` bytes at `offset`."""
         offset, size = byte_count("offset", offset), byte_count("size", size)
+        self._block.wait_for_unknown_streams()
         _native.growable_decommit(self.address, offset, size)
 
     def view(self, dtype: object, shape: Sequence[int] | None = None) -> Buffer:

@@ -1,8 +1,10 @@
 """Sends CUDA tensors through torch.multiprocessing as Pageloom's tickets."""
 
 import ctypes
+import functools
 import threading
-from contextlib import suppress
+import time
+from multiprocessing import queues
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -12,38 +14,79 @@ from ._errors import Error, InvalidArgumentError
 
 # The C header's flag.
 _EXPORT_ONCE = 2
-_lock = threading.Lock()
 
 
-def install(torch: Any, adapter: ctypes.CDLL) -> None:
-    reductions = torch.multiprocessing.reductions
-    usual = reductions.reduce_tensor
-    make_shareable = adapter.pageloom_torch_make_shareable
-    make_shareable.argtypes, make_shareable.restype = [ctypes.c_void_p], ctypes.c_char_p
+class _Sender:
+    def __init__(self, torch: Any, adapter: ctypes.CDLL) -> None:
+        self._torch, self._usual = torch, torch.multiprocessing.reductions.reduce_tensor
+        self._make_shareable = adapter.pageloom_torch_make_shareable
+        self._make_shareable.argtypes = [ctypes.c_void_p]
+        self._make_shareable.restype = ctypes.c_char_p
+        # A storage must move only once.
+        self._lock = threading.Lock()
 
-    def export(storage: Any) -> str:
-        _native.synchronize(storage.device.index)
-        with suppress(InvalidArgumentError):
-            return _native.export(storage.data_ptr(), _EXPORT_ONCE)
-        if failure := make_shareable(storage._cdata):
-            raise Error(f"cannot send this tensor to another process: {failure.decode()}")
-        return _native.export(storage.data_ptr(), _EXPORT_ONCE)
+    def _is_ours(self, tensor: Any) -> bool:
+        """PyTorch refuses a tensor that autograd has computed, and sends others in dense parts."""
+        is_dense = tensor.is_cuda and tensor.layout == self._torch.strided and not tensor.is_nested
+        return bool(is_dense and (tensor.is_leaf or not tensor.requires_grad))
 
-    def reduce_tensor(tensor: Any) -> Any:
-        is_dense = tensor.is_cuda and tensor.layout == torch.strided and not tensor.is_nested
-        # PyTorch refuses a tensor that autograd has computed, and sends others in dense parts.
-        if not is_dense or (tensor.requires_grad and not tensor.is_leaf):
-            return usual(tensor)
-        storage = tensor.untyped_storage()
-        # Each queue pickles on a thread of its own, and a storage must move only once.
-        with _lock:
-            ticket = export(storage) if storage.nbytes() else None
+    def _move(self, storage: Any) -> None:
+        with self._lock:
+            if storage.nbytes() and (failure := self._make_shareable(storage._cdata)):
+                raise Error(f"cannot send this tensor to another process: {failure.decode()}")
+
+    def move_all(self, item: object) -> None:
+        """A queue pickles later, on its own thread, where a move would race with the sender."""
+        if not self._torch.cuda.is_initialized():
+            return
+        for leaf in self._torch.utils._pytree.tree_leaves(item):
+            is_module = isinstance(leaf, self._torch.nn.Module)
+            for each in [*leaf.parameters(), *leaf.buffers()] if is_module else [leaf]:
+                if type(each) in (self._torch.Tensor, self._torch.nn.Parameter) and self._is_ours(
+                    each
+                ):
+                    self._move(each.untyped_storage())
+
+    def reduce_tensor(self, tensor: Any) -> Any:
+        if not self._is_ours(tensor):
+            return self._usual(tensor)
+        storage, ticket = tensor.untyped_storage(), None
+        if storage.nbytes():
+            _wait_for(tensor.device.index)
+            self._move(storage)
+            ticket = _native.export(storage.data_ptr(), _EXPORT_ONCE)
         layout = tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.requires_grad
         return rebuild_tensor, (type(tensor), ticket, tensor.device, tensor.dtype, layout)
 
-    reductions.reduce_tensor = reduce_tensor
+
+def _wait_for(device: int) -> None:
+    """A queue's thread would drop its item on an error, so it outwaits a graph's capture."""
+    while True:
+        try:
+            return _native.synchronize(device)
+        except InvalidArgumentError:
+            if threading.current_thread().name != "QueueFeederThread":
+                raise
+            time.sleep(0.01)
+
+
+def install(torch: Any, adapter: ctypes.CDLL) -> None:
+    sender = _Sender(torch, adapter)
+    torch.multiprocessing.reductions.reduce_tensor = sender.reduce_tensor
     for kind in [*torch._tensor_classes, torch.Tensor, torch.nn.Parameter]:
-        ForkingPickler.register(kind, reduce_tensor)
+        ForkingPickler.register(kind, sender.reduce_tensor)
+
+    def moving_first(put: Any) -> Any:
+        @functools.wraps(put)
+        def move_and_put(self: Any, obj: object, *others: Any, **options: Any) -> Any:
+            sender.move_all(obj)
+            return put(self, obj, *others, **options)
+
+        return move_and_put
+
+    queue: Any
+    for queue in [queues.Queue, queues.JoinableQueue]:
+        queue.put = moving_first(queue.put)
 
 
 def rebuild_tensor(kind: type, ticket: str | None, device: Any, dtype: Any, layout: Any) -> Any:
@@ -54,7 +97,7 @@ def rebuild_tensor(kind: type, ticket: str | None, device: Any, dtype: Any, layo
         memory = torch.empty(0, device=device)
     else:
         _native.require_backend("cuda")
-        # The end of an import waits for the device, so it needs no stream.
-        memory = torch.from_dlpack(import_buffer(ticket, device.index).__dlpack__(stream=-1))
+        # The end of an import waits for the device by itself, so the default stream will do.
+        memory = torch.from_dlpack(import_buffer(ticket, device.index).__dlpack__())
     storage = torch.TypedStorage(wrap_storage=memory.untyped_storage(), dtype=dtype, _internal=True)
     return torch.multiprocessing.reductions.rebuild_tensor(kind, storage, layout)

@@ -50,9 +50,12 @@ impl Block {
         stream: usize,
         stream_owner: Py<PyAny>,
     ) -> PyResult<Self> {
-        // SAFETY: the Python caller answers for the stream, and the result can be written.
-        let address = call_for(py, |ptr| unsafe {
-            pageloom_allocate(pool, size, alignment, device, stream as *mut c_void, 0, ptr)
+        let address = call_for(py, |ptr| {
+            free_waiting_blocks();
+            // SAFETY: the Python caller answers for the stream, and the result can be written.
+            unsafe {
+                pageloom_allocate(pool, size, alignment, device, stream as *mut c_void, 0, ptr)
+            }
         })?;
         Ok(Self::at(address, device, pool != PAGELOOM_ALLOCATOR, vec![stream_owner]))
     }
@@ -115,29 +118,63 @@ impl Block {
     fn wait_for_device_at_free(&self) {
         self.0.waits_for_device.store(true, Ordering::Relaxed);
     }
+
+    /// Waits for the device if the block was used on a stream that it does not know.
+    fn wait_for_unknown_streams(&self, py: Python<'_>) -> PyResult<()> {
+        let (waits, device) = (self.0.waits_for_device.load(Ordering::Relaxed), self.0.device);
+        if waits { call(py, || pageloom_synchronize(device)) } else { Ok(()) }
+    }
+}
+
+/// A block that has lost its last owner.
+struct Unowned {
+    address: usize,
+    device: i32,
+    _stream_owners: Vec<Py<PyAny>>,
+}
+
+/// Those that could not wait for the device, since a graph was being captured. No thread ever
+/// blocks on it, so a fork cannot leave it in the way.
+static WAITING: Mutex<Vec<Unowned>> = Mutex::new(Vec::new());
+
+impl Unowned {
+    /// It fails only where the block must be left alone: in a forked child, and during exit.
+    fn free(self) {
+        let ptr = self.address as *mut c_void;
+        // SAFETY: nothing else owns the block.
+        unsafe { pageloom_deallocate(ptr, PAGELOOM_ALLOCATOR, ptr::null_mut(), ptr::null_mut()) };
+    }
+
+    fn free_after_the_device(self) {
+        if pageloom_synchronize(self.device) == PAGELOOM_OK {
+            return self.free();
+        }
+        match WAITING.try_lock() {
+            Ok(mut waiting) => waiting.push(self),
+            // The block is leaked, so its streams must stay.
+            Err(_) => std::mem::forget(self),
+        }
+    }
+}
+
+/// Frees the blocks that had to wait, if they can be now. It may block.
+pub(crate) fn free_waiting_blocks() {
+    let waiting = WAITING.try_lock().map(|mut waiting| std::mem::take(&mut *waiting));
+    waiting.into_iter().flatten().for_each(Unowned::free_after_the_device);
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let (address, device, waits) =
-            (self.address, self.device, *self.waits_for_device.get_mut());
-        // These fail only where the block must be left alone: in a forked child, during exit, or
-        // when the device is lost.
-        let free = move || {
-            if !waits || pageloom_synchronize(device) == PAGELOOM_OK {
-                // SAFETY: this was the block's last owner.
-                unsafe {
-                    pageloom_deallocate(
-                        address as *mut c_void,
-                        PAGELOOM_ALLOCATOR,
-                        ptr::null_mut(),
-                        ptr::null_mut(),
-                    )
-                };
-            }
-        };
-        if !(waits || self.may_wait) || Python::try_attach(|py| py.detach(free)).is_none() {
-            free();
+        let owners = self.stream_owners.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let (address, device, _stream_owners) = (self.address, self.device, std::mem::take(owners));
+        let mut block = Some(Unowned { address, device, _stream_owners });
+        let waits = *self.waits_for_device.get_mut();
+        if waits || self.may_wait {
+            let free = if waits { Unowned::free_after_the_device } else { Unowned::free };
+            Python::try_attach(|py| py.detach(|| block.take().map(free)));
+            block.into_iter().for_each(free);
+        } else {
+            block.into_iter().for_each(Unowned::free);
         }
     }
 }

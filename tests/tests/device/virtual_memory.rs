@@ -5,7 +5,7 @@ use pageloom::hal::Access;
 use pageloom::resource::Resource;
 use pageloom::share::{Import, ShareableResource};
 use pageloom::{Allocator, Contents, Device, ErrorKind, GrowableBuffer, Result, Tag};
-use pageloom_tests::{MIB, assert_signed, eventually, sign};
+use pageloom_tests::{MIB, assert_signed, eventually, sign, sleep};
 
 mod everywhere {
     use super::*;
@@ -85,7 +85,7 @@ fn a_tag_sleeps_and_wakes_beside_other_blocks(device: &Device) -> Result<()> {
     let sleeping: usize = tagged.iter().map(|block| block.len()).sum();
     for _ in 0..2 {
         let held = allocator.stats().held_bytes;
-        tag.sleep(Contents::Save)?;
+        sleep(&tag, Contents::Save)?;
         let stats = allocator.stats();
         assert!(stats.held_bytes <= held - sleeping && stats.sleeping_bytes == sleeping);
         sign(&mut allocator.allocate(240 * MIB, &streams[0])?, 99);

@@ -5,7 +5,7 @@ use pageloom::hal::{Access, Error, Reservation, Result};
 use pageloom::resource::{MemoryResource, PlainResource, Resource, WholeResource};
 use pageloom::share::{Import, ShareableResource};
 use pageloom::{Allocation, Allocator, Contents, ErrorKind, GrowableBuffer, Stream, Tag};
-use pageloom_tests::{Call, MIB, Rig, Spy, assert_signed, eventually, scatter, sign};
+use pageloom_tests::{Call, MIB, Rig, Spy, assert_signed, eventually, scatter, sign, sleep};
 
 /// What is live, and signed, before anything fails.
 struct Bystanders {
@@ -54,7 +54,7 @@ fn workload(
         all.buffer.resize(MIB),
         alias(),
         Resource::new(PlainResource::under(allocator)).allocate(MIB, own).map(drop),
-        all.tag.sleep(Contents::Save),
+        sleep(&all.tag, Contents::Save),
         all.tag.wake(),
         allocator.trim().map(drop),
         export(),

@@ -3,7 +3,7 @@
 use pageloom::hal::{Address, Rows};
 use pageloom::resource::MemoryResource;
 use pageloom::{Contents, ErrorKind, Tag};
-use pageloom_tests::{MIB, Rig, assert_signed, sign};
+use pageloom_tests::{MIB, Rig, assert_signed, sign, sleep};
 
 fn is_mapped(rig: &Rig, address: Address) -> bool {
     let mappings = rig.spy.outstanding().mappings;
@@ -59,7 +59,7 @@ fn guarded_blocks_sleep_and_wake() {
     let tag = Tag::new(&allocator);
     let mut block = tag.allocate(1024, &stream).unwrap();
     sign(&mut block, 1);
-    tag.sleep(Contents::Save).and_then(|()| tag.wake()).unwrap();
+    sleep(&tag, Contents::Save).and_then(|()| tag.wake()).unwrap();
     assert_signed(&block, 1);
     assert!(!is_mapped(&rig, block.address() + 1024));
 }

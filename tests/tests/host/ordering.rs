@@ -101,7 +101,7 @@ fn the_host_waits_only_to_unmap_and_holds_no_lock_meanwhile() {
     rig.spy.set_hook(move |call| {
         if call == Call::WaitOnHost {
             let (other, (done, is_done)) = (other.clone(), mpsc::channel());
-            std::thread::spawn(move || done.send(other.stats()));
+            std::thread::spawn(move || done.send(other.stats()).is_ok());
             answer.send(is_done.recv_timeout(Duration::from_secs(60)).is_ok()).unwrap();
         }
         Ok(())

@@ -1,10 +1,10 @@
 //! Tags that sleep and wake.
 
 use pageloom::backends::HostBackend;
-use pageloom::hal::{Backend, Device, Rows};
+use pageloom::hal::{Backend, Device, Rows, Stream, StreamHandle};
 use pageloom::resource::MemoryResource;
 use pageloom::{Allocation, Allocator, Contents, ErrorKind, Tag};
-use pageloom_tests::{MIB, Outstanding, Rig, Spy, assert_signed, scatter, sign};
+use pageloom_tests::{MIB, Outstanding, Rig, Spy, assert_signed, scatter, sign, sleep};
 
 fn signed(tag: &Tag<Spy>, rig: &Rig, lens: &[usize]) -> Vec<Allocation<Spy>> {
     let stream = rig.held_stream();
@@ -24,7 +24,7 @@ fn the_driver_gets_every_byte_back_after_the_queued_work() {
     unsafe { stream.copy_to_device(Rows::one(block.address() + 255 * MIB, 4), b"late".as_ptr()) }
         .unwrap();
 
-    tag.sleep(Contents::Save).unwrap();
+    sleep(&tag, Contents::Save).unwrap();
     assert_eq!((free(), rig.spy.outstanding().mappings.len()), (before, 0));
     assert!(block.read_to_vec(0..1).unwrap_err().to_string().contains("asleep"));
     assert!(tag.allocate(1, &stream).unwrap_err().to_string().contains("asleep"));
@@ -43,8 +43,8 @@ fn sleep_sleep_free_wake_wake() {
         let allocator = rig.allocator(64).build().unwrap();
         let tag = Tag::new(&allocator);
         let mut blocks = signed(&tag, &rig, &[4 * MIB, 20 * MIB, 6 * MIB]);
-        tag.sleep(Contents::Save).unwrap();
-        tag.sleep(Contents::Drop).unwrap();
+        sleep(&tag, Contents::Save).unwrap();
+        sleep(&tag, Contents::Drop).unwrap();
         let freed = blocks.remove(1).address();
         tag.wake().unwrap();
         tag.wake().unwrap();
@@ -64,7 +64,7 @@ fn tags_share_no_page_and_wake_one_by_one() {
     let tags = [Tag::new(&allocator), Tag::new(&allocator)];
     let blocks = tags.each_ref().map(|tag| signed(tag, &rig, &[100, 3 * MIB]));
     for (asleep, awake) in [(0, 1), (1, 0)] {
-        tags[asleep].sleep(Contents::Save).unwrap();
+        sleep(&tags[asleep], Contents::Save).unwrap();
         tags[awake].wake().unwrap();
         assert_eq!((allocator.stats().held_bytes, tags[asleep].is_asleep()), (6 * MIB, true));
         (0..).zip(&blocks[awake]).for_each(|(number, block)| assert_signed(block, number));
@@ -82,7 +82,7 @@ fn spare_mappings_go_with_the_pages() {
 
     let tag = Tag::new(&allocator);
     let _block = tag.allocate(16 * MIB, &stream).unwrap();
-    tag.sleep(Contents::Drop).unwrap();
+    sleep(&tag, Contents::Drop).unwrap();
     assert_eq!((rig.spy.outstanding().mappings.len(), rig.spy.outstanding().memories), (0, 0));
 }
 
@@ -93,7 +93,7 @@ fn a_failure_at_each_call_of_a_wake_leaves_the_tag_wholly_asleep() {
         let allocator = rig.allocator(64).build().unwrap();
         let tag = Tag::new(&allocator);
         let blocks = signed(&tag, &rig, &[100, 7 * MIB]);
-        tag.sleep(Contents::Save).unwrap();
+        sleep(&tag, Contents::Save).unwrap();
         let asleep = rig.spy.outstanding();
         let mut failures = 0;
         while tag.is_asleep() {
@@ -115,7 +115,7 @@ fn a_tag_that_is_dropped_asleep_gives_its_addresses_back() {
     let allocator = rig.allocator(64).build().unwrap();
     let tag = Tag::new(&allocator);
     let blocks = signed(&tag, &rig, &[100, 7 * MIB]);
-    tag.sleep(Contents::Save).unwrap();
+    sleep(&tag, Contents::Save).unwrap();
     drop((tag, blocks));
     allocator.trim().unwrap();
     assert_eq!((allocator.stats().reserved_bytes, rig.spy.outstanding().plain), (0, 0));
@@ -125,7 +125,7 @@ fn a_tag_that_is_dropped_asleep_gives_its_addresses_back() {
 fn a_refusal_gives_its_reason() {
     let rig = Rig::new(true);
     let allocator = rig.allocator(64).build().unwrap();
-    let refusal = |tag: &Tag<Spy>| tag.sleep(Contents::Save).unwrap_err().to_string();
+    let refusal = |tag: &Tag<Spy>| sleep(tag, Contents::Save).unwrap_err().to_string();
     let tag = Tag::new(&allocator);
     let blocks = signed(&tag, &rig, &[MIB]);
     let registration = tag.keep_awake("a network card has it").unwrap();
@@ -135,10 +135,31 @@ fn a_refusal_gives_its_reason() {
     assert!(refusal(&tag).contains("being captured"));
     drop(capture);
     assert_signed(&blocks[0], 0);
-    tag.sleep(Contents::Save).unwrap();
+    sleep(&tag, Contents::Save).unwrap();
 
     let host = HostBackend::builder().virtual_memory(false).build().unwrap();
     let plain = Allocator::new(&Device::open_plain(host, 0).unwrap()).unwrap();
-    let error = Tag::new(&plain).sleep(Contents::Drop).unwrap_err();
+    let error = sleep(&Tag::new(&plain), Contents::Drop).unwrap_err();
     assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("virtual_memory"));
+}
+
+#[test]
+fn a_free_during_a_capture_that_has_ended_holds_nothing_up() {
+    for is_announced in [true, false] {
+        let rig = Rig::new(true);
+        let (allocator, handle) = (rig.allocator(64).build().unwrap(), StreamHandle(77));
+        let tag = Tag::new(&allocator);
+        // SAFETY: any handle is a stream of the host backend.
+        let stream = unsafe { Stream::from_raw(&rig.device, handle) }.unwrap();
+        let block = allocator.allocate(4 * MIB, &stream).unwrap();
+        let capture = is_announced.then(|| allocator.announce_capture().unwrap());
+        rig.spy.set_capturing(handle, true);
+        assert!(allocator.synchronize().unwrap_err().to_string().contains("being captured"));
+        drop(block);
+        rig.spy.set_capturing(handle, false);
+        drop(capture);
+
+        sleep(&tag, Contents::Save).and_then(|()| tag.wake()).unwrap();
+        assert_eq!(allocator.trim().unwrap(), 4 * MIB);
+    }
 }

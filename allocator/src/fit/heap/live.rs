@@ -4,8 +4,6 @@
 //! block lies within the aligned range that has the key in its middle, so for each level an address
 //! has just one key to try. The table's chains run through the nodes, so it allocates nothing.
 
-use std::iter::successors;
-
 use super::{Block, Heap, NONE, State};
 
 /// A block that a caller has.
@@ -93,15 +91,25 @@ impl Heap {
         (node.previous, node.next) = (NONE, next);
     }
 
+    /// It reads every level's bucket before it branches on any, so that their cache misses overlap.
     fn probe_each_level(&self, address: usize) -> Option<u32> {
-        let levels = successors(Some(self.levels), |rest| Some(rest & rest.wrapping_sub(1)));
-        let mut levels = levels.take_while(|&rest| rest != 0).map(u64::trailing_zeros);
-        levels.find_map(|level| self.probe((address >> level | 1) << level, address))
+        let (mut heads, mut count, mut levels) = ([NONE; 64], 0, self.levels);
+        while levels != 0 {
+            let level = levels.trailing_zeros();
+            heads[count % 64] = self.buckets[self.bucket((address >> level | 1) << level)];
+            count += usize::from(heads[count % 64] != NONE);
+            levels &= levels - 1;
+        }
+        heads[..count].iter().find_map(|&head| self.follow(head, address))
     }
 
     #[inline]
     fn probe(&self, key: usize, address: usize) -> Option<u32> {
-        let mut id = self.buckets[self.bucket(key)];
+        self.follow(self.buckets[self.bucket(key)], address)
+    }
+
+    #[inline]
+    fn follow(&self, mut id: u32, address: usize) -> Option<u32> {
         while id != NONE {
             if self.range(id).contains(&address) {
                 return Some(id);

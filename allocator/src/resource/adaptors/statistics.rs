@@ -1,7 +1,7 @@
 //! Counts of bytes and blocks, in all and in scopes.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Result, Stream};
@@ -9,6 +9,7 @@ use pageloom_hal::{Address, Result, Stream};
 use super::relay::Relay;
 use crate::AllocatorBackend;
 use crate::resource::MemoryResource;
+use crate::sync::Mutex;
 
 /// Counts the blocks that pass through it, in all and in [scopes](Self::scope). Clones share it.
 ///

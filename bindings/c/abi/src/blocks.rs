@@ -148,7 +148,8 @@ pub unsafe extern "C" fn pageloom_allocate_at(
 /// # Safety
 ///
 /// No work on the block is queued afterwards, but by the graphs of `keeper`. `size` and `device`
-/// are null or can be written.
+/// are null or can be written. If `keeper` gets a block of a whole, plain, shareable or cutting pool,
+/// or a growable buffer, its streams live until `keeper` is destroyed outside any capture.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pageloom_deallocate(
     ptr: *mut c_void,
@@ -252,7 +253,7 @@ impl Slot {
         // SAFETY: the caller's promise.
         let stream = &unsafe { self.stream(handle, tenure) }?;
         let tag = tags::current().map(|tag| tag.on(self));
-        let result = match (&pool, tag) {
+        let attempt = || match (&pool, tag) {
             (None, None) => self.allocator.allocate_raw(len, alignment, stream),
             (None, Some(tag)) => tag.allocate_raw(len, alignment, stream),
             (Some(pool), _) if pool.fixed().is_ok() => {
@@ -263,6 +264,14 @@ impl Slot {
                 let shareable = pool.shareable().cloned();
                 Ok(self.owned.add(Owned { keeps_awake, shareable, ..Owned::new(block, pool.id()) }))
             }),
+        };
+        let result = match attempt() {
+            Err(error)
+                if error.kind() == ErrorKind::OutOfMemory && self.let_go_after_the_device([]) =>
+            {
+                attempt()
+            }
+            result => result,
         };
         match &self.recorder {
             Some(recorder) => recorder.allocated(result.as_ref().copied(), len, stream),

@@ -146,14 +146,4 @@ impl Slot {
     pub(crate) fn check(&self) -> Result<()> {
         self.device().process().check()
     }
-
-    /// Waits for the device's work, unless that would break a capture.
-    pub(crate) fn synchronize_beside_captures(&self) -> Result<()> {
-        if !lock(&self.captures).is_empty() {
-            return Err(Error::invalid(
-                "cannot wait for the device while a graph is being captured",
-            ));
-        }
-        self.device().synchronize()
-    }
 }

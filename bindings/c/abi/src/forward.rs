@@ -33,10 +33,10 @@ impl Target {
     #[cold]
     fn look_up(&self, name: &CStr) -> *mut c_void {
         let library = first_copy();
-        // SAFETY: the handle is open, and is never closed.
         let found = if library.is_null() {
             library
         } else {
+            // SAFETY: the handle is open, and is never closed.
             unsafe { libc::dlsym(library, name.as_ptr()) }
         };
         self.0.store(found, Ordering::Relaxed);
@@ -84,7 +84,8 @@ macro_rules! forward {
         if !target.is_null() {
             let own: unsafe extern "C" fn($($crate::forward::forward!(@any $argument)),*) -> _ = $name;
             // SAFETY: it is the same function of another copy, and no release changes a signature.
-            return unsafe { $crate::forward::like(own, target)($($argument),*) };
+            let answer = unsafe { $crate::forward::like(own, target)($($argument),*) };
+            return answer;
         }
     }};
     (@any $argument:ident) => { _ };

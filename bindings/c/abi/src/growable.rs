@@ -1,5 +1,7 @@
 //! Buffers that grow in place.
 
+#![expect(clippy::not_unsafe_ptr_arg_deref, reason = "a buffer's pointer is only looked up")]
+
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};

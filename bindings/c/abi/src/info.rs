@@ -131,7 +131,12 @@ pub struct pageloom_owner {
     pub device: c_int,
     /// Who can use it.
     pub kind: pageloom_memory_kind,
+    /// `PAGELOOM_EXPORTABLE`, or 0.
+    pub flags: u64,
 }
+
+/// A flag of an owner: `pageloom_export` takes the block.
+pub const PAGELOOM_EXPORTABLE: u64 = 1;
 
 /// Finds the live block that `ptr` lies in. If there is none, `base` is null. Pass `sizeof *owner`
 /// as `owner_size`.
@@ -152,14 +157,21 @@ pub unsafe extern "C" fn pageloom_owner_of(
             size: found.len,
             pool: slot.pool_number(found.pool.number()),
             device: slot.number,
+            flags: slot.shareable_of(found.base).map_or(0, |_| PAGELOOM_EXPORTABLE),
             kind: match found.kind {
                 MemoryKind::Host => PAGELOOM_MEMORY_HOST,
                 MemoryKind::Shared => PAGELOOM_MEMORY_SHARED,
                 _ => PAGELOOM_MEMORY_DEVICE,
             },
         });
-        let none =
-            pageloom_owner { base: std::ptr::null_mut(), size: 0, pool: 0, device: 0, kind: 0 };
+        let none = pageloom_owner {
+            base: std::ptr::null_mut(),
+            size: 0,
+            pool: 0,
+            device: 0,
+            kind: 0,
+            flags: 0,
+        };
         // SAFETY: the caller's promise, and the struct has no padding.
         unsafe { write_prefix(owner, owner_size, &found.unwrap_or(none)) }
     })

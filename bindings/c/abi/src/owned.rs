@@ -127,12 +127,13 @@ impl Slot {
     }
 
     /// Drops `all`, and what had to wait before, once the device's work is done. That cannot be
-    /// waited for during a capture.
-    pub(crate) fn let_go_after_the_device(&self, all: impl IntoIterator<Item = Owned>) {
+    /// waited for during a capture. Says whether it dropped any.
+    pub(crate) fn let_go_after_the_device(&self, all: impl IntoIterator<Item = Owned>) -> bool {
         let mut waiting = std::mem::take(&mut *lock(&self.owned.waiting));
         waiting.extend(all);
-        if !waiting.is_empty() && self.synchronize_beside_captures().is_err() {
+        if !waiting.is_empty() && self.allocator.synchronize().is_err() {
             lock(&self.owned.waiting).append(&mut waiting);
         }
+        !waiting.is_empty()
     }
 }

@@ -114,7 +114,7 @@ pub unsafe extern "C" fn pageloom_copy_to_shareable(
 }
 
 impl Slot {
-    fn shareable_of(&self, address: Address) -> Option<ShareableResource> {
+    pub(crate) fn shareable_of(&self, address: Address) -> Option<ShareableResource> {
         self.owned.with(address, |owned| owned.shareable.clone())?
     }
 
@@ -131,7 +131,7 @@ impl Slot {
             ));
         }
         let keeps_awake = tag.map(|tag| tag.keep_awake(EXPORTED)).transpose()?;
-        self.synchronize_beside_captures()?;
+        self.allocator.synchronize()?;
         let made = ShareableResource::under(&self.allocator)?;
         let (shareable, stream) = (self.shareable.get_or_init(|| made), &self.default_stream);
         let block = Resource::new(shareable.clone()).allocate(owner.len, stream)?;

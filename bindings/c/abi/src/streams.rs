@@ -115,11 +115,11 @@ pub unsafe extern "C" fn pageloom_order_streams(
     })
 }
 
-/// Blocks until all work on `device` has finished. It refuses to during a capture that was announced.
+/// Blocks until all work on `device` has finished. It refuses to during a capture that it knows of.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_synchronize(device: c_int) -> pageloom_status {
     forward!(pageloom_synchronize(device));
-    guard(|| slot(device)?.synchronize_beside_captures())
+    guard(|| slot(device)?.allocator.synchronize())
 }
 
 /// Gives a stream handle for the application's in-order `sycl::queue`. `queue` points to what
@@ -130,8 +130,7 @@ pub extern "C" fn pageloom_synchronize(device: c_int) -> pageloom_status {
 ///
 /// # Safety
 ///
-/// `queue` can be read and `stream` written. The queue and its context are never destroyed. No
-/// thread submits to the queue while another is in a call on `device`.
+/// `queue` can be read and `stream` written. What `native_queue` returned is kept for good.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pageloom_adopt_sycl_queue(
     device: c_int,

@@ -103,20 +103,26 @@ pub unsafe extern "C" fn pageloom_set_tag(name: *const c_char) -> pageloom_statu
 }
 
 /// Waits for the devices' work, and gives the pages of a tag back to the driver. Its blocks keep
-/// their addresses and can be freed, but no work may touch them until the wake. `flags` is 0, which
+/// their addresses and can be freed. `flags` is 0, which
 /// saves the contents to host memory, or `PAGELOOM_DROP_CONTENTS`.
 ///
 /// # Safety
 ///
-/// `name` is a C string.
+/// `name` is a C string. Nothing touches the tag's blocks until a wake has succeeded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pageloom_sleep(name: *const c_char, flags: u32) -> pageloom_status {
     forward!(pageloom_sleep(name, flags));
     guard(|| {
         let drops = known_flags(flags, PAGELOOM_DROP_CONTENTS)? != 0;
         let contents = if drops { Contents::Drop } else { Contents::Save };
+        let sleep = |named: &Named| {
+            // What one device has dropped cannot be brought back when the next refuses.
+            named.parts().try_for_each(Tag::check_can_sleep)?;
+            // SAFETY: the caller's promise.
+            named.everywhere(|tag| unsafe { tag.sleep(contents) }, Tag::wake)
+        };
         // SAFETY: the caller's promise.
-        unsafe { with_tag(name, |named| named.everywhere(|tag| tag.sleep(contents), Tag::wake)) }
+        unsafe { with_tag(name, sleep) }
     })
 }
 
@@ -132,7 +138,8 @@ pub unsafe extern "C" fn pageloom_wake(name: *const c_char, flags: u32) -> pagel
     guard(|| {
         let frees = known_flags(flags, PAGELOOM_FREE_SAVED)? != 0;
         let wake = |named: &Named| {
-            named.everywhere(Tag::wake, |tag| tag.sleep(Contents::Save))?;
+            // SAFETY: that part was asleep, and the caller keeps off it until a wake succeeds.
+            named.everywhere(Tag::wake, |tag| unsafe { tag.sleep(Contents::Save) })?;
             named.parts().filter(|_| frees).try_for_each(Tag::drain)
         };
         // SAFETY: the caller's promise.

@@ -45,19 +45,6 @@ struct Checkpoint : AllocatorState {
     std::vector<LiveBlock> blocks;
 };
 
-// PyTorch never destroys its own streams. It numbers them 0 or odd, and others by their pointer.
-uint32_t flags_of(CUDAStream stream) {
-    return stream.id() == 0 || stream.id() % 2 != 0 ? PAGELOOM_LASTING_STREAM : 0;
-}
-
-cudaStreamCaptureStatus capture_status(cudaStream_t stream) {
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) {
-        (void)cudaGetLastError();
-    }
-    return status;
-}
-
 void deallocate(void *ptr);
 
 class Allocator final : public CUDAAllocator {
@@ -149,6 +136,7 @@ class Allocator final : public CUDAAllocator {
     void emptyCache(MempoolId_t) override {
         for (size_t index = 0; index < devices_.size(); ++index) {
             if (devices_[index].is_used) {
+                devices_[index].pools.end_failed_captures();
                 check(pageloom_trim(index));
             }
         }
@@ -168,7 +156,7 @@ class Allocator final : public CUDAAllocator {
     void cacheInfo(DeviceIndex index, size_t *largest) override {
         const pageloom_stats now = stats(index);
         const uint64_t most = std::min(now.cap_bytes, now.held_bytes + getMemoryInfo(index).first);
-        *largest = most - std::min(most, now.live_bytes + now.deferred_bytes);
+        *largest = most - std::min(most, now.live_bytes - now.sleeping_bytes + now.deferred_bytes);
     }
 
     void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
@@ -186,15 +174,14 @@ class Allocator final : public CUDAAllocator {
     void beginAllocateToPool(DeviceIndex index, MempoolId_t id,
                              std::function<bool(cudaStream_t)> filter) override {
         // A graph's filter accepts no stream until its capture begins. Any other accepts this one.
-        const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(index);
+        const CUDAStream stream = c10::cuda::getCurrentCUDAStream(index);
         const bool is_capture = capture_status(stream) != cudaStreamCaptureStatusNone || !filter(stream);
-        use(index).pools.begin(index, id, std::move(filter), is_capture);
-        capture_count_ += is_capture;
+        use(index).pools.begin(index, id, std::move(filter),
+                               is_capture ? std::optional(stream) : std::nullopt);
     }
 
     void endAllocateToPool(DeviceIndex index, MempoolId_t id) override {
-        if (device(index).pools.end(index, id)) {
-            --capture_count_;
+        if (device(index).pools.end(id)) {
             captured_.add(id, extents(index));
         }
     }
@@ -329,8 +316,13 @@ class Allocator final : public CUDAAllocator {
         C10_CUDA_CHECK(cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice));
     }
 
-    // Moves a storage to memory that can be exported.
+    // Moves a storage to memory that can be exported, unless it is there.
     void make_shareable(c10::StorageImpl &storage) {
+        pageloom_owner owner;
+        check(pageloom_owner_of(storage.data(), &owner, sizeof owner));
+        if (owner.base == storage.data() && (owner.flags & PAGELOOM_EXPORTABLE) != 0) {
+            return;
+        }
         const DeviceIndex index = storage.device().index();
         TORCH_CHECK(storage.data_ptr().get_deleter() == &deallocate,
                     "its memory is not PyTorch's own, or is another process's: share a clone()");
@@ -340,9 +332,7 @@ class Allocator final : public CUDAAllocator {
                         "share it before the capture, or share a clone()");
         }
         void *copy = nullptr;
-        pageloom_owner owner;
         check(pageloom_copy_to_shareable(storage.mutable_data(), &copy));
-        check(pageloom_owner_of(copy, &owner, sizeof owner));
         allocated(copy, owner.size, index, nullptr, {});
         storage.set_data_ptr_noswap({copy, copy, &deallocate, storage.device()});
     }
@@ -440,7 +430,7 @@ class Allocator final : public CUDAAllocator {
 
     // The pool of the graph that this thread is capturing, which may use any block that is freed.
     pageloom_pool capturing_pool() {
-        if (capture_count_ == 0) {
+        if (Pools::capture_count == 0) {
             return PAGELOOM_ALLOCATOR;
         }
         const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
@@ -463,7 +453,6 @@ class Allocator final : public CUDAAllocator {
     std::array<Device, 64> devices_;
     std::atomic<bool> is_initialized_ = false;
     std::atomic<bool> is_recording_ = false;
-    std::atomic<int> capture_count_ = 0;
     Captured captured_;
     Trackers trackers_;
     std::mutex observers_mutex_;

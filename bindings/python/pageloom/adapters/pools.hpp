@@ -8,10 +8,26 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <optional>
+#include <set>
+#include <thread>
 
 #include "common.hpp"
 
 namespace pageloom {
+
+// PyTorch never destroys its own streams. It numbers them 0 or odd, and others by their pointer.
+inline uint32_t flags_of(c10::cuda::CUDAStream stream) {
+    return stream.id() == 0 || stream.id() % 2 != 0 ? PAGELOOM_LASTING_STREAM : 0;
+}
+
+inline cudaStreamCaptureStatus capture_status(cudaStream_t stream) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) {
+        (void)cudaGetLastError();
+    }
+    return status;
+}
 
 struct Route {
     c10::MempoolId_t id{};
@@ -24,6 +40,11 @@ class Pools {
   public:
     using Upstream = std::shared_ptr<c10::cuda::CUDACachingAllocator::CUDAAllocator>;
     using Filter = std::function<bool(cudaStream_t)>;
+
+    using Capture = std::optional<c10::cuda::CUDAStream>;
+
+    // On all devices.
+    static inline std::atomic<int> capture_count = 0;
 
     // Makes the pool at its first use, from the memory of `upstream` if there is one.
     Route retain(int device, c10::MempoolId_t id, Upstream upstream) {
@@ -60,37 +81,54 @@ class Pools {
         }
     }
 
-    void begin(int device, c10::MempoolId_t id, Filter filter, bool is_capture) {
+    void begin(int device, c10::MempoolId_t id, Filter filter, Capture capture) {
+        end_failed_captures();
         std::unique_lock lock(mutex_);
-        TORCH_CHECK(!is_capture || pools_.count(id) == 0 || !pools_[id].is_bound,
+        TORCH_CHECK(!capture || pools_.count(id) == 0 || !pools_[id].is_bound,
                     "a graph cannot use this pool, which gives the memory of freed blocks back");
         lock.unlock();
         const Route route = retain(device, id, nullptr);
-        if (is_capture) {
+        if (capture) {
             check(pageloom_begin_capture(device));
+            ++capture_count;
         }
         lock.lock();
-        routes_.insert(routes_.begin(), {route, std::move(filter), is_capture});
+        routes_.insert(routes_.begin(), {route, std::move(filter), capture, std::this_thread::get_id()});
         has_routes_ = true;
     }
 
     // Says whether it was a capture.
-    bool end(int device, c10::MempoolId_t id) {
+    bool end(c10::MempoolId_t id) {
         const std::lock_guard lock(mutex_);
         const auto is_it = [&](const Routing &each) { return each.route.id == id; };
         const auto found = std::find_if(routes_.begin(), routes_.end(), is_it);
-        TORCH_CHECK(found != routes_.end(), "endAllocateToPool: not currently recording to mempool_id");
-        const bool is_capture = found->is_capture;
-        routes_.erase(found);
-        has_routes_ = !routes_.empty();
-        if (is_capture) {
-            check(pageloom_end_capture(device));
+        TORCH_CHECK(found != routes_.end() || failed_.erase(id) != 0,
+                    "endAllocateToPool: not currently recording to mempool_id");
+        return found != routes_.end() && end(found);
+    }
+
+    // PyTorch does not tell of the end of a capture that has failed. Only the thread that began one
+    // can be sure that it is neither about to start nor about to be ended.
+    void end_failed_captures() {
+        const auto has_failed = [](const Routing &each) {
+            return each.capture && each.thread == std::this_thread::get_id() &&
+                   flags_of(*each.capture) == PAGELOOM_LASTING_STREAM &&
+                   capture_status(*each.capture) == cudaStreamCaptureStatusNone;
+        };
+        if (capture_count != 0) {
+            const std::lock_guard lock(mutex_);
+            if (const auto found = std::ranges::find_if(routes_, has_failed); found != routes_.end()) {
+                failed_.insert(found->route.id);
+                end(found);
+            }
         }
-        return is_capture;
     }
 
     // Where an allocation on `stream` goes.
-    Route route(cudaStream_t stream) { return first_route(stream, false); }
+    Route route(cudaStream_t stream) {
+        end_failed_captures();
+        return first_route(stream, false);
+    }
 
     pageloom_pool graph_pool(cudaStream_t stream) { return first_route(stream, true).pool; }
 
@@ -119,8 +157,20 @@ class Pools {
     struct Routing {
         Route route;
         Filter filter;
-        bool is_capture;
+        Capture capture;
+        std::thread::id thread;
     };
+
+    bool end(std::vector<Routing>::iterator routing) {
+        const Capture capture = routing->capture;
+        routes_.erase(routing);
+        has_routes_ = !routes_.empty();
+        if (capture) {
+            --capture_count;
+            check(pageloom_end_capture(capture->device_index()));
+        }
+        return capture.has_value();
+    }
 
     struct Source {
         Upstream upstream;
@@ -164,7 +214,7 @@ class Pools {
     Route first_route(cudaStream_t stream, bool must_be_fixed) {
         if (has_routes_) {
             const std::lock_guard lock(mutex_);
-            for (const auto &[route, filter, is_capture] : routes_) {
+            for (const auto &[route, filter, capture, thread] : routes_) {
                 if ((route.is_fixed || !must_be_fixed) && filter(stream)) {
                     return route;
                 }
@@ -177,6 +227,7 @@ class Pools {
     std::map<c10::MempoolId_t, Pool> pools_;
     // Those of released pools too, whose blocks may live on.
     std::map<pageloom_pool, c10::MempoolId_t> ids_;
+    std::set<c10::MempoolId_t> failed_;
     // Newest first.
     std::vector<Routing> routes_;
     std::atomic<bool> has_routes_ = false;
