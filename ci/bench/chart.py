@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from html import escape
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 790, 400, 70, 580, 40, 340
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 760, 400, 70, 580, 40, 340
 # Told apart by people who are colour-blind too.
-COLOURS = ["#0072b2", "#d55e00", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"]
+COLOURS = ["#0072b2", "#d55e00", "#e69f00", "#009e73", "#cc79a7"]
 WASTE_TICKS = [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30]
 TIME_TICKS = [20, 50, 100, 200, 500, 1000, 2000, 5000]
 

@@ -21,15 +21,15 @@ from typing import Any
 from chart import Figures, draw
 from replays import GIB, name_of, parse_arguments, print_header, print_row, replay
 
-# The name of each for the replayer, and its setting.
+# The name of each for the replayer, and PyTorch's setting.
 ALLOCATORS = {
     "Pageloom": ("pageloom", ""),
     "PyTorch default": ("torch", ""),
     "PyTorch expandable": ("torch", "expandable_segments:True"),
     "cudaMallocAsync": ("async", ""),
     "RMM pool": ("rmm", ""),
-    "Pageloom, 64 MiB pages": ("pageloom", "page_size=64MiB"),
 }
+PAGE_SIZES = ["4MiB", "32MiB", "128MiB"]
 # The driver's own tables may take this much besides what an allocator says that it holds.
 UNREPORTED = 0.005
 
@@ -92,28 +92,47 @@ def read(path: Path) -> Trace:
     return Trace(events, peak, len(streams))
 
 
-def run(program: Path, allocator: str, trace: Trace, task: str) -> Any:
+def run(program: Path, allocator: str, trace: Trace, task: str, settings: str = "") -> Any:
     """The replayer's answer, or None if the allocator has failed."""
-    kind, setting = ALLOCATORS[allocator]
-    done = subprocess.run(
-        [program, kind, str(trace.peak_live_bytes), task],
-        input="\n".join(trace.events),
-        env={
-            **os.environ,
-            "PYTORCH_CUDA_ALLOC_CONF" if kind == "torch" else "PAGELOOM_CONF": setting,
-        },
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if done.returncode:
-        print(f"{allocator}: {done.stderr[-300:]}", file=sys.stderr)
+    kind, torch_settings = ALLOCATORS[allocator]
+    try:
+        done = subprocess.run(
+            [program, kind, str(trace.peak_live_bytes), task],
+            input="\n".join(trace.events),
+            env={
+                **os.environ,
+                "PYTORCH_CUDA_ALLOC_CONF": torch_settings,
+                "PAGELOOM_CONF": settings,
+            },
+            capture_output=True,
+            text=True,
+            timeout=30,
+            check=True,
+        )
+    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+        print(f"{allocator}, {task}: {(error.stderr or 'too slow')[:300]!r}", file=sys.stderr)
         return None
     return json.loads(done.stdout)
 
 
+def print_page_sizes(program: Path, traces: dict[str, Trace]) -> None:
+    print_header(["trace", *(f"{size}: held / live, first pass in ms" for size in PAGE_SIZES)])
+    for name, trace in traces.items():
+        runs = [
+            run(program, "Pageloom", trace, "passes", f"page_size={size}") for size in PAGE_SIZES
+        ]
+        cells = [
+            f"{each['held'] / trace.peak_live_bytes:.3f}, {each['seconds'][0] * 1e3:.0f}"
+            if each
+            else "failed"
+            for each in runs
+        ]
+        print_row([name, *cells])
+
+
 def measure(program: Path, allocator: str, trace: Trace) -> tuple[Figures | None, list[str]]:
-    free, capped = run(program, allocator, trace, "passes"), run(program, allocator, trace, "cap")
+    free = run(program, allocator, trace, "passes")
+    capped = run(program, allocator, trace, "target" if allocator == "Pageloom" else "cap")
     cap = (
         f"{capped['cap']} ({statistics.median(capped['seconds']) * 1e3:.1f})" if capped else "none"
     )
@@ -139,7 +158,7 @@ def main() -> int:
             "by the driver",
             "first pass, ms",
             "warm, ns",
-            "tightest cap (ms)",
+            "cap (later pass, ms)",
         ]
         print_header(["trace", "allocator", *columns])
         for name, trace in traces.items():
@@ -149,12 +168,17 @@ def main() -> int:
                 print_row([label, allocator, *cells])
                 results[name].update({allocator: figures} if figures else {})
                 label = ""
+        if chart := os.environ.get("CHART"):
+            Path(chart).write_text(draw(results, allocators))
 
         print()
         print_header(["trace", "driver calls, first pass", "fifth pass"])
         for path in paths:
             calls = replay(pageloom, path, "--passes", "5").pass_calls
             print_row([name_of(path), str(calls[0]), str(calls[4])])
+
+        print()
+        print_page_sizes(program, traces)
 
         single = [name for name, trace in traces.items() if trace.stream_count == 1]
         name = min(single, key=lambda name: len(traces[name].events), default="")
@@ -163,8 +187,6 @@ def main() -> int:
             print(
                 f"\n{name}: {one:.1f} million events a second on one thread, {eight:.1f} on eight"
             )
-    if chart := os.environ.get("CHART"):
-        Path(chart).write_text(draw(results, allocators))
     return 0 if all("Pageloom" in each for each in results.values()) else 1
 
 

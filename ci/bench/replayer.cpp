@@ -2,7 +2,8 @@
 //
 // Each input line is a slot, a stream's number, a size, and 1 for an allocation or 0 for a free. The
 // output is one JSON object. The task `passes` replays with no cap, `cap` finds the tightest cap that
-// completes, and `threads` has one thread, and then eight, replay with streams of their own.
+// completes, `target` does so from the one that Pageloom aims for, and `threads` has one thread, and
+// then eight, replay with streams of their own.
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <cuda_runtime_api.h>
@@ -196,8 +197,11 @@ template <class Allocator> void print_passes(Allocator &allocator, Player &playe
               << ", \"taken\": " << free - int64_t(free_and_total().first);
 }
 
-template <class Allocator> void tightest_cap(Player &player, size_t live) {
+template <class Allocator> void tightest_cap(Player &player, size_t live, double least) {
     for (const double ratio : CAPS) {
+        if (ratio < least) {
+            continue;
+        }
         try {
             Allocator allocator(ratio * live);
             player.pass(allocator);
@@ -239,8 +243,8 @@ template <class Allocator> void run(size_t live, const std::string &task) {
     const std::vector<Event> events = read_events();
     Player player(events);
     std::cout << '{';
-    if (task == "cap") {
-        tightest_cap<Allocator>(player, live);
+    if (task == "cap" || task == "target") {
+        tightest_cap<Allocator>(player, live, task == "target" && live <= 8ul << 30 ? 1.05 : 1.01);
     } else if (Allocator allocator(free_and_total().second); task == "passes") {
         print_passes(allocator, player, PASSES);
     } else {
@@ -261,7 +265,7 @@ int main(int argc, char **argv) {
 #endif
                                                                   : nullptr;
     if (chosen == nullptr) {
-        std::cerr << "usage: replayer pageloom|torch|async|rmm LIVE_BYTES passes|cap|threads < EVENTS\n";
+        std::cerr << "usage: replayer pageloom|torch|async|rmm LIVE_BYTES TASK < EVENTS\n";
         return 2;
     }
     must(cudaSetDevice(0));
