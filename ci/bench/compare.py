@@ -182,11 +182,11 @@ def main() -> int:
 
         single = [name for name, trace in traces.items() if trace.stream_count == 1]
         name = min(single, key=lambda name: len(traces[name].events), default="")
-        if name and (rates := run(program, "Pageloom", traces[name], "threads")):
-            one, eight = rates["one"] / 1e6, rates["eight"] / 1e6
-            print(
-                f"\n{name}: {one:.1f} million events a second on one thread, {eight:.1f} on eight"
-            )
+        for settings in ["", "slack=100%"] if name else []:
+            if rates := run(program, "Pageloom", traces[name], "threads", settings):
+                one, eight = rates["one"] / 1e6, rates["eight"] / 1e6
+                figures = f"{one:.1f} million events a second on one thread, {eight:.1f} on eight"
+                print(f"\n{name}, {settings or 'default'}: {figures}")
     return 0 if all("Pageloom" in each for each in results.values()) else 1
 
 

@@ -28,11 +28,20 @@ impl<B: AllocatorBackend> Allocator<B> {
 }
 
 impl<B: AllocatorBackend> Shortcut<B> {
-    /// A raw block, if a free block fits.
+    /// A raw block, if a free block fits and the stream's handle still names that stream. No stream is
+    /// destroyed before its blocks are freed, so the driver is asked only if the lane has none.
+    ///
+    /// # Safety
+    ///
+    /// The handle names some stream of this device.
     #[inline]
-    pub fn allocate(&self, len: usize) -> Option<Address> {
+    pub unsafe fn allocate(&self, len: usize) -> Option<Address> {
         self.lane.process.check().ok()?;
-        let placed = self.lane.hit(Request { len, alignment: UNIT, raw: true })?;
+        let (request, stream) = (Request { len, alignment: UNIT, raw: true }, &self.lane.stream);
+        let placed = self.lane.hit_if(request, |lane| {
+            // SAFETY: the caller's promise.
+            lane.live_block_count > 0 || stream.is_durable() || !unsafe { stream.is_stale() }
+        })?;
         Some(Address(placed.address as u64))
     }
 

@@ -53,7 +53,7 @@ impl Arena {
         Self { heap: Heap::new(), pages: Vec::new(), granule, page_bytes: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allocate(&mut self, size: usize) -> Option<(Block, usize)> {
         self.heap.allocate(size)
     }
@@ -68,20 +68,25 @@ impl Arena {
     }
 
     /// Lets `tenant` find a block, of which `len` bytes were asked for.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enter(&mut self, block: Block, len: usize, raw: bool) {
         self.heap.enter(block, len, raw);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn leave(&mut self, block: Block) {
         self.heap.leave(block);
     }
 
-    /// The live block around `address`. A right guess of its `size` finds it sooner.
-    #[inline]
-    pub(crate) fn tenant(&self, address: usize, size: usize) -> Option<(Block, Tenant)> {
-        self.heap.tenant(address, size)
+    /// The live block around `address`.
+    pub(crate) fn tenant(&self, address: usize) -> Option<(Block, Tenant)> {
+        self.heap.tenant(address)
+    }
+
+    /// The same, if the block starts there and has `size` bytes, and else perhaps.
+    #[inline(always)]
+    pub(crate) fn guess_tenant(&self, address: usize, size: usize) -> Option<(Block, Tenant)> {
+        self.heap.guess_tenant(address, size)
     }
 
     pub(crate) fn range(&self, block: Block) -> Range<usize> {
@@ -94,12 +99,13 @@ impl Arena {
 
     /// Frees `block`. Given an epoch, it stamps the pages that this leaves idle, and says whether
     /// there were any.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn free(&mut self, block: Block, epoch: Option<u64>) -> bool {
         let (freed, merged) = self.heap.free(block);
         epoch.is_some_and(|epoch| merged.len() >= self.granule && self.stamp(freed, merged, epoch))
     }
 
+    #[inline(never)]
     fn stamp(&mut self, freed: Range<usize>, merged: Range<usize>, epoch: u64) -> bool {
         let first = self.pages.partition_point(|page| page.end <= freed.start);
         let mut any = false;

@@ -99,7 +99,7 @@ impl Heap {
     }
 
     /// Takes `size` bytes from the start of a free block that fits well, in constant time.
-    #[inline]
+    #[inline(always)]
     pub(super) fn allocate(&mut self, size: usize) -> Option<(Block, usize)> {
         let free = self.find(size, SCAN)?;
         let Node { start, end, .. } = *self.node(free);
@@ -130,7 +130,7 @@ impl Heap {
     }
 
     /// Frees `block`. Returns its addresses, and those of the free block that it is now part of.
-    #[inline]
+    #[inline(always)]
     pub(super) fn free(&mut self, Block(id): Block) -> (Range<usize>, Range<usize>) {
         let node = *self.node(id);
         debug_assert_eq!(node.state, State::Used);
@@ -216,7 +216,7 @@ impl Heap {
         self.free_nodes(range.len()).find(covers)
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, size: usize, scan: usize) -> Option<u32> {
         let class = size_class::of(size);
         let (mut best, mut best_size) = (None, usize::MAX);
@@ -263,7 +263,7 @@ impl Heap {
     }
 
     /// Makes a new node, in `state`, of the addresses of `id` that lie below `at`.
-    #[inline]
+    #[inline(always)]
     fn split_front(&mut self, id: u32, at: usize, state: State) -> u32 {
         if self.vacant == NONE {
             self.add_vacant_nodes();
@@ -286,7 +286,7 @@ impl Heap {
         self.rehash();
     }
 
-    #[inline]
+    #[inline(always)]
     fn absorb_above(&mut self, id: u32) {
         let above = self.node(id).above;
         self.node_mut(id).end = self.node(above).end;
@@ -294,7 +294,7 @@ impl Heap {
     }
 
     /// Takes a node out of the chain. A neighbour already covers its addresses.
-    #[inline]
+    #[inline(always)]
     fn remove(&mut self, id: u32) {
         let Node { below, above, .. } = *self.node(id);
         self.node_mut(below).above = above;
@@ -303,7 +303,7 @@ impl Heap {
         self.vacant = id;
     }
 
-    #[inline]
+    #[inline(always)]
     fn list(&mut self, id: u32) {
         let class = size_class::of(self.node(id).end - self.node(id).start);
         let next = std::mem::replace(&mut self.lists[class], id);
@@ -313,7 +313,7 @@ impl Heap {
         self.classes.insert(class);
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlist(&mut self, id: u32) {
         let Node { previous, next, class, .. } = *self.node(id);
         self.node_mut(next).previous = previous;
@@ -328,7 +328,7 @@ impl Heap {
     }
 
     /// Moves a free node whose size has changed to the right list.
-    #[inline]
+    #[inline(always)]
     fn relist(&mut self, id: u32) {
         let node = self.node(id);
         if size_class::of(node.end - node.start) != node.class as usize {
@@ -374,7 +374,7 @@ impl Heap {
         assert_eq!(self.free_nodes(0).count(), in_state(State::Free).count());
         assert_eq!(self.gaps, in_state(State::Gap).map(|id| (self.node(id).start, id)).collect());
         for id in in_state(State::Owned).chain(in_state(State::Raw)) {
-            let found = self.tenant(self.node(id).end - 1, 0).map(|(block, _)| block);
+            let found = self.tenant(self.node(id).end - 1).map(|(block, _)| block);
             assert_eq!(found, Some(Block(id)), "a live block is not in the table");
         }
         let gaps: Vec<_> = in_state(State::Gap).map(|id| self.range(id)).collect();

@@ -2,24 +2,22 @@
 
 use pageloom_hal::Stream;
 
-use super::{Lane, LaneState, Place, Placed};
+use super::{Class, Lane, LaneState, Locked, Place, Placed};
 use crate::AllocatorBackend;
 use crate::fit::Tenant;
 use crate::index::{Blocks, Owner};
 use crate::resource::ResourceId;
 
 impl<B: AllocatorBackend> LaneState<B> {
-    /// The live block around `address`. A right guess of its `size` finds it sooner.
-    #[inline]
-    fn tenant(&self, address: usize, size: usize) -> Option<(Place, Tenant)> {
+    /// The live block around `address`.
+    fn tenant(&self, address: usize) -> Option<(Place, Tenant)> {
         let at_home = |class| {
-            let (block, tenant) = self.arenas[class as usize].tenant(address, size)?;
+            let (block, tenant) = self.arenas[class as usize].tenant(address)?;
             Some((Place::Home(class, block), tenant))
         };
-        let likely = self.class_of(size);
-        at_home(likely)
+        at_home(Class::Small)
             .or_else(|| self.tenant_in_a_view(address))
-            .or_else(|| at_home(likely.other()))
+            .or_else(|| at_home(Class::Large))
     }
 
     fn tenant_in_a_view(&self, address: usize) -> Option<(Place, Tenant)> {
@@ -27,9 +25,14 @@ impl<B: AllocatorBackend> LaneState<B> {
         (address - tenant.start < tenant.len.max(1)).then_some((Place::View, tenant))
     }
 
-    #[inline]
+    /// A right guess of its `size` finds it sooner.
+    #[inline(always)]
     fn raw_block(&self, address: usize, size: usize) -> Option<(Placed, usize)> {
-        let (place, tenant) = self.tenant(address, size)?;
+        let class = self.class_of(size);
+        let (place, tenant) = match self.arenas[class as usize].guess_tenant(address, size) {
+            Some((block, tenant)) => (Place::Home(class, block), tenant),
+            None => self.tenant(address)?,
+        };
         (tenant.raw && tenant.start == address).then_some((Placed { place, address }, tenant.len))
     }
 
@@ -65,17 +68,7 @@ impl<B: AllocatorBackend> Lane<B> {
             lane.unlock_after_a_free();
             return Some(len);
         }
-        let mut others = lane.recorded.remove(&address).unwrap_or_default();
-        match *behind {
-            Behind::Domain(keeper) if !self.domain.is_fixed() => {
-                lane.keep(keeper, placed, len);
-                return Some(len);
-            }
-            Behind::Stream(stream) => add_other(&mut others, &self.stream, stream),
-            _ => {}
-        }
-        lane.free(placed, len, &others);
-        lane.unlock_after_a_free();
+        lane.free_behind_others(placed, len, behind);
         Some(len)
     }
 
@@ -92,6 +85,22 @@ impl<B: AllocatorBackend> Lane<B> {
     }
 }
 
+impl<B: AllocatorBackend> Locked<'_, B> {
+    #[inline(never)]
+    fn free_behind_others(mut self, placed: Placed, len: usize, behind: &Behind<'_, B>) {
+        let mut others = self.recorded.remove(&placed.address).unwrap_or_default();
+        match *behind {
+            Behind::Domain(keeper) if !self.lane.domain.is_fixed() => {
+                return self.keep(keeper, placed, len);
+            }
+            Behind::Stream(stream) => add_other(&mut others, &self.lane.stream, stream),
+            _ => {}
+        }
+        self.free(placed, len, &others);
+        self.unlock_after_a_free();
+    }
+}
+
 /// Adds `stream` to the `others` that use a block of the stream `own`, unless it is no news.
 pub(crate) fn add_other<B: AllocatorBackend>(
     others: &mut Vec<Stream<B>>,
@@ -105,7 +114,7 @@ pub(crate) fn add_other<B: AllocatorBackend>(
 
 impl<B: AllocatorBackend> Blocks for Lane<B> {
     fn around(&self, address: usize) -> Option<Owner> {
-        let (_, tenant) = self.lock().ok()?.tenant(address, 0)?;
+        let (_, tenant) = self.lock().ok()?.tenant(address)?;
         Some(self.owner.at(tenant.start, tenant.len))
     }
 }

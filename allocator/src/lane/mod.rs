@@ -164,7 +164,7 @@ impl<B: AllocatorBackend> Lane<B> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> Result<Locked<'_, B>> {
         Ok(Locked { lane: self, state: self.state.lock()? })
     }
@@ -172,8 +172,18 @@ impl<B: AllocatorBackend> Lane<B> {
     /// Serves `request` from a free block, if one fits.
     #[inline]
     pub(crate) fn hit(&self, request: Request) -> Option<Placed> {
+        self.hit_if(request, |_| true)
+    }
+
+    /// The same, if the lane's state passes `check`.
+    #[inline(always)]
+    pub(crate) fn hit_if(
+        &self,
+        request: Request,
+        check: impl FnOnce(&LaneState<B>) -> bool,
+    ) -> Option<Placed> {
         let mut lane = self.lock().ok()?;
-        if lane.asleep || self.is_guarded {
+        if lane.asleep || self.is_guarded || !check(&lane) {
             return None;
         }
         let class = lane.class_of(request.padded());
@@ -188,7 +198,7 @@ impl<B: AllocatorBackend> Lane<B> {
     }
 
     /// Frees a block of `len` bytes, which was also used on the streams `others`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn free(&self, placed: Placed, len: usize, others: &[Stream<B>]) {
         if let Ok(mut lane) = self.process.check().and_then(|()| self.lock()) {
             lane.free(placed, len, others);
@@ -237,7 +247,7 @@ impl<B: AllocatorBackend> LaneState<B> {
     }
 
     /// Gives a freed block's bytes back. Says whether a page now needs a fence.
-    #[inline]
+    #[inline(always)]
     fn reclaim(&mut self, placed: Placed) -> bool {
         let epoch = self.eager.then_some(self.last_free);
         match placed.place {
@@ -267,7 +277,7 @@ impl<B: AllocatorBackend> LaneState<B> {
 }
 
 impl<B: AllocatorBackend> Locked<'_, B> {
-    #[inline]
+    #[inline(always)]
     fn unlock_after_a_free(self) {
         let lane = self.lane;
         drop(self);
@@ -277,7 +287,7 @@ impl<B: AllocatorBackend> Locked<'_, B> {
     }
 
     /// Counts a block as live.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enter(&mut self, placed: Placed, Request { len, raw, .. }: Request) {
         self.live_bytes += len;
         self.live_block_count += 1;
@@ -294,7 +304,7 @@ impl<B: AllocatorBackend> Locked<'_, B> {
     }
 
     /// Counts a block as freed. Its bytes are not free yet.
-    #[inline]
+    #[inline(always)]
     fn leave(&mut self, placed: Placed, len: usize) {
         self.live_bytes -= len;
         self.live_block_count -= 1;
@@ -308,7 +318,7 @@ impl<B: AllocatorBackend> Locked<'_, B> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn free(&mut self, placed: Placed, len: usize, others: &[Stream<B>]) {
         self.leave(placed, len);
         let left_a_page_idle =

@@ -87,6 +87,19 @@ impl<B: AllocatorBackend> Miss<'_, '_, B> {
         self.take_over(&window.anchors())
     }
 
+    /// Another lane would miss its pages in turn, and a miss stops every lane. So they are left alone
+    /// while the slack has room for several such requests.
+    pub(super) fn grow_rather_than_take(&mut self, pieces: &[Piece]) -> Step {
+        let is_anothers = |piece: &Piece| piece.lane != self.own && piece.class == Class::Large;
+        let size = self.request.size();
+        let is_affordable = size <= self.budget.slack / 8 && self.is_within_budget(size);
+        if !is_affordable || self.is_fixed() || !pieces.iter().any(is_anothers) {
+            return Ok(None);
+        }
+        let own: Vec<_> = pieces.iter().filter(|piece| piece.lane == self.own).copied().collect();
+        self.grow_if_cheap(&own)
+    }
+
     pub(super) fn grow_small(&mut self) -> Step {
         let granule = self.world.store.policy.settings.granule;
         let hole = self.world.store.addresses.find_hole(Zone::Small, granule)?;

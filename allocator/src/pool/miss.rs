@@ -147,6 +147,7 @@ impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
     }
 
     fn place_large(&mut self, pieces: &[Piece]) -> Step {
+        done_if!(self.unless_refused(|miss| miss.grow_rather_than_take(pieces))?);
         done_if!(self.join(pieces)?);
         done_if!(self.reuse_view(pieces)?);
         done_if!(self.unless_refused(|miss| miss.grow_if_cheap(pieces))?);

@@ -17,7 +17,7 @@ pub(crate) struct Tally {
 
 impl Tally {
     /// `besides` bytes are live outside the lanes.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn add(&self, len: usize, besides: usize) {
         if !self.is_exact() {
             return;

@@ -25,7 +25,7 @@ fn key(start: usize, end: usize) -> (usize, u32) {
 
 impl Heap {
     /// Enters a used block, of which `len` bytes were asked for.
-    #[inline]
+    #[inline(always)]
     pub(in crate::fit) fn enter(&mut self, Block(id): Block, len: usize, raw: bool) {
         let node = self.node_mut(id);
         node.state = if raw { State::Raw } else { State::Owned };
@@ -34,7 +34,7 @@ impl Heap {
     }
 
     /// Takes a block out of the table. It stays used.
-    #[inline]
+    #[inline(always)]
     pub(in crate::fit) fn leave(&mut self, Block(id): Block) {
         let node = *self.node(id);
         self.node_mut(id).state = State::Used;
@@ -47,15 +47,20 @@ impl Heap {
         }
     }
 
-    /// The entered block that has `address`. If it starts there and has `size` bytes, the first
-    /// try finds it.
-    #[inline]
-    pub(in crate::fit) fn tenant(&self, address: usize, size: usize) -> Option<(Block, Tenant)> {
-        let guess = address.checked_add(size).filter(|_| address > 0 && size > 0);
-        let id = guess
-            .and_then(|end| self.probe(key(address, end).0, address))
-            .or_else(|| self.probe_each_level(address))?;
-        Some((Block(id), self.tenant_of(id)))
+    /// The entered block that has `address`.
+    pub(in crate::fit) fn tenant(&self, address: usize) -> Option<(Block, Tenant)> {
+        self.probe_each_level(address).map(|id| (Block(id), self.tenant_of(id)))
+    }
+
+    /// The same with one try, which is enough if the block starts there and has `size` bytes.
+    #[inline(always)]
+    pub(in crate::fit) fn guess_tenant(
+        &self,
+        address: usize,
+        size: usize,
+    ) -> Option<(Block, Tenant)> {
+        let end = address.checked_add(size).filter(|_| address > 0 && size > 0)?;
+        self.probe(key(address, end).0, address).map(|id| (Block(id), self.tenant_of(id)))
     }
 
     pub(in crate::fit) fn tenants(&self) -> impl Iterator<Item = Tenant> {
@@ -73,14 +78,14 @@ impl Heap {
             .filter(|&id| matches!(self.node(id).state, State::Owned | State::Raw))
     }
 
-    #[inline]
+    #[inline(always)]
     fn tenant_of(&self, id: u32) -> Tenant {
         let node = self.node(id);
         let len = node.end - node.start - node.class as usize;
         Tenant { start: node.start, len, raw: node.state == State::Raw }
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, id: u32) {
         let (key, level) = key(self.node(id).start, self.node(id).end);
         self.levels |= 1 << level;
@@ -103,12 +108,12 @@ impl Heap {
         heads[..count].iter().find_map(|&head| self.follow(head, address))
     }
 
-    #[inline]
+    #[inline(always)]
     fn probe(&self, key: usize, address: usize) -> Option<u32> {
         self.follow(self.buckets[self.bucket(key)], address)
     }
 
-    #[inline]
+    #[inline(always)]
     fn follow(&self, mut id: u32, address: usize) -> Option<u32> {
         while id != NONE {
             if self.range(id).contains(&address) {

@@ -85,7 +85,7 @@ proptest! {
             }
             let around = used.iter().find(|(_, units)| units.contains(&at));
             prop_assert_eq!(
-                heap.tenant(at * UNIT + len, 0).map(|(block, tenant)| (block, tenant.start, tenant.len)),
+                heap.tenant(at * UNIT + len).map(|(block, tenant)| (block, tenant.start, tenant.len)),
                 around.map(|(block, units)| (*block, units.start * UNIT, units.len() * UNIT - 1))
             );
             let count = |state| model.iter().filter(|&&s| s == state).count() * UNIT;

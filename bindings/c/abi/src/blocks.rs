@@ -208,7 +208,7 @@ enum Free<'a> {
 /// # Safety
 ///
 /// As for `Slot::stream`.
-#[inline]
+#[inline(always)]
 unsafe fn allocate(
     len: usize,
     device: c_int,

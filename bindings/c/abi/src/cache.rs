@@ -33,7 +33,7 @@ thread_local! {
 }
 
 /// The cache is gone on a thread that is ending, and busy if a user's upstream has called us.
-#[inline]
+#[inline(always)]
 fn with<T>(action: impl FnOnce(&mut Cache) -> Option<T>) -> Option<T> {
     CACHE.try_with(|cache| action(&mut *cache.try_borrow_mut().ok()?)).ok().flatten()
 }
@@ -50,7 +50,7 @@ impl Cache {
     /// # Safety
     ///
     /// The key's handle names a stream.
-    #[inline]
+    #[inline(always)]
     unsafe fn find(&mut self, key: Key, tenure: Tenure) -> Option<&Entry> {
         let has_key = |entry: &Option<Entry>| entry.as_ref().is_some_and(|entry| entry.key == key);
         let places = places(key);
@@ -97,7 +97,11 @@ pub(crate) fn put(key: Key, stream: &Stream, shortcut: Option<Shortcut>) {
 #[inline]
 pub(crate) unsafe fn allocate(key: Key, tenure: Tenure, len: usize) -> Option<Address> {
     // SAFETY: the caller's promise.
-    with(|cache| unsafe { cache.find(key, tenure) }?.shortcut.as_ref()?.allocate(len))
+    with(|cache| unsafe {
+        // The shortcut asks by itself whether the handle is stale.
+        let tenure = if tenure == Tenure::Current { Tenure::WithBlock } else { tenure };
+        cache.find(key, tenure)?.shortcut.as_ref()?.allocate(len)
+    })
 }
 
 /// Frees a block that was allocated on the stream `key`, if it is one. `len` is a guess.

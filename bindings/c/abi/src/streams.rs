@@ -13,7 +13,8 @@ use crate::devices::{Slot, lock, open_slot, setup_for_driver, slot};
 use crate::forward::forward;
 use crate::status::{guard, known_flags, pageloom_status, place};
 
-/// A flag: the stream is never destroyed. That spares each allocation a question to the driver.
+/// A flag: the stream is never destroyed. That spares a fence and a question to the driver
+/// whenever it has no live block.
 pub const PAGELOOM_LASTING_STREAM: u32 = 1;
 
 /// CUDA's name for the legacy default stream, besides null.

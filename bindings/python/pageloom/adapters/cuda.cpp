@@ -22,6 +22,7 @@ namespace pageloom {
 namespace {
 
 using namespace c10::cuda::CUDACachingAllocator;
+using c10::CachingAllocator::format_size;
 using c10::DeviceIndex;
 using c10::MempoolId_t;
 using c10::cuda::CUDAStream;
@@ -425,7 +426,9 @@ class Allocator final : public CUDAAllocator {
         // Batch-size finders look for the first words.
         C10_THROW_ERROR(OutOfMemoryError,
                         c10::str("CUDA out of memory. Tried to allocate ",
-                                 c10::CachingAllocator::format_size(size), ". Pageloom: ", cause));
+                                 format_size(size), ". GPU ", int(index), " has a total capacity of ",
+                                 format_size(now.device_bytes), " of which ", format_size(free),
+                                 " is free. Pageloom: ", cause));
     }
 
     // The pool of the graph that this thread is capturing, which may use any block that is freed.
