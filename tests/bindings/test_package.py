@@ -87,7 +87,7 @@ def test_a_pool_has_its_sizes_and_its_upstream():
         (lambda: pageloom.Allocator().allocate(8).view("int64", [2]), "does not fit"),
         (lambda: pageloom.Allocator().allocate(8).view("text"), "unknown dtype"),
         (lambda: pageloom.PlainResource(kind="disk"), "unknown kind"),
-        (lambda: pageloom.configure(colour="red"), "the known keys are cap, slack"),
+        (lambda: pageloom.configure(colour="red"), "the known keys are cap, .*slack"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(call, words):

@@ -165,8 +165,10 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
     /// How many more bytes of pages can be created.
     pub(super) fn room(&self) -> usize {
         let Store { ledger, device_is_tight, .. } = &*self.store;
-        let free = device_is_tight.then(|| ledger.device.free_bytes().ok().flatten()).flatten();
-        ledger.room().min(free.unwrap_or(usize::MAX))
+        if *device_is_tight && let Ok(Some(free)) = ledger.device.free_bytes() {
+            return ledger.room().min(free);
+        }
+        ledger.room()
     }
 
     /// The error for a request of `len` bytes, after every idle page was tried. `refusal` is the

@@ -108,6 +108,8 @@ pub(super) fn reserve(size: usize, alignment: usize) -> Result<Address> {
     let padded = size.saturating_add(alignment);
     // SAFETY: the kernel chooses the addresses, so nothing is replaced.
     let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), padded, ProtFlags::empty(), VACANT) }
+        // Valgrind calls a size invalid that it has no room for.
+        .map_err(|errno| if errno == Errno::INVAL { Errno::NOMEM } else { errno })
         .map_err(failed("mmap", ErrorKind::OutOfAddressSpace))?;
     let start = Address(start.expose_provenance() as u64);
     let head = (start.0.next_multiple_of(alignment as u64) - start.0) as usize;

@@ -24,7 +24,8 @@
 // Every ticket fits into so many bytes, with its closing zero.
 #define PAGELOOM_TICKET_SIZE 256
 
-// A flag: the stream is never destroyed. That spares each allocation a question to the driver.
+// A flag: the stream is never destroyed. That spares a fence and a question to the driver
+// whenever it has no live block.
 #define PAGELOOM_LASTING_STREAM 1
 
 // A flag of `pageloom_sleep`: the contents are not saved, and are unspecified after the wake.

@@ -74,7 +74,7 @@ static void a_wrong_free_changes_nothing(void) {
 static void bad_arguments_are_named(void) {
     void *block = NULL;
     pageloom_pool pool;
-    REFUSED(pageloom_configure("colour=red"), "cap, slack");
+    REFUSED(pageloom_configure("colour=red"), "known keys are cap, ");
     REFUSED(pageloom_configure(NULL), "settings");
     CHECK(pageloom_malloc(1, 99, NULL) == NULL && pageloom_malloc(1, -1, NULL) == NULL);
     REFUSED(pageloom_last_status(), "no device -1");
