@@ -185,8 +185,10 @@ def main() -> int:
         for settings in ["", "slack=100%"] if name else []:
             if rates := run(program, "Pageloom", traces[name], "threads", settings):
                 one, eight = rates["one"] / 1e6, rates["eight"] / 1e6
-                figures = f"{one:.1f} million events a second on one thread, {eight:.1f} on eight"
-                print(f"\n{name}, {settings or 'default'}: {figures}")
+                rates_text = (
+                    f"{one:.1f} million events a second on one thread, {eight:.1f} on eight"
+                )
+                print(f"\n{name}, {settings or 'default'}: {rates_text}")
     return 0 if all("Pageloom" in each for each in results.values()) else 1
 
 
