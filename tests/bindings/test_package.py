@@ -48,7 +48,7 @@ def test_an_array_keeps_its_block_and_then_frees_it(make):
     assert (array.ctypes.data, array.shape, array.dtype) == (address, (3, 1000), np.float32)
     array[:] = 1.5
     owner = pageloom.owner_of(address + 17)
-    assert (owner.address, owner.size, owner.pool) == (address, 3 * MIB, pool.id)
+    assert (owner.base, owner.size, owner.pool) == (address, 3 * MIB, pool.id)
     assert owner.kind == pool.kind
 
     del buffer, pool
@@ -75,6 +75,9 @@ def test_a_pool_has_its_sizes_and_its_upstream():
     with pytest.raises(pageloom.OutOfMemoryError):
         pool.allocate(6 * MIB)
     assert pool.stats().live_bytes == block.size
+    del block
+    pool.drain()
+    assert pool.pool_size == 0
 
 
 @pytest.mark.parametrize(

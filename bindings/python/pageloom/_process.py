@@ -46,7 +46,7 @@ def library_path() -> Path:
 class Owner:
     """A live block, and where it came from. `pool` is the `id` of its resource."""
 
-    address: int
+    base: int
     size: int
     pool: int
     device: int
@@ -57,7 +57,7 @@ def owner_of(address: int) -> Owner | None:
     """The live block that `address` lies in, whichever framework or pool has it."""
     base, size, pool, device, kind = _native.owner_of(address)
     return (
-        Owner(address=base, size=size, pool=pool, device=device, kind=KINDS[kind]) if base else None
+        Owner(base=base, size=size, pool=pool, device=device, kind=KINDS[kind]) if base else None
     )
 
 

@@ -71,9 +71,12 @@ class Resource:
         block = _native.Block(self._pool, size, alignment, self._device, handle, stream)
         return Buffer(block, size, self._device, self._kind, handle)
 
-    def trim(self) -> None:
+    def drain(self) -> None:
         """Waits for the work before each free, and gives back what it then need not hold."""
-        _native.pool_drain(self._pool)
+        if self._pool == _ALLOCATOR:
+            _native.trim(self._device)
+        else:
+            _native.pool_drain(self._pool)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Resource) and (self.id, self.device) == (other.id, other.device)
@@ -99,7 +102,7 @@ class Allocator(Resource):
 
     def trim(self) -> None:
         """Waits for the work before each free, and gives the idle pages back to the driver."""
-        _native.trim(self.device)
+        self.drain()
 
     def stats(self) -> Stats:
         """Its figures now, with those of all pools under its cap."""
