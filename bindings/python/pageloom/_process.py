@@ -56,9 +56,7 @@ class Owner:
 def owner_of(address: int) -> Owner | None:
     """The live block that `address` lies in, whichever framework or pool has it."""
     base, size, pool, device, kind = _native.owner_of(address)
-    return (
-        Owner(base=base, size=size, pool=pool, device=device, kind=KINDS[kind]) if base else None
-    )
+    return Owner(base=base, size=size, pool=pool, device=device, kind=KINDS[kind]) if base else None
 
 
 def prepare_for_cuda(framework: str, settings: dict[str, Setting]) -> None:
