@@ -42,6 +42,7 @@ mod types;
 
 pub use backend::{Backend, CopyBackend, PlainBackend, StreamBackend, VirtualMemoryBackend};
 pub use copy::Rows;
+#[doc(hidden)]
 pub use descriptor::Descriptor;
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
