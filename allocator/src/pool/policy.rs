@@ -11,7 +11,8 @@ const FOOTPRINT_PER_STARTING_PAGE: usize = 64;
 const STARTING_PAGE: usize = 12 << 20;
 pub(super) const LARGEST_PAGE: usize = 128 << 20;
 
-/// A job may need all of its cap, and then every wasted part counts.
+/// A job may need all of its cap, and then every wasted part counts. One that has reached the last
+/// quarter is likely to, and gets pages of half that size.
 const CAP_PER_PAGE: usize = 1024;
 const SMALLEST_PAGE_FOR_A_CAP: usize = 8 << 20;
 
@@ -77,11 +78,16 @@ impl Policy {
             (Class::Large, Some(fixed)) => return fixed,
             (Class::Large, None) => (footprint / FOOTPRINT_PER_PAGE)
                 .max(STARTING_PAGE.min(footprint / FOOTPRINT_PER_STARTING_PAGE))
-                .min(SMALLEST_PAGE_FOR_A_CAP.max(cap / CAP_PER_PAGE)),
+                .min(largest_page_under(cap, footprint)),
             (Class::Small, _) => 1 << (footprint / FOOTPRINT_PER_SMALL_PAGE).max(1).ilog2(),
         };
         (wanted.min(LARGEST_PAGE) / self.settings.granule).max(1) * self.settings.granule
     }
+}
+
+fn largest_page_under(cap: usize, footprint: usize) -> usize {
+    let page = SMALLEST_PAGE_FOR_A_CAP.max(cap / CAP_PER_PAGE);
+    if footprint > cap - cap / 4 { page / 2 } else { page }
 }
 
 #[derive(Clone, Copy)]

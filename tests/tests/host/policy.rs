@@ -75,6 +75,18 @@ fn sizes_that_only_grow_hold_little_more_than_is_live() {
 }
 
 #[test]
+fn pages_are_half_as_large_in_the_last_quarter_of_the_cap() {
+    let new_page_after = |live| {
+        let rig = Rig::new(true);
+        let allocator = Allocator::builder(&rig.device).cap_bytes(1024 * MIB).build().unwrap();
+        let stream = rig.device.create_stream().unwrap();
+        let _blocks = [live, 3 * MIB].map(|len| allocator.allocate(len, &stream).unwrap());
+        (allocator.stats().held_bytes - live) / MIB
+    };
+    assert_eq!([704 * MIB, 800 * MIB].map(new_page_after), [8, 4]);
+}
+
+#[test]
 fn spare_mappings_are_bounded() {
     let rig = Rig::new(true);
     let (allocator, stream) = (
