@@ -26,7 +26,7 @@ class Replay:
     @property
     def target_cap(self) -> str:
         """The cap that a trace of this size must complete under."""
-        return "1.02x" if self.peak_live_bytes > 8 * GIB else "1.10x"
+        return "1.01x" if self.peak_live_bytes > 8 * GIB else "1.05x"
 
 
 def parse_arguments(description: str | None) -> tuple[Path, list[Path]]:
