@@ -21,7 +21,7 @@ pub fn tests() -> Vec<(&'static str, crate::Test)> {
     let mut tests = everywhere::tests();
     let sharing = |device: &Device| {
         if !device.capabilities().export {
-            return Ok(Completion::ignored_with("skipped: the device cannot export memory"));
+            return Ok(Completion::ignored_with("the device cannot export memory"));
         }
         Ok(an_import_has_the_block_and_zeros(device).map(|()| Completion::Completed)?)
     };
