@@ -96,25 +96,21 @@ impl Heap {
         (node.previous, node.next) = (NONE, next);
     }
 
-    /// It reads every level's bucket before it branches on any, so that their cache misses overlap.
     fn probe_each_level(&self, address: usize) -> Option<u32> {
-        let (mut heads, mut count, mut levels) = ([NONE; 64], 0, self.levels);
+        let mut levels = self.levels;
         while levels != 0 {
             let level = levels.trailing_zeros();
-            heads[count % 64] = self.buckets[self.bucket((address >> level | 1) << level)];
-            count += usize::from(heads[count % 64] != NONE);
+            if let Some(id) = self.probe((address >> level | 1) << level, address) {
+                return Some(id);
+            }
             levels &= levels - 1;
         }
-        heads[..count].iter().find_map(|&head| self.follow(head, address))
+        None
     }
 
     #[inline(always)]
     fn probe(&self, key: usize, address: usize) -> Option<u32> {
-        self.follow(self.buckets[self.bucket(key)], address)
-    }
-
-    #[inline(always)]
-    fn follow(&self, mut id: u32, address: usize) -> Option<u32> {
+        let mut id = self.buckets[self.bucket(key)];
         while id != NONE {
             if self.range(id).contains(&address) {
                 return Some(id);
