@@ -7,8 +7,9 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Device, Error, MemoryKind, Result, Stream};
 
 use super::Allocator;
+use super::open_domain::OpenDomain;
 use crate::fit::UNIT;
-use crate::lane::{Behind, Domain, DomainKind, Request};
+use crate::lane::{Behind, DomainKind, Request};
 use crate::resource::{MemoryResource, Resource, ResourceId};
 use crate::settings::Settings;
 use crate::{Allocation, AllocatorBackend};
@@ -31,12 +32,7 @@ use crate::{Allocation, AllocatorBackend};
 /// assert_eq!(pool.allocate(1 << 20, &stream)?.address(), address);
 /// # Ok::<(), pageloom::Error>(())
 /// ```
-pub struct FixedPool<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
-
-struct Inner<B: AllocatorBackend> {
-    allocator: Allocator<B>,
-    domain: Domain,
-}
+pub struct FixedPool<B: AllocatorBackend = AnyBackend>(Arc<OpenDomain<B>>);
 
 /// While this lives, the allocator does nothing that would break the capture of a graph.
 #[must_use = "the capture is announced only until this is dropped"]
@@ -72,8 +68,7 @@ impl<B: AllocatorBackend> Drop for Capture<B> {
 impl<B: AllocatorBackend> FixedPool<B> {
     /// An empty pool that takes its pages from `allocator`.
     pub fn new(allocator: &Allocator<B>) -> Self {
-        let domain = Domain::new(DomainKind::Fixed);
-        Self(Arc::new(Inner { allocator: allocator.clone(), domain }))
+        Self(Arc::new(OpenDomain::new(allocator, DomainKind::Fixed)))
     }
 
     /// An empty pool whose memory is large blocks of `upstream`, which it keeps while it lives.
@@ -84,9 +79,7 @@ impl<B: AllocatorBackend> FixedPool<B> {
 
     /// As [`Allocator::allocate`]. The stream may be capturing.
     pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
-        let Inner { allocator, domain } = &*self.0;
-        let (lane, placed) = allocator.serve(Request::new(len, UNIT, false)?, *domain, stream)?;
-        Ok(Allocation::in_lane(lane, placed, len))
+        self.0.allocate(len, stream)
     }
 
     /// Makes a raw block live again where one of `stream` has been, to restore an earlier state.
@@ -95,7 +88,7 @@ impl<B: AllocatorBackend> FixedPool<B> {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless all of it is free here.
     pub fn allocate_raw_at(&self, address: Address, len: usize, stream: &Stream<B>) -> Result<()> {
-        let (Inner { allocator, domain }, start) = (&*self.0, address.0 as usize);
+        let (OpenDomain { allocator, domain }, start) = (&*self.0, address.0 as usize);
         allocator.check_stream(stream)?;
         let request = Request::new(len, UNIT, true)?;
         if start.is_multiple_of(UNIT)
@@ -150,13 +143,6 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for FixedPool<B> {
     /// It gives nothing back while it lives.
     fn drain(&self) -> Result<()> {
         Ok(())
-    }
-}
-
-impl<B: AllocatorBackend> Drop for Inner<B> {
-    fn drop(&mut self) {
-        // It fails only where nothing can be released any more.
-        let _ = self.allocator.pool().and_then(|mut pool| pool.close_domain(self.domain));
     }
 }
 

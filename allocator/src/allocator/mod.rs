@@ -2,6 +2,7 @@
 
 mod errands;
 mod fixed;
+mod open_domain;
 mod raw;
 mod shared;
 mod shortcut;

@@ -9,8 +9,8 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, CopyBackend, Device, Error, ErrorKind, MemoryKind, Result, Stream};
 
 use super::Allocator;
-use crate::fit::UNIT;
-use crate::lane::{Domain, DomainKind, Request};
+use super::open_domain::OpenDomain;
+use crate::lane::DomainKind;
 use crate::resource::{MemoryResource, ResourceId};
 use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{Allocation, AllocatorBackend};
@@ -41,8 +41,7 @@ use saved::Saved;
 pub struct Tag<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
 
 struct Inner<B: AllocatorBackend> {
-    allocator: Allocator<B>,
-    domain: Domain,
+    open: OpenDomain<B>,
     /// It is locked for all of a sleep or a wake, and the pool only for their steps.
     state: Mutex<State<B>>,
 }
@@ -72,15 +71,13 @@ impl<B: AllocatorBackend> Tag<B> {
     /// An empty tag that takes its pages from `allocator`.
     pub fn new(allocator: &Allocator<B>) -> Self {
         let state = State { is_asleep: false, saved: Saved::new(), reasons: Vec::new() };
-        let (allocator, domain) = (allocator.clone(), Domain::new(DomainKind::Tag));
-        Self(Arc::new(Inner { allocator, domain, state: Mutex::new(state) }))
+        let open = OpenDomain::new(allocator, DomainKind::Tag);
+        Self(Arc::new(Inner { open, state: Mutex::new(state) }))
     }
 
     /// As [`Allocator::allocate`]. A sleeping tag refuses.
     pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
-        let Inner { allocator, domain, .. } = &*self.0;
-        let (lane, placed) = allocator.serve(Request::new(len, UNIT, false)?, *domain, stream)?;
-        Ok(Allocation::in_lane(lane, placed, len))
+        self.0.open.allocate(len, stream)
     }
 
     /// Whether it was put to sleep, and not woken since.
@@ -124,7 +121,7 @@ impl<B: AllocatorBackend> Tag<B> {
         if let Some(reason) = state.reasons.iter().find_map(Weak::upgrade) {
             return Err(Error::invalid(format!("the tag cannot sleep: {reason}")));
         }
-        self.0.allocator.pool()?.check_no_capture("sleep")
+        self.0.open.allocator.pool()?.check_no_capture("sleep")
     }
 }
 
@@ -147,7 +144,7 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     /// From this call until a wake has succeeded, nothing reads or writes the tag's blocks, or blocks
     /// that a pool has cut from them. Work that was queued before is waited for.
     pub unsafe fn sleep(&self, contents: Contents) -> Result<()> {
-        let Inner { allocator, domain, .. } = &*self.0;
+        let OpenDomain { allocator, domain } = &self.0.open;
         let mut state = self.state()?;
         self.refusal(&state)?;
         if !state.is_asleep {
@@ -161,7 +158,7 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     }
 
     fn put_away(&self, saved: &mut Saved<B>, contents: Contents) -> Result<()> {
-        let Inner { allocator, domain, .. } = &*self.0;
+        let OpenDomain { allocator, domain } = &self.0.open;
         allocator.synchronize()?;
         let runs = match contents {
             Contents::Save => allocator.pool()?.runs_in_use(*domain)?,
@@ -179,7 +176,7 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     /// [`ErrorKind::OutOfMemory`] if there is no room. After any error the tag is wholly asleep and
     /// has what it saved, so the wake can be tried again.
     pub fn wake(&self) -> Result<()> {
-        let Inner { allocator, domain, .. } = &*self.0;
+        let OpenDomain { allocator, domain } = &self.0.open;
         let mut state = self.state()?;
         if !state.is_asleep {
             return Ok(());
@@ -204,19 +201,19 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
 // SAFETY: as for the allocator, whose lanes it uses. Whoever puts it to sleep keeps work off it.
 unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
     fn id(&self) -> ResourceId {
-        self.0.domain.id
+        self.0.open.domain.id
     }
 
     fn device(&self) -> &Device<B> {
-        self.0.allocator.device()
+        self.0.open.allocator.device()
     }
 
     fn kind(&self) -> MemoryKind {
-        self.0.allocator.kind()
+        self.0.open.allocator.kind()
     }
 
     fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
-        self.0.allocator.allocate_raw_in(self.0.domain, len, alignment, stream)
+        self.0.open.allocator.allocate_raw_in(self.0.open.domain, len, alignment, stream)
     }
 
     unsafe fn deallocate_raw(
@@ -226,24 +223,17 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
         _alignment: usize,
         stream: &Stream<B>,
     ) -> Result<()> {
-        self.0.allocator.deallocate_raw_in(self.0.domain, address, len, stream)
+        self.0.open.allocator.deallocate_raw_in(self.0.open.domain, address, len, stream)
     }
 
     /// Frees the host memory that it saves to, unless it is asleep. Its idle pages are the
     /// allocator's to give back.
     fn drain(&self) -> Result<()> {
         let mut state = self.state()?;
-        if !state.is_asleep && self.0.allocator.pool()?.check_no_capture("drain").is_ok() {
+        if !state.is_asleep && self.0.open.allocator.pool()?.check_no_capture("drain").is_ok() {
             state.saved = Saved::new();
         }
         Ok(())
-    }
-}
-
-impl<B: AllocatorBackend> Drop for Inner<B> {
-    fn drop(&mut self) {
-        // It fails only where nothing can be released any more.
-        let _ = self.allocator.pool().and_then(|mut pool| pool.close_domain(self.domain));
     }
 }
 
