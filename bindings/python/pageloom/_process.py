@@ -13,6 +13,7 @@ Setting = str | int | float | bool | None
 
 # In the order of the C header's numbers.
 KINDS: tuple[Kind, ...] = ("device", "host", "shared")
+_DRIVERS = {"cuda": ("NVIDIA", "libcuda.so.1"), "sycl": ("Intel", "libze_loader.so.1")}
 
 
 def configure(**settings: Setting) -> None:
@@ -59,13 +60,14 @@ def owner_of(address: int) -> Owner | None:
     return Owner(base=base, size=size, pool=pool, device=device, kind=KINDS[kind]) if base else None
 
 
-def prepare_for_cuda(framework: str, settings: dict[str, Setting]) -> None:
-    """Insists on the CUDA backend. It starts no driver, so the process can still fork."""
+def prepare(framework: str, name: str, settings: dict[str, Setting]) -> None:
+    """Insists on the backend `name`. It starts no driver, so the process can still fork."""
+    vendor, library = _DRIVERS[name]
     try:
-        ctypes.CDLL("libcuda.so.1")
+        ctypes.CDLL(library)
     except OSError as error:
         raise DriverMissingError(
-            f"Pageloom cannot serve {framework}: there is no NVIDIA GPU driver ({error})"
+            f"Pageloom cannot serve {framework}: there is no {vendor} GPU driver ({error})"
         ) from None
-    _native.require_backend("cuda")
+    _native.require_backend(name)
     configure(**settings)

@@ -1,25 +1,12 @@
-"""What a build of PyTorch for Intel's GPUs needs: the SYCL backend, and its own adapter."""
+"""The adapter for a build of PyTorch for Intel's GPUs."""
 
 import ctypes
 import os
 from pathlib import Path
 from typing import Any
 
-from . import _compile, _native
-from ._errors import DriverMissingError, Error
-from ._process import Setting, configure
-
-
-def prepare(settings: dict[str, Setting]) -> None:
-    """Insists on the SYCL backend. It starts no driver, so the process can still fork."""
-    try:
-        ctypes.CDLL("libze_loader.so.1")
-    except OSError as error:
-        raise DriverMissingError(
-            f"Pageloom cannot serve PyTorch: there is no Intel GPU driver ({error})"
-        ) from None
-    _native.require_backend("sycl")
-    configure(**settings)
+from . import _compile
+from ._errors import Error
 
 
 def load_adapter(torch: Any) -> ctypes.CDLL:

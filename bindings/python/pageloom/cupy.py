@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _native
 from ._errors import Error, OutOfMemoryError
-from ._process import Setting, prepare_for_cuda
+from ._process import Setting, prepare
 from ._resources import Allocator, FixedPool
 
 __all__ = ["install"]
@@ -14,7 +14,7 @@ __all__ = ["install"]
 
 def install(**settings: Setting) -> None:
     """Makes CuPy allocate from Pageloom from now on. The settings are `pageloom.configure`'s."""
-    prepare_for_cuda("CuPy", settings)
+    prepare("CuPy", "cuda", settings)
     try:
         import cupy
     except ImportError as error:

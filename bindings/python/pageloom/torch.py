@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _compile, _torch_sharing, _xpu
 from ._errors import Error, InvalidArgumentError, UnsupportedError
-from ._process import Setting, configure, prepare_for_cuda
+from ._process import Setting, configure, prepare
 from ._resources import Allocator, Resource
 
 __all__ = ["install", "is_installed", "mem_pool"]
@@ -77,10 +77,10 @@ def _install(settings: dict[str, Setting]) -> ctypes.CDLL:
             "`python -m pageloom run`"
         )
     if is_xpu:
-        _xpu.prepare(settings)
+        prepare("PyTorch", "sycl", settings)
         adapter = _xpu.load_adapter(torch)
     else:
-        prepare_for_cuda("PyTorch", settings)
+        prepare("PyTorch", "cuda", settings)
         adapter = _compile.load_cuda_adapter(torch)
     adapter.pageloom_torch_install.restype = ctypes.c_char_p
     if failure := adapter.pageloom_torch_install():
