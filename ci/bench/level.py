@@ -1,7 +1,9 @@
-"""Replays each trace 1,000 times on the host backend, and shows what has levelled off by then."""
+"""Replays each trace 1,000 times on the host backend, and shows what has levelled off by then.
+
+It needs GNU time.
+"""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,12 @@ MIB = 1 << 20
 
 def after(pageloom: Path, trace: Path, passes: int) -> dict[str, Any]:
     command = [pageloom, "replay", trace, "--backend", "host", "--passes", str(passes), "--json"]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
-        report = json.loads(process.stdout.read() if process.stdout else "")
-        resident = os.wait4(process.pid, 0)[2].ru_maxrss << 10
+    # A child of this process would start with Python's resident size as its peak.
+    timed = ["time", "--format=%M", *map(str, command)]
+    done = subprocess.run(timed, capture_output=True, text=True, check=False)
+    if not done.stdout:
+        raise SystemExit(done.stderr)
+    report, resident = json.loads(done.stdout), int(done.stderr.split()[-1]) << 10
     if report["error"]:
         raise SystemExit(report["error"])
     last = report["passes"][-1]
