@@ -189,7 +189,7 @@ impl Progress<'_> {
             }
             Some(action) if action == free => self.builder.trace.skipped.unmatched_frees += 1,
             Some(Word::Oom) => self.builder.fail(record),
-            Some(Word::FreeRequested | Word::Snapshot) => {}
+            Some(Word::FreeRequested | Word::Snapshot | Word::Annotate) => {}
             _ if held_change(entry).is_some() => {}
             _ => self.builder.trace.skipped.unknown_entries += 1,
         }

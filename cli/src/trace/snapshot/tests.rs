@@ -142,6 +142,14 @@ fn either_kind_of_free_may_be_skipped() {
 }
 
 #[test]
+fn an_annotation_changes_nothing_and_is_not_called_unknown() {
+    let history = [entry("alloc", 8, 9), entry("annotate", 8, 9), entry("free_completed", 8, 9)];
+    let trace = read(&snapshot(&[], &[&history])).unwrap();
+    assert_eq!(changes(&trace), [9, -9]);
+    assert_eq!(trace.notes().collect::<String>(), "");
+}
+
+#[test]
 fn what_the_history_lacks_is_said() {
     let segments = [segment(0, MIB, false, &[block("active_allocated", 7)])];
     let history = [

@@ -48,6 +48,7 @@ words! {
     SegmentUnmap "segment_unmap",
     Snapshot "snapshot",
     Oom "oom",
+    Annotate "annotate",
 }
 
 impl Word {
