@@ -175,6 +175,15 @@ impl<B: AllocatorBackend> Allocator<B> {
         Ok(finished + pages + self.release_chunks(chunks)?)
     }
 
+    /// Makes the pages of [fixed pools](crate::FixedPool) that were dropped idle, for any stream.
+    ///
+    /// If there are any, it waits for the device, where a [trim](Self::trim) would. It releases no
+    /// page, and waits for no other free.
+    pub fn reclaim(&self) -> Result<()> {
+        let markers = self.pool()?.markers_behind_frees()?;
+        markers.iter().filter(|marker| marker.fence().is_none()).try_for_each(Marker::wait)
+    }
+
     /// Changes the most physical memory that it may hold, up to the device's size. If it holds
     /// more, it [trims](Self::trim). Live blocks stay, whatever the cap.
     pub fn set_cap_bytes(&self, bytes: usize) -> Result<()> {

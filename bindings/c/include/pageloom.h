@@ -360,6 +360,10 @@ pageloom_status pageloom_pool_create_over(pageloom_pool upstream,
 // Waits until the pool's frees have taken effect, and gives back what it then need not hold.
 pageloom_status pageloom_pool_drain(pageloom_pool pool);
 
+// Makes the pages of the destroyed fixed pools of `device` idle, which takes a wait for the device.
+// Otherwise that happens in a trim, or before memory runs out.
+pageloom_status pageloom_reclaim(int device);
+
 // Gives up a pool. Its live blocks stay valid, and can be freed as before.
 pageloom_status pageloom_pool_destroy(pageloom_pool pool);
 

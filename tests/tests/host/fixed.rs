@@ -55,6 +55,22 @@ fn pages_leave_a_dropped_pool_only_after_the_device_was_synchronised() {
 }
 
 #[test]
+fn reclaimed_pages_serve_the_next_pool_and_none_is_released() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(256).build().unwrap(), rig.held_stream());
+    let held = [(); 8].map(|()| {
+        drop(FixedPool::new(&allocator).allocate(8 * MIB, &stream).unwrap());
+        allocator.reclaim().unwrap();
+        allocator.stats().held_bytes
+    });
+    assert_eq!(held, [8 * MIB; 8]);
+
+    rig.spy.take_calls();
+    allocator.reclaim().unwrap();
+    assert!(!rig.spy.take_calls().contains(&Call::SynchronizeDevice));
+}
+
+#[test]
 fn a_capturing_stream_allocates_and_reaches_the_cap_with_no_fence_and_no_wait() {
     let rig = Rig::new(true);
     let (allocator, stream) = (rig.allocator(8).build().unwrap(), rig.held_stream());

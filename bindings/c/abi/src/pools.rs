@@ -200,6 +200,14 @@ pub extern "C" fn pageloom_pool_drain(pool: pageloom_pool) -> pageloom_status {
     guard(|| self::pool(pool)?.resource.drain())
 }
 
+/// Makes the pages of the destroyed fixed pools of `device` idle, which takes a wait for the device.
+/// Otherwise that happens in a trim, or before memory runs out.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_reclaim(device: c_int) -> pageloom_status {
+    forward!(pageloom_reclaim(device));
+    guard(|| slot(device)?.allocator.reclaim())
+}
+
 /// Gives up a pool. Its live blocks stay valid, and can be freed as before.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_pool_destroy(pool: pageloom_pool) -> pageloom_status {
