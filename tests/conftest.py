@@ -1,6 +1,7 @@
 """Tests of the C library and of the installed wheel.
 
-`ci/test-bindings` runs those in bindings/ on the host backend, and `ci/gpu-run` those in gpu/.
+`ci/test-bindings` runs those in bindings/ on the host backend. Those in gpu/ run on a GPU with
+`ci/gpu-run`, and on the stand-in runtime with `ci/test-torch`, which also runs those in wheel/.
 """
 
 import os
@@ -12,6 +13,19 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--native",
+        action="store_true",
+        help="run the tests that are marked any_allocator, under PyTorch's own allocator",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("native"):
+        items[:] = [item for item in items if item.get_closest_marker("any_allocator")]
 
 
 @pytest.fixture(scope="session")

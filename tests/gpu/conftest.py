@@ -1,21 +1,41 @@
+"""These tests run on a GPU, and on the stand-in runtime unless they need kernels or CuPy."""
+
+import ctypes
 import gc
 import importlib.util
 from pathlib import Path
 
 import pytest
 
+IS_STAND_IN = hasattr(ctypes.CDLL(None), "stand_in_pause")
+HAS_CUPY = not IS_STAND_IN and importlib.util.find_spec("cupy") is not None
+
+
+def pytest_runtest_setup(item):
+    if not (IS_STAND_IN or Path("/dev/nvidiactl").exists()):
+        pytest.skip("there is no NVIDIA GPU")
+    if IS_STAND_IN and item.get_closest_marker("kernels"):
+        pytest.skip("the stand-in runtime runs no kernel but a fill")
+
 
 @pytest.fixture(scope="session", autouse=True)
-def gpu():
-    if not Path("/dev/nvidiactl").exists():
-        pytest.skip("there is no NVIDIA GPU")
-    for framework in ["torch", "cupy"]:
-        if not importlib.util.find_spec(framework):
-            pytest.skip(f"{framework} is not installed")
+def allocator_name(request):
+    """Installs Pageloom, unless PyTorch's own allocator was asked for."""
+    pytest.importorskip("torch")
+    if request.config.getoption("native"):
+        return "native"
     import pageloom
 
     pageloom.torch.install()
-    pageloom.cupy.install()
+    if HAS_CUPY:
+        pageloom.cupy.install()
+    return "pageloom"
+
+
+@pytest.fixture
+def launcher(allocator_name):
+    """Python's arguments that give a script the same allocator."""
+    return ["-m", "pageloom", "run"] if allocator_name == "pageloom" else []
 
 
 @pytest.fixture
@@ -32,7 +52,20 @@ def torch():
 
 
 @pytest.fixture
+def since(torch):
+    """Skips the rest of the test on a release of PyTorch before this one."""
+
+    def since(release):
+        if torch.__version__ < release:
+            pytest.skip(f"this needs PyTorch {release}")
+
+    return since
+
+
+@pytest.fixture
 def cupy(torch):
+    if not HAS_CUPY:
+        pytest.skip("this needs CuPy and a GPU")
     import cupy
 
     return cupy
@@ -53,11 +86,17 @@ def allow(torch):
 def block(torch):
     """Makes a tensor of so many MiB, of one byte if that is given."""
 
-    def block(mib, byte=None):
-        tensor = torch.empty(int(mib * (1 << 20)), dtype=torch.uint8, device="cuda")
+    def block(mib, byte=None, device="cuda"):
+        tensor = torch.empty(int(mib * (1 << 20)), dtype=torch.uint8, device=device)
         return tensor if byte is None else tensor.fill_(byte)
 
     return block
+
+
+@pytest.fixture
+def values():
+    """The least and the greatest element of a tensor, as a set. It needs no kernel."""
+    return lambda tensor: {each.item() for each in tensor.cpu().aminmax()}
 
 
 @pytest.fixture

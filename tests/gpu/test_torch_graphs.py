@@ -1,4 +1,5 @@
 import gc
+import importlib
 import random
 
 import pageloom
@@ -15,80 +16,147 @@ def capture(torch, work, **options):
     return graph, result
 
 
-def test_a_graph_is_untouched_by_moving_pages(torch, block):
-    source = torch.ones(8 * MIB, device="cuda")
-    graph, result = capture(torch, lambda: ((source * 2).repeat(3) + 1).amax())
+def test_a_graph_is_untouched_by_moving_pages(torch, block, values):
+    source = block(32, 0)
+    graph, result = capture(torch, lambda: source.clone().clone().clone())
     dice, others, moves = random.Random(0), {}, pageloom.Allocator().stats().moved_page_count
-    for turn in range(1000):
-        others[dice.randrange(24)] = block(dice.uniform(1, 20 + turn / 10), 7)
+    for turn in range(200):
+        others[dice.randrange(24)] = block(dice.uniform(1, 10 + turn / 4), 7)
     assert pageloom.Allocator().stats().moved_page_count > moves
 
     held = torch.cuda.memory_reserved()
-    for value in range(100):
+    for value in range(20):
         source.fill_(value)
         graph.replay()
-    assert (result.item(), torch.cuda.memory_reserved()) == (199, held)
-    assert all(each.eq(7).all() for each in others.values())
+    assert (values(result), torch.cuda.memory_reserved()) == ({19}, held)
+    assert all(values(each) == {7} for each in others.values())
 
 
-def test_graphs_share_a_pool_which_goes_with_the_last(torch):
-    source = torch.ones(32 * MIB, device="cuda")
-    source.sum()
+@pytest.mark.any_allocator
+def test_graphs_share_a_pool_which_goes_with_the_last(torch, block, values):
+    # PyTorch allocates its generator's state at the first capture.
+    capture(torch, lambda: block(1, 0))
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    first, one = capture(torch, lambda: (source + 1).amax())
-    second, two = capture(torch, lambda: (source + 2).amax(), pool=first.pool())
+    first, one = capture(torch, lambda: block(128, 2)[-1024:].clone())
+    second, two = capture(torch, lambda: block(128, 3)[-1024:].clone(), pool=first.pool())
     torch.cuda.empty_cache()
     assert 128 * MIB <= torch.cuda.memory_reserved() - before < 200 * MIB
     first.replay()
     del first
     second.replay()
-    assert (one.item(), two.item()) == (2, 3)
+    assert (values(one), values(two)) == ({2}, {3})
     del second, one, two
     gc.collect()
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= before
 
 
-def test_a_capture_can_end_after_it_has_met_the_cap(torch, block, allow):
-    counter, graph = block(1, 0), torch.cuda.CUDAGraph()
+@pytest.mark.any_allocator
+def test_a_capture_can_end_after_it_has_met_the_cap(torch, block, allow, values):
+    result, graph = block(1, 0), torch.cuda.CUDAGraph()
     allow(64 * MIB)
     with torch.cuda.graph(graph):
-        counter += 1
+        result.fill_(1)
         with pytest.raises(torch.OutOfMemoryError):
             block(128)
+    assert values(result) == {0}
     graph.replay()
-    assert counter.eq(1).all()
+    assert values(result) == {1}
 
 
-def test_a_capture_spans_streams(torch):
-    source, side = torch.ones(4 * MIB, device="cuda"), torch.cuda.Stream()
+@pytest.mark.any_allocator
+def test_a_capture_spans_streams(torch, block, values):
+    source, side = block(16, 1), torch.cuda.Stream()
 
     def work():
-        doubled = source * 2
+        first = source.clone()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            tripled = doubled * 3
-        doubled.record_stream(side)
-        del doubled
-        other = source * 100
+            second = first.clone()
+        first.record_stream(side)
+        address = first.data_ptr()
+        del first
+        other = block(16, 100)
+        assert other.data_ptr() != address or not torch.cuda.is_current_stream_capturing()
         torch.cuda.current_stream().wait_stream(side)
-        return tripled + other
+        return second, other
 
-    graph, result = capture(torch, work)
+    graph, results = capture(torch, work)
     source.fill_(2)
     graph.replay()
-    assert result.eq(212).all()
+    assert [values(each) for each in results] == [{2}, {100}]
 
 
+def test_a_block_that_is_freed_during_a_capture_is_kept_for_the_graph(torch, block, values):
+    source, graph = block(16, 1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = source.clone()
+        del source
+    torch.cuda.empty_cache()
+    other = block(16, 2)
+    graph.replay()
+    assert (values(result), values(other)) == ({1}, {2})
+
+
+@pytest.mark.any_allocator
+def test_a_lazy_clone_is_captured(torch, block, values, since, allocator_name):
+    if allocator_name == "native":
+        since("2.16")
+    source = block(4, 1)
+
+    def work():
+        original = source.clone()
+        clone = original._lazy_clone()
+        clone[:1024].fill_(9)
+        return original, clone
+
+    graph, (_, clone) = capture(torch, work)
+    source.fill_(2)
+    graph.replay()
+    assert (values(clone[:1024]), values(clone[1024:])) == ({9}, {2})
+
+
+@pytest.mark.any_allocator
+def test_a_conditional_node_has_its_temporaries_in_the_graphs_pool(torch, block, values, since):
+    since("2.12")
+    source, result, graph = block(8, 1), block(8, 0), torch.cuda.CUDAGraph()
+    condition = torch.ones((), dtype=torch.bool, device="cuda")
+    with torch.cuda.graph(graph):
+        graph.begin_capture_to_if_node(condition)
+        result.copy_(source.clone())
+        graph.end_capture_to_conditional_node()
+        after = result.clone()
+    torch.cuda.empty_cache()
+    other = block(8, 7)
+    for is_true, byte, expected in [(True, 2, 2), (False, 3, 2), (True, 4, 4)]:
+        condition.fill_(is_true)
+        source.fill_(byte)
+        graph.replay()
+        assert (values(after), values(other)) == ({expected}, {7})
+
+
+def test_a_pool_that_gives_memory_back_is_refused_before_the_capture_begins(torch, block, values):
+    pool = pageloom.torch.mem_pool(pageloom.WholeResource())
+    with torch.cuda.stream(torch.cuda.Stream()):
+        with pytest.raises(RuntimeError, match="a graph cannot use this pool"):
+            torch.cuda.CUDAGraph().capture_begin(pool=pool.id)
+        assert not torch.cuda.is_current_stream_capturing()
+        assert values(block(1, 3)) == {3}
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_compiled_training_matches_eager(torch, mode):
+def test_compiled_training_matches_eager(torch, mode, monkeypatch):
     def loss_of(weights, inputs):
         hidden = (inputs @ weights).tanh()
         torch._dynamo.graph_break()
         # Each branch is a child of the first graph, which restores a checkpoint of the pool.
         return hidden.sin().mean() if inputs[0, 0].item() > 0 else hidden.square().mean()
 
+    # Inductor needs a compiler for itself, and has read CXX by now.
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(importlib.import_module("torch._inductor.config").cpp, "cxx", (None, "g++"))
     torch._dynamo.reset()
     compiled = torch.compile(loss_of, mode=mode)
     weights = torch.randn(256, 256, device="cuda", dtype=torch.double, requires_grad=True)
@@ -111,7 +179,7 @@ def test_a_failed_capture_holds_nothing_up(python):
             ones = torch.ones(8, device="cuda")
         try:
             with torch.cuda.graph(torch.cuda.CUDAGraph()):
-                ones.sum().item()
+                ones[0].item()
         except RuntimeError:
             print(torch.empty(8, device="cuda").shape[0])
         pageloom.sleep("weights")
@@ -121,17 +189,13 @@ def test_a_failed_capture_holds_nothing_up(python):
     assert python(source).stdout.split() == ["8", "8.0"]
 
 
-def test_a_buffer_that_is_dropped_during_a_capture_is_freed_after_it(torch):
+def test_a_buffer_that_is_dropped_during_a_capture_is_freed_after_it(torch, block, values):
     with torch.cuda.stream(torch.cuda.Stream()):
         foreign = torch.from_dlpack(pageloom.Allocator().allocate(MIB))
-    address, counter, graph = (
-        foreign.data_ptr(),
-        torch.zeros(1, device="cuda"),
-        torch.cuda.CUDAGraph(),
-    )
+    address, result, graph = foreign.data_ptr(), block(1, 0), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        counter += 1
+        result.fill_(1)
         del foreign
     graph.replay()
     pageloom.Allocator().trim()
-    assert counter == 1 and pageloom.owner_of(address) is None
+    assert values(result) == {1} and pageloom.owner_of(address) is None

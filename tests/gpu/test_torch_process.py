@@ -19,6 +19,7 @@ TRAINING = """
 """
 
 
+@pytest.mark.kernels
 def test_an_unchanged_script_gives_the_same_result_and_a_trace(python, run, tmp_path):
     trace = tmp_path / "job.csv.gz"
     name, loss = python(TRAINING, "-m", "pageloom", "run", PAGELOOM_TRACE=trace).stdout.split()
@@ -27,13 +28,21 @@ def test_an_unchanged_script_gives_the_same_result_and_a_trace(python, run, tmp_
     assert report["peak_live_bytes"] > 20000 * 2048 * 4
 
 
+NO_COMPILER = {"CXX": "no-such-compiler", "PAGELOOM_CACHE": "/dev/null/cache"}
+# The wheel's adapters are for final releases alone.
+AS_NIGHTLY = "torch.__version__ = torch.__version__.replace('+', '.dev1+')"
+
+
 @pytest.mark.parametrize(
     ("before", "variables", "words"),
     [
         ("torch.ones(1, device='cuda')", {}, "came too late"),
         ("", {"PAGELOOM_BACKEND": "host"}, "needs the cuda backend"),
-        ("", {"CXX": "no-such-compiler", "PAGELOOM_CACHE": "/dev/null/cache"}, "Install g++"),
+        (AS_NIGHTLY, NO_COMPILER, "Install g++"),
+        ("torch.__version__ = '2.10.0'", {}, "works with PyTorch 2.11 to 2.16"),
+        ("torch.__version__ = '2.110.0'", {"CXX": "false"}, "work with PyTorch 2.11 to 2.16"),
     ],
+    ids=["late", "host", "nightly", "older", "newer"],
 )
 def test_a_failed_install_says_why_and_leaves_pytorch_whole(python, before, variables, words):
     source = f"""
@@ -43,12 +52,50 @@ def test_a_failed_install_says_why_and_leaves_pytorch_whole(python, before, vari
             pageloom.torch.install()
         except pageloom.Error as error:
             print(error)
-        print(torch.ones(3, device="cuda").sum().item(), torch.cuda.get_allocator_backend())
+        print(torch.ones(3, device="cuda").cpu().sum().item(), torch.cuda.get_allocator_backend())
     """
     output = python(source, **variables).stdout
     assert words in output and output.endswith("3.0 native\n")
 
 
+def test_a_newer_release_gets_an_adapter_that_is_compiled_once(python, tmp_path):
+    source = """
+        import pageloom, torch
+        torch.__version__ = "3.0.0"
+        pageloom.torch.install()
+        print(torch.ones(2, device="cuda").tolist(), torch.cuda.get_allocator_backend())
+    """
+    for compiler in ["", "no-such-compiler"]:
+        done = python(source, CXX=compiler, PAGELOOM_CACHE=tmp_path / "cache")
+        assert done.stdout == "[1.0, 1.0] pageloom\n"
+
+
+@pytest.mark.any_allocator
+def test_a_tensor_arrives_from_a_process_without_pageloom(python, allocator_name):
+    source = f"""
+        import pageloom, torch, torch.multiprocessing as mp
+
+        def receive(queue):
+            if "{allocator_name}" == "pageloom":
+                pageloom.torch.install()
+            tensor = queue.get(timeout=120)
+            print(torch.cuda.get_allocator_backend(), tensor.cpu().unique().item(), flush=True)
+            tensor.fill_(6)
+            torch.cuda.synchronize()
+
+        if __name__ == "__main__":
+            context = mp.get_context("spawn")
+            queue, tensor = context.Queue(), torch.full([1 << 20], 5, device="cuda")
+            receiver = context.Process(target=receive, args=[queue])
+            receiver.start()
+            queue.put(tensor)
+            receiver.join()
+            print(receiver.exitcode, tensor.cpu().unique().item())
+    """
+    assert python(source).stdout.split() == [allocator_name, "5", "0", "6"]
+
+
+@pytest.mark.usefixtures("cupy")
 def test_a_guard_passes_a_sound_job_and_catches_an_overrun(python):
     source = f"""{TRAINING}
     import cupy
@@ -61,6 +108,7 @@ def test_a_guard_passes_a_sound_job_and_catches_an_overrun(python):
     assert done.stdout.startswith("pageloom 0x") and "illegal memory access" in done.stderr
 
 
+@pytest.mark.kernels
 def test_nccl_collectives_on_one_rank(python, tmp_path):
     source = f"""
         import pageloom; pageloom.torch.install()
@@ -87,28 +135,33 @@ def test_nccl_collectives_on_one_rank(python, tmp_path):
     assert python(source, NCCL_SOCKET_IFNAME="lo").stdout.split()[-2:] == ["5.0", "1048576.0"]
 
 
-def test_exits_are_clean_with_a_graph_a_pool_and_pending_work_in_globals(python):
+@pytest.mark.parametrize("frameworks", ["torch", "torch, cupy"])
+def test_exits_are_clean_with_a_graph_a_pool_and_pending_work_in_globals(
+    python, request, frameworks
+):
+    if "cupy" in frameworks:
+        request.getfixturevalue("cupy")
     # The children are forked before CUDA starts, which spares each the imports.
-    source = """
-        import os, pageloom, torch, cupy
-        pageloom.torch.install(), pageloom.cupy.install()
+    source = f"""
+        import os, {frameworks}
         for _ in range(4):
             if os.fork() == 0:
                 break
             print(os.wait()[1], flush=True)
         else:
             raise SystemExit
-        tensor, array = torch.ones(1 << 22, device="cuda"), cupy.empty(1 << 20)
+        tensor = torch.ones(1 << 22, device="cuda")
+        array = cupy.empty(1 << 20) if "cupy" in dir() else None
         graph, pool, side = torch.cuda.CUDAGraph(), torch.cuda.MemPool(), torch.cuda.Stream()
         with torch.cuda.graph(graph):
-            result = tensor * 2
+            result = tensor.clone()
         with torch.cuda.use_mem_pool(pool):
-            pooled = tensor + 1
+            pooled = tensor.clone()
         with torch.cuda.stream(side):
             torch.cuda._sleep(100_000_000)
-        (tensor + 2).record_stream(side)
+        tensor.clone().record_stream(side)
     """
-    done = python(source)
+    done = python(source, "-m", "pageloom", "run")
     assert done.stdout.split() == ["0"] * 4 and "pageloom" not in done.stderr.lower()
 
 

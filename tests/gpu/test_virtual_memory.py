@@ -27,6 +27,7 @@ def test_a_tensor_grows_in_place(torch, cupy):
     assert last == 15 * 16 * MIB and cupy.from_dlpack(buffer).shape == (64 * MIB,)
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("save", [True, False])
 def test_a_graph_replays_after_the_wake(torch, save):
     inputs, name = torch.randn(16, 4096, device="cuda"), f"model {save}"
@@ -52,6 +53,7 @@ def test_a_graph_replays_after_the_wake(torch, save):
     assert torch.equal(outputs, expected)
 
 
+@pytest.mark.kernels
 def test_sharing_moves_a_storage_once(torch):
     tensor = torch.arange(1000.0, device="cuda")
     view, address = tensor[10:20:2], tensor.data_ptr()
@@ -66,7 +68,7 @@ def test_sharing_moves_a_storage_once(torch):
         send(received)
 
 
-def test_a_captured_tensor_is_not_moved_and_a_shared_one_does_not_sleep(torch):
+def test_a_captured_tensor_is_not_moved_and_a_shared_one_does_not_sleep(torch, values):
     with pageloom.tag("shared"):
         early, late = torch.ones(8, device="cuda"), torch.ones(8, device="cuda")
     send(early)
@@ -74,15 +76,16 @@ def test_a_captured_tensor_is_not_moved_and_a_shared_one_does_not_sleep(torch):
         pageloom.sleep("shared")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        total = early + late
+        total = late.clone()
     for tensor in [late, total]:
         with pytest.raises(pageloom.Error, match="graph"):
             send(tensor)
-    assert send(early).sum() == send(late.clone()).sum() == 8
+    assert values(send(early)) == values(send(late.clone())) == {1}
     del graph
-    assert send(late).sum() == 8
+    assert values(send(late)) == {1}
 
 
+@pytest.mark.kernels
 def test_a_write_after_a_put_is_not_lost(torch):
     queue, tensor = (
         torch.multiprocessing.get_context("spawn").Queue(),
@@ -96,6 +99,7 @@ def test_a_write_after_a_put_is_not_lost(torch):
     assert queue.get(timeout=60)["weights"][0].eq(1000).all()
 
 
+@pytest.mark.kernels
 def test_a_shrink_waits_for_an_array_on_another_stream(torch, stall):
     buffer = pageloom.GrowableBuffer(64 * MIB)
     buffer.resize(64 * MIB)
@@ -126,13 +130,14 @@ def test_a_tensor_outlives_its_killed_sender(torch, python):
             tensor = queue.get(timeout=120)
             process.kill()
             process.join()
-            print(*[each.item() for each in torch.aminmax(tensor)])
+            print(*[each.item() for each in tensor.cpu().aminmax()])
     """
     free = torch.cuda.mem_get_info()[0]
     assert python(source).stdout.split() == ["3", "3"]
     assert torch.cuda.mem_get_info()[0] > free - 64 * MIB
 
 
+@pytest.mark.kernels
 def test_the_driver_sees_all_of_a_whole_block(torch, block):
     pool = pageloom.torch.mem_pool(pageloom.WholeResource())
     with torch.cuda.use_mem_pool(pool):

@@ -1,16 +1,19 @@
-"""Builds a framework's adapter against the installed framework, once, and loads it.
+"""Loads the adapter for the installed PyTorch: the wheel's own, or one that it builds, once.
 
-PyTorch's C++ interface changes with each release, so no one binary can serve them all.
+PyTorch's C++ interface changes with each minor release, so no one binary can serve them all.
 """
 
 import ctypes
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +22,56 @@ from ._process import library_path
 
 SOURCES = Path(__file__).with_name("adapters")
 INCLUDE = Path(__file__).with_name("include")
-OLDEST_TORCH = (2, 11)
+# Only a wheel from ci/wheel has this folder.
+PREBUILT = Path(__file__).with_name("prebuilt")
+OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
+KNOWN_RELEASES = "PyTorch {}.{} to {}.{}".format(*OLDEST_TORCH, *NEWEST_TORCH)
+
+
+@contextmanager
+def naming_the_known_releases(torch: Any) -> Iterator[None]:
+    """A newer release gets a try. Whatever then fails, an older one is a way out."""
+    try:
+        yield
+    except Error as error:
+        if _minor_release(torch) <= NEWEST_TORCH:
+            raise
+        raise Error(
+            f"Pageloom is known to work with {KNOWN_RELEASES}, and this is {torch.__version__}. "
+            f"Install one of those, or a newer Pageloom. {error}"
+        ) from error
 
 
 def load_cuda_adapter(torch: Any) -> ctypes.CDLL:
+    if prebuilt := _prebuilt_cuda_adapter(torch):
+        # A distribution's own build of a release can export other symbols, and needs its own.
+        with suppress(OSError):
+            return ctypes.CDLL(str(prebuilt))
     home = Path(torch.__file__).parent
     flags = [*torch_flags(torch), *(f"-isystem{each}" for each in _cuda_headers(torch))]
     libraries = [f"-L{home / 'lib'}", "-lc10", "-lc10_cuda"]
-    return load("cuda.cpp", flags, libraries, f"PyTorch {torch.__version__}")
+    return load("cuda.cpp", flags, libraries, torch)
+
+
+def _prebuilt_cuda_adapter(torch: Any) -> Path | None:
+    """Another interface's adapter may load with no error, and then have the wrong methods called.
+
+    So only a final release gets one: a nightly or a build from source can have any interface.
+    """
+    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+cu\d+)?", str(torch.__version__))
+    if release is None or not torch.compiled_with_cxx11_abi():
+        return None
+    adapter = PREBUILT / f"cuda-{release[1]}.so"
+    return adapter if adapter.is_file() else None
+
+
+def _minor_release(torch: Any) -> tuple[int, ...]:
+    return tuple(int(part) for part in str(torch.__version__).split(".")[:2])
 
 
 def torch_flags(torch: Any) -> list[str]:
-    version = tuple(int(part) for part in str(torch.__version__).split(".")[:2])
-    if version < OLDEST_TORCH:
-        oldest = ".".join(map(str, OLDEST_TORCH))
-        raise Error(f"Pageloom needs PyTorch {oldest} or later, and this is {torch.__version__}")
+    if _minor_release(torch) < OLDEST_TORCH:
+        raise Error(f"Pageloom works with {KNOWN_RELEASES}, and this is {torch.__version__}")
     return [
         f"-isystem{Path(torch.__file__).with_name('include')}",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
@@ -62,7 +100,8 @@ def _cuda_headers(torch: Any) -> list[Path]:
     return folders
 
 
-def load(source: str, flags: list[str], libraries: list[str], framework: str) -> ctypes.CDLL:
+def load(source: str, flags: list[str], libraries: list[str], torch: Any) -> ctypes.CDLL:
+    framework = f"PyTorch {torch.__version__}"
     arguments = ["-O2", "-std=c++20", "-shared", "-fPIC", f"-I{INCLUDE}", *flags]
     arguments += [str(SOURCES / source), str(library_path()), *libraries]
     digest = hashlib.sha256(repr([framework, arguments]).encode())

@@ -14,8 +14,9 @@ def load_adapter(torch: Any) -> ctypes.CDLL:
     runtime = _loaded_runtime()
     flags += [f"-isystem{_headers_of(runtime)}", "-DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING"]
     libraries = [str(runtime), f"-L{Path(torch.__file__).with_name('lib')}"]
-    libraries += ["-lc10", "-lc10_xpu", "-ltorch_python"]
-    return _compile.load("xpu.cpp", flags, libraries, f"PyTorch {torch.__version__}")
+    # The adapter's base class is in one of the last two, depending on the release.
+    libraries += ["-lc10", "-lc10_xpu", "-ltorch_xpu", "-ltorch_python"]
+    return _compile.load("xpu.cpp", flags, libraries, torch)
 
 
 def _loaded_runtime() -> Path:

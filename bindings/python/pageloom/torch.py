@@ -18,8 +18,8 @@ _adapter: ctypes.CDLL | None = None
 def install(**settings: Setting) -> None:
     """Makes PyTorch allocate from Pageloom. The settings are those of `pageloom.configure`.
 
-    Call it before PyTorch first uses the GPU. The first call with a version of PyTorch compiles a
-    small adapter, which needs a C++ compiler. If it raises, PyTorch keeps its own allocator.
+    Call it before PyTorch first uses the GPU. Unless the wheel has an adapter for this release of
+    PyTorch, the first call compiles one. If it raises, PyTorch keeps its own allocator.
     """
     global _adapter
     with _lock:
@@ -76,12 +76,9 @@ def _install(settings: dict[str, Setting]) -> ctypes.CDLL:
             f"{'XPU' if is_xpu else 'CUDA'}. Call it first in the script, or start the script with "
             "`python -m pageloom run`"
         )
-    if is_xpu:
-        prepare("PyTorch", "sycl", settings)
-        adapter = _xpu.load_adapter(torch)
-    else:
-        prepare("PyTorch", "cuda", settings)
-        adapter = _compile.load_cuda_adapter(torch)
+    prepare("PyTorch", "sycl" if is_xpu else "cuda", settings)
+    with _compile.naming_the_known_releases(torch):
+        adapter = _xpu.load_adapter(torch) if is_xpu else _compile.load_cuda_adapter(torch)
     adapter.pageloom_torch_install.restype = ctypes.c_char_p
     if failure := adapter.pageloom_torch_install():
         raise Error(f"Pageloom cannot serve PyTorch: {failure.decode()}")

@@ -17,6 +17,12 @@ inline void check(pageloom_status status) {
 // The size of a block, as both PyTorch and Pageloom round it.
 inline size_t rounded(size_t size) { return (size + 511) / 512 * 512; }
 
+inline pageloom_owner owner_of(const void *ptr) {
+    pageloom_owner owner;
+    check(pageloom_owner_of(ptr, &owner, sizeof owner));
+    return owner;
+}
+
 struct Extent {
     void *ptr;
     size_t size;

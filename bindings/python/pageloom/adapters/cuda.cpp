@@ -16,6 +16,7 @@
 #include "counts.hpp"
 #include "history.hpp"
 #include "pools.hpp"
+#include "release.hpp"
 #include "trackers.hpp"
 
 namespace pageloom {
@@ -48,13 +49,18 @@ struct Checkpoint : AllocatorState {
 
 void deallocate(void *ptr);
 
-class Allocator final : public CUDAAllocator {
+class Allocator final : public release::CudaAllocator {
   public:
     // PyTorch's own, which opens the handles of processes that run without Pageloom.
     CUDAAllocator *previous = nullptr;
 
     std::string name() override { return "pageloom"; }
-    void init(int) override { is_initialized_ = true; }
+
+    void init(int device_count) override {
+        previous->init(device_count);
+        is_initialized_ = true;
+    }
+
     bool initialized() override { return is_initialized_; }
     bool isEnabled() const override { return true; }
     void enable(bool value) override {
@@ -108,8 +114,7 @@ class Allocator final : public CUDAAllocator {
     }
 
     void *getBaseAllocation(void *ptr, size_t *size) override {
-        pageloom_owner owner;
-        check(pageloom_owner_of(ptr, &owner, sizeof owner));
+        const pageloom_owner owner = owner_of(ptr);
         TORCH_CHECK(owner.base != nullptr, "invalid device pointer: ", ptr);
         if (size != nullptr) {
             *size = rounded(owner.size);
@@ -134,11 +139,16 @@ class Allocator final : public CUDAAllocator {
         device(index).counts.reset_peaks();
     }
 
-    void emptyCache(MempoolId_t) override {
+    // A MemPool's destructor passes its id, and asks for that pool's memory alone.
+    void emptyCache(MempoolId_t pool) override {
         for (size_t index = 0; index < devices_.size(); ++index) {
-            if (devices_[index].is_used) {
-                devices_[index].pools.end_failed_captures();
+            Device &each = devices_[index];
+            if (each.is_used && pool == MempoolId_t{}) {
+                each.pools.end_failed_captures();
                 check(pageloom_trim(index));
+            } else if (each.is_used && each.pools.was_destroyed(pool)) {
+                // An exception would end the process. The next trim reports a lost device.
+                pageloom_reclaim(index);
             }
         }
     }
@@ -165,6 +175,9 @@ class Allocator final : public CUDAAllocator {
         observers_.push_back(std::move(observer));
     }
 
+    // It is for the setting throw_on_cudamalloc_oom of PyTorch's own allocator, so nothing calls it.
+    void attachOomRejectionObserver(OomRejectionObserver) override {}
+
     // Graphs and pools
 
     void createOrIncrefPool(DeviceIndex index, MempoolId_t id,
@@ -176,14 +189,27 @@ class Allocator final : public CUDAAllocator {
                              std::function<bool(cudaStream_t)> filter) override {
         // A graph's filter accepts no stream until its capture begins. Any other accepts this one.
         const CUDAStream stream = c10::cuda::getCurrentCUDAStream(index);
-        const bool is_capture = capture_status(stream) != cudaStreamCaptureStatusNone || !filter(stream);
+        const bool is_for_a_graph = is_capturing(stream) || !filter(stream);
+        // The mark would be too late for a refusal, since the stream is capturing by then.
+        TORCH_CHECK(!is_for_a_graph || !device(index).pools.is_bound(id),
+                    "a graph cannot use this pool, which gives the memory of freed blocks back");
+        const bool is_guessed = is_for_a_graph && !release::MARKS_CAPTURES;
         use(index).pools.begin(index, id, std::move(filter),
-                               is_capture ? std::optional(stream) : std::nullopt);
+                               is_guessed ? std::optional(stream) : std::nullopt);
     }
 
     void endAllocateToPool(DeviceIndex index, MempoolId_t id) override {
-        if (device(index).pools.end(id)) {
+        // A conditional node also ends the routing, and begins another, in the middle of a capture.
+        if (device(index).pools.end(id) && !is_capturing(c10::cuda::getCurrentCUDAStream(index))) {
             captured_.add(id, extents(index));
+        }
+    }
+
+    void markCaptureBegin(DeviceIndex index) override { use(index).pools.mark_begin(index); }
+
+    void markCaptureEnd(DeviceIndex index) override {
+        if (const auto graph_pool = device(index).pools.mark_end(index)) {
+            captured_.add(*graph_pool, extents(index));
         }
     }
 
@@ -255,6 +281,21 @@ class Allocator final : public CUDAAllocator {
         is_recording_ = enabled;
     }
 
+    std::shared_ptr<c10::GatheredContext> getContextForPointer(const void *ptr) override {
+        const pageloom_owner owner = owner_of(ptr);
+        return owner.base == nullptr ? nullptr : device(owner.device).history.context_of(owner.base);
+    }
+
+    bool supportsUserMetadata() override { return true; }
+    void setUserMetadata(const std::string &text) override { History::user_metadata = text; }
+    std::string getUserMetadata() override { return History::user_metadata; }
+
+    void annotateMemory(const void *ptr, const std::string &text) override {
+        const pageloom_owner owner = owner_of(ptr);
+        TORCH_CHECK(ptr != nullptr && owner.base == ptr, "no live block starts at ", ptr);
+        device(owner.device).history.annotate(owner.base, text);
+    }
+
     SnapshotInfo snapshot(MempoolId_t wanted, bool include_traces) override {
         SnapshotInfo info{};
         for (DeviceIndex index = 0; index < c10::cuda::device_count(); ++index) {
@@ -314,13 +355,13 @@ class Allocator final : public CUDAAllocator {
     }
 
     void copy_data(void *to, const void *from, size_t size) const override {
-        C10_CUDA_CHECK(cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice));
+        const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+        C10_CUDA_CHECK(cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream));
     }
 
     // Moves a storage to memory that can be exported, unless it is there.
     void make_shareable(c10::StorageImpl &storage) {
-        pageloom_owner owner;
-        check(pageloom_owner_of(storage.data(), &owner, sizeof owner));
+        const pageloom_owner owner = owner_of(storage.data());
         if (owner.base == storage.data() && (owner.flags & PAGELOOM_EXPORTABLE) != 0) {
             return;
         }
@@ -509,6 +550,6 @@ extern "C" const char *pageloom_torch_install() {
                    [] { pageloom::is_forked_child = pageloom::instance->initialized(); });
     pageloom::instance->previous = current.exchange(pageloom::instance);
     // This is where torch.accelerator looks.
-    c10::SetAllocator(c10::kCUDA, pageloom::instance);
+    c10::SetAllocator(c10::kCUDA, pageloom::instance, pageloom::release::ALLOCATOR_PRIORITY);
     return nullptr;
 }

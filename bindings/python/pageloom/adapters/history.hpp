@@ -11,6 +11,7 @@
 #include <unordered_set>
 
 #include "common.hpp"
+#include "release.hpp"
 
 namespace pageloom {
 
@@ -26,6 +27,9 @@ class History {
         size_t max_entries = 1;
         RecordContext when = RecordContext::NEVER;
     };
+
+    // What this thread's entries carry, on any device.
+    static inline thread_local std::string user_metadata;
 
     // The blocks in `extents` are live already, and their frees are recorded too.
     void configure(Settings settings, bool clear, const std::vector<std::string> &skipped,
@@ -72,6 +76,23 @@ class History {
         lock.lock();
         add(TraceEntry::FREE_REQUESTED, found.mapped());
         add(TraceEntry::FREE_COMPLETED, found.mapped());
+    }
+
+    void annotate(void *ptr, const std::string &text) {
+        auto context = gather(RecordContext::ALLOC);
+        const std::lock_guard lock(mutex_);
+        if (const auto found = live_.find(ptr); found != live_.end()) {
+            TraceEntry made = found->second;
+            made.context_ = std::move(context);
+            add(release::ANNOTATE.value(), std::move(made), text);
+        }
+    }
+
+    // Where the live block at `ptr` was allocated, if that was recorded.
+    std::shared_ptr<c10::GatheredContext> context_of(void *ptr) {
+        const std::lock_guard lock(mutex_);
+        const auto found = live_.find(ptr);
+        return found == live_.end() ? nullptr : found->second.context_;
     }
 
     void ran_out(size_t size, size_t device_free, int device, void *stream) {
@@ -134,12 +155,13 @@ class History {
         return now.is_enabled && now.gather != nullptr && now.when >= needed ? now.gather() : nullptr;
     }
 
-    void add(TraceEntry::Action action, TraceEntry made) {
+    void add(TraceEntry::Action action, TraceEntry made, const std::string &metadata = user_metadata) {
         if (!settings_.is_enabled || skipped_.count(action) != 0) {
             return;
         }
         const auto now = std::chrono::system_clock::now().time_since_epoch();
         made.action_ = action;
+        made.user_metadata_ = metadata;
         made.time_.t_ = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
         if (settings_.when < RecordContext::ALLOC) {
             made.context_ = nullptr;

@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "common.hpp"
+#include "release.hpp"
 
 namespace pageloom {
 
@@ -29,6 +30,10 @@ inline cudaStreamCaptureStatus capture_status(cudaStream_t stream) {
     return status;
 }
 
+inline bool is_capturing(cudaStream_t stream) {
+    return capture_status(stream) != cudaStreamCaptureStatusNone;
+}
+
 struct Route {
     c10::MempoolId_t id{};
     pageloom_pool pool = PAGELOOM_ALLOCATOR;
@@ -41,6 +46,7 @@ class Pools {
     using Upstream = std::shared_ptr<c10::cuda::CUDACachingAllocator::CUDAAllocator>;
     using Filter = std::function<bool(cudaStream_t)>;
 
+    // The stream of a capture that was guessed, in a release that marks none.
     using Capture = std::optional<c10::cuda::CUDAStream>;
 
     // On all devices.
@@ -83,21 +89,16 @@ class Pools {
 
     void begin(int device, c10::MempoolId_t id, Filter filter, Capture capture) {
         end_failed_captures();
-        std::unique_lock lock(mutex_);
-        TORCH_CHECK(!capture || pools_.count(id) == 0 || !pools_[id].is_bound,
-                    "a graph cannot use this pool, which gives the memory of freed blocks back");
-        lock.unlock();
         const Route route = retain(device, id, nullptr);
         if (capture) {
-            check(pageloom_begin_capture(device));
-            ++capture_count;
+            begin_capture(device);
         }
-        lock.lock();
+        const std::lock_guard lock(mutex_);
         routes_.insert(routes_.begin(), {route, std::move(filter), capture, std::this_thread::get_id()});
         has_routes_ = true;
     }
 
-    // Says whether it was a capture.
+    // Says whether it was a capture that was guessed.
     bool end(c10::MempoolId_t id) {
         const std::lock_guard lock(mutex_);
         const auto is_it = [&](const Routing &each) { return each.route.id == id; };
@@ -107,15 +108,38 @@ class Pools {
         return found != routes_.end() && end(found);
     }
 
-    // PyTorch does not tell of the end of a capture that has failed. Only the thread that began one
-    // can be sure that it is neither about to start nor about to be ended.
+    // A capture has begun. Its graph's pool is the one that this thread has last begun routing to.
+    void mark_begin(int device) {
+        begin_capture(device);
+        const std::lock_guard lock(mutex_);
+        const std::thread::id thread = std::this_thread::get_id();
+        const auto routing = std::ranges::find(routes_, thread, &Routing::thread);
+        marks_.insert(marks_.begin(),
+                      {routing == routes_.end() ? c10::MempoolId_t{} : routing->route.id, thread});
+    }
+
+    // Gives the graph's pool, unless what has ended is the body of one of its conditional nodes.
+    std::optional<c10::MempoolId_t> mark_end(int device) {
+        const std::lock_guard lock(mutex_);
+        TORCH_CHECK(!marks_.empty(), "markCaptureEnd: no capture has begun");
+        // In the relaxed mode, another thread can end a capture.
+        const auto own = std::ranges::find(marks_, std::this_thread::get_id(), &Mark::thread);
+        const auto mark = own == marks_.end() ? marks_.begin() : own;
+        const c10::MempoolId_t pool = mark->pool;
+        marks_.erase(mark);
+        end_capture(device);
+        return std::ranges::count(marks_, pool, &Mark::pool) == 0 ? std::optional(pool) : std::nullopt;
+    }
+
+    // Without marks, PyTorch does not tell of the end of a capture that has failed. Only the thread
+    // that began one can be sure that it is neither about to start nor about to be ended.
     void end_failed_captures() {
         const auto has_failed = [](const Routing &each) {
             return each.capture && each.thread == std::this_thread::get_id() &&
                    flags_of(*each.capture) == PAGELOOM_LASTING_STREAM &&
-                   capture_status(*each.capture) == cudaStreamCaptureStatusNone;
+                   !is_capturing(*each.capture);
         };
-        if (capture_count != 0) {
+        if (!release::MARKS_CAPTURES && capture_count != 0) {
             const std::lock_guard lock(mutex_);
             if (const auto found = std::ranges::find_if(routes_, has_failed); found != routes_.end()) {
                 failed_.insert(found->route.id);
@@ -142,6 +166,19 @@ class Pools {
         return pools_.count(id) == 0 ? 0 : pools_[id].use_count;
     }
 
+    bool is_bound(c10::MempoolId_t id) {
+        const std::lock_guard lock(mutex_);
+        return pools_.count(id) != 0 && pools_[id].is_bound;
+    }
+
+    // Whether `id` was a pool of this device, and its last user has released it.
+    bool was_destroyed(c10::MempoolId_t id) {
+        const std::lock_guard lock(mutex_);
+        // The newest come first, and a job may have made one for each of its steps.
+        const auto is_it = [&](const auto &each) { return each.second == id; };
+        return pools_.count(id) == 0 && std::any_of(ids_.rbegin(), ids_.rend(), is_it);
+    }
+
     c10::MempoolId_t id_of(pageloom_pool pool) {
         const std::lock_guard lock(mutex_);
         return ids_.count(pool) == 0 ? c10::MempoolId_t{} : ids_[pool];
@@ -161,13 +198,27 @@ class Pools {
         std::thread::id thread;
     };
 
+    struct Mark {
+        c10::MempoolId_t pool;
+        std::thread::id thread;
+    };
+
+    static void begin_capture(int device) {
+        check(pageloom_begin_capture(device));
+        ++capture_count;
+    }
+
+    static void end_capture(int device) {
+        --capture_count;
+        check(pageloom_end_capture(device));
+    }
+
     bool end(std::vector<Routing>::iterator routing) {
         const Capture capture = routing->capture;
         routes_.erase(routing);
         has_routes_ = !routes_.empty();
         if (capture) {
-            --capture_count;
-            check(pageloom_end_capture(capture->device_index()));
+            end_capture(capture->device_index());
         }
         return capture.has_value();
     }
@@ -228,7 +279,8 @@ class Pools {
     // Those of released pools too, whose blocks may live on.
     std::map<pageloom_pool, c10::MempoolId_t> ids_;
     std::set<c10::MempoolId_t> failed_;
-    // Newest first.
+    // Both have the newest first.
+    std::vector<Mark> marks_;
     std::vector<Routing> routes_;
     std::atomic<bool> has_routes_ = false;
 };

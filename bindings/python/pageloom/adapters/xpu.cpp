@@ -1,13 +1,14 @@
 // PyTorch's XPUPluggableAllocator on the hooks of xpu_hooks.hpp, with the figures and the emptying
 // that it lacks. It translates, and decides nothing.
 
-#include <torch/csrc/xpu/XPUPluggableAllocator.h>
+#define PAGELOOM_XPU
 
 #include <pthread.h>
 
 #include <array>
 
 #include "counts.hpp"
+#include "release.hpp"
 #include "xpu_hooks.hpp"
 
 namespace pageloom {
@@ -60,9 +61,9 @@ Counts &counts_of(DeviceIndex device) {
 
 void deallocate(void *ptr);
 
-class Allocator final : public pluggable::XPUPluggableAllocator {
+class Allocator final : public release::XpuAllocator {
   public:
-    Allocator() : XPUPluggableAllocator(allocate_block, free_block) {}
+    Allocator() : XpuAllocator(allocate_block, free_block) {}
 
     // The base class's goes through a global that is destroyed during exit.
     c10::DeleterFnPtr raw_deleter() const override { return &deallocate; }
@@ -81,9 +82,10 @@ class Allocator final : public pluggable::XPUPluggableAllocator {
         }
     }
 
-    void emptyCache(c10::MempoolId_t) override {
+    // A MemPool's destructor passes its id, and no pool's memory is Pageloom's here.
+    void emptyCache(c10::MempoolId_t pool) override {
         for (DeviceIndex device = 0; size_t(device) < counts.size(); ++device) {
-            if (is_used(device)) {
+            if (is_used(device) && pool == c10::MempoolId_t{}) {
                 check(pageloom_trim(device));
             }
         }
@@ -102,14 +104,6 @@ class Allocator final : public pluggable::XPUPluggableAllocator {
         if (is_used(device)) {
             check(pageloom_reset_peaks(device));
         }
-    }
-
-    std::pair<size_t, size_t> getMemoryInfo(DeviceIndex index) override {
-        const sycl::device &device = c10::xpu::get_raw_device(index);
-        TORCH_CHECK(device.has(sycl::aspect::ext_intel_free_memory),
-                    "the driver of this device does not tell how much memory is free");
-        return {device.get_info<sycl::ext::intel::info::device::free_memory>(),
-                device.get_info<sycl::info::device::global_mem_size>()};
     }
 };
 
@@ -133,5 +127,7 @@ extern "C" const char *pageloom_torch_install() {
     pthread_atfork(nullptr, nullptr,
                    [] { pageloom::is_forked_child = pageloom::instance->initialized(); });
     pageloom::pluggable::changeCurrentAllocator(pageloom::instance);
+    // This is where torch.accelerator looks.
+    c10::SetAllocator(c10::kXPU, pageloom::instance.get(), pageloom::release::ALLOCATOR_PRIORITY);
     return nullptr;
 }

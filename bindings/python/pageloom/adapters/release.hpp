@@ -1,0 +1,74 @@
+// All that differs between the releases of PyTorch. The adapters are written for the newest, and
+// this fills in what an older one lacks. Define PAGELOOM_XPU first for Intel's GPUs.
+
+#pragma once
+
+#include <torch/headeronly/version.h>
+
+#ifdef PAGELOOM_XPU
+#include <torch/csrc/xpu/XPUPluggableAllocator.h>
+#else
+#include <c10/cuda/CUDACachingAllocator.h>
+#endif
+
+#include <optional>
+
+#define PAGELOOM_BEFORE(major, minor) (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR < major * 100 + minor)
+
+namespace pageloom::release {
+
+// From 2.12 PyTorch registers its own allocator with a priority of 1, and ignores a lower one.
+constexpr uint8_t ALLOCATOR_PRIORITY = UINT8_MAX;
+
+#ifdef PAGELOOM_XPU
+
+struct XpuAllocator : torch::xpu::XPUPluggableAllocator::XPUPluggableAllocator {
+    using XPUPluggableAllocator::XPUPluggableAllocator;
+
+#if PAGELOOM_BEFORE(2, 15)
+    // Later releases have their own, which also corrects the free bytes of some devices.
+    std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+        const sycl::device &device = c10::xpu::get_raw_device(index);
+        TORCH_CHECK(device.has(sycl::aspect::ext_intel_free_memory),
+                    "the driver of this device does not tell how much memory is free");
+        return {device.get_info<sycl::ext::intel::info::device::free_memory>(),
+                device.get_info<sycl::info::device::global_mem_size>()};
+    }
+#endif
+};
+
+#else
+
+// Whether PyTorch calls markCaptureBegin and markCaptureEnd. If not, a capture must be guessed from
+// the routing of allocations to its pool.
+constexpr bool MARKS_CAPTURES = !PAGELOOM_BEFORE(2, 13);
+
+// The action of a history's entry that annotates a block.
+#if PAGELOOM_BEFORE(2, 14)
+constexpr std::optional<c10::CachingDeviceAllocator::TraceEntry::Action> ANNOTATE;
+#else
+constexpr std::optional ANNOTATE = c10::CachingDeviceAllocator::TraceEntry::ANNOTATE;
+#endif
+
+// A release never calls the methods that are declared for it here.
+struct CudaAllocator : c10::cuda::CUDACachingAllocator::CUDAAllocator {
+#if PAGELOOM_BEFORE(2, 12)
+    using OomRejectionObserver = std::function<void(int64_t, size_t, size_t, size_t)>;
+    virtual void attachOomRejectionObserver(OomRejectionObserver) = 0;
+    virtual std::shared_ptr<c10::GatheredContext> getContextForPointer(const void *) = 0;
+#endif
+#if PAGELOOM_BEFORE(2, 13)
+    virtual void markCaptureBegin(c10::DeviceIndex) = 0;
+    virtual void markCaptureEnd(c10::DeviceIndex) = 0;
+#endif
+#if PAGELOOM_BEFORE(2, 14)
+    virtual bool supportsUserMetadata() = 0;
+    virtual void annotateMemory(const void *, const std::string &) = 0;
+#endif
+};
+
+#endif
+
+} // namespace pageloom::release
+
+#undef PAGELOOM_BEFORE
