@@ -60,6 +60,13 @@ void begin_capture(CUstream stream, cudaGraph_t graph, cudaStreamCaptureMode mod
         ++captures().last_id, mode, std::this_thread::get_id(), current_device(), graph);
 }
 
+// Writes a result, if the caller gave it a place.
+void put(auto *place, auto value) {
+    if (place != nullptr) {
+        *place = value;
+    }
+}
+
 void launch(const CUgraph_st &graph, CUstream stream) {
     for (const Work &work : graph.work) {
         submit(stream, work);
@@ -202,7 +209,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
         std::erase_if(captures().of_streams, [&](const auto &each) { return each.second == capture; });
         const bool is_whole = capture->status == cudaStreamCaptureStatusActive;
         capture->status = cudaStreamCaptureStatusNone;
-        *graph = is_whole ? capture->graph : nullptr;
+        put(graph, is_whole ? capture->graph : nullptr);
         require(is_whole, cudaErrorStreamCaptureInvalidated);
     });
 }
@@ -218,7 +225,6 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
                                      size_t *dependency_count) {
     return runtime_call([&] {
         check(cudaStreamIsCapturing(stream, status));
-        const auto put = [](auto *place, auto value) { place != nullptr && (*place = value); };
         if (const auto capture = capture_of(stream)) {
             put(id, capture->id);
             put(graph, capture->graph);
