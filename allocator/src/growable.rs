@@ -69,6 +69,7 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         let device = allocator.device();
         let builder = ExpandableSegment::builder(device).pages_from(allocator);
         let segment = builder.page_bytes(page_bytes).capacity_bytes(capacity.max(1)).build()?;
+        let segment = segment.with_peers(allocator.peer_group());
         let (id, users) = (ResourceId::unique(), Users::new(stream));
         let owner = Owner::of_pool(id, device, MemoryKind::Device);
         index::add_block(owner.at(segment.address().0 as usize, capacity));
@@ -129,9 +130,6 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room. Nothing has changed then.
     pub fn commit(&mut self, range: Range<usize>) -> Result<()> {
         self.check(&range)?;
-        for peer in self.allocator.peers()? {
-            self.segment.add_peer(&peer)?;
-        }
         let revived = self.revive(&range)?;
         self.segment.map(range).map(drop).inspect_err(|_| self.give_back(revived))
     }

@@ -119,8 +119,8 @@ pub unsafe trait VirtualMemoryBackend: Backend {
     ///
     /// - The range is exactly one earlier `map`.
     /// - `accessor` is `device`, or a peer that [can access](Backend::can_access_peer) it.
-    /// - No queued work touches the range, unless a peer goes from `None` to `ReadWrite` or back
-    ///   and has no such work itself.
+    /// - No queued work touches the range, unless a peer goes from `None` to the access that
+    ///   `device` has, or back, and has no such work itself.
     unsafe fn set_access(
         &self,
         device: u32,

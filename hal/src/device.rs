@@ -152,6 +152,13 @@ impl<B: Backend> Device<B> {
             && self.call(|backend, index| backend.can_access_peer(index, peer.index()))?)
     }
 
+    pub(crate) fn check_accessible_from(&self, peer: &Self) -> Result<()> {
+        if self.is_accessible_from(peer)? {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Unsupported, format!("{peer} has no peer access to {self}")))
+    }
+
     /// Whether `other` belongs to the same backend, so that the two share addresses and fences.
     #[inline]
     pub fn shares_backend_with(&self, other: &Self) -> bool {

@@ -33,6 +33,7 @@ mod error;
 mod fence;
 mod mapping;
 mod memory;
+mod peers;
 mod plain;
 mod probe;
 mod process;
@@ -49,6 +50,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use fence::Fence;
 pub use mapping::Mapping;
 pub use memory::PhysicalMemory;
+#[doc(hidden)]
+pub use peers::PeerGroup;
 pub use plain::PlainMemory;
 pub use process::ProcessGuard;
 pub use reservation::Reservation;

@@ -4,9 +4,10 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::error::log_drop;
+use crate::peers::{Grant, PeerGroup};
 use crate::{
-    Access, Address, Bytes, CopyBackend, Device, Error, ErrorKind, PhysicalMemory, Reservation,
-    Result, VirtualMemoryBackend,
+    Access, Address, Bytes, CopyBackend, Device, Error, PhysicalMemory, Reservation, Result,
+    VirtualMemoryBackend,
 };
 
 /// Physical memory at an address. It keeps both its memory and its reservation alive.
@@ -20,6 +21,7 @@ pub struct Mapping<B: VirtualMemoryBackend> {
     /// The access of the memory's own device.
     access: Access,
     mapped: bool,
+    group: Option<PeerGroup<B>>,
 }
 
 impl<B: VirtualMemoryBackend> Mapping<B> {
@@ -28,7 +30,7 @@ impl<B: VirtualMemoryBackend> Mapping<B> {
         offset: usize,
         memory: PhysicalMemory<B>,
     ) -> Self {
-        Self { memory, reservation, offset, access: Access::None, mapped: true }
+        Self { memory, reservation, offset, access: Access::None, mapped: true, group: None }
     }
 
     /// Its first address.
@@ -50,9 +52,9 @@ impl<B: VirtualMemoryBackend> Mapping<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Unsupported`] if `accessor` cannot reach this device's memory.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if `accessor` cannot reach this device's memory.
     pub fn set_access(&mut self, accessor: &Device<B>, access: Access) -> Result<()> {
-        self.check_accessor(accessor)?;
+        self.device().check_accessible_from(accessor)?;
         // SAFETY: the range is this one mapping, and the accessor was checked. Whoever queued
         // work on it, in `unsafe` code, promised to keep its access until that work is done.
         self.device().counted_call(|backend, index| unsafe {
@@ -61,6 +63,17 @@ impl<B: VirtualMemoryBackend> Mapping<B> {
         if accessor == self.device() {
             self.access = access;
         }
+        Ok(())
+    }
+
+    /// Gives every peer of `group`, present or later, the access that its own device has now.
+    #[doc(hidden)]
+    pub fn join(&mut self, group: &PeerGroup<B>) -> Result<()> {
+        if self.group.is_some() || group.device() != self.device() {
+            return Err(Error::invalid("a mapping can join one group of peers, of its own device"));
+        }
+        group.enter(Grant { address: self.address(), size: self.size(), access: self.access })?;
+        self.group = Some(group.clone());
         Ok(())
     }
 
@@ -92,9 +105,10 @@ impl<B: VirtualMemoryBackend> Mapping<B> {
         if self.mapped {
             // SAFETY: the range is this one mapping. Whoever queued work on it, in `unsafe` code,
             // promised to keep it until that work is done.
-            self.device().counted_call(|backend, index| unsafe {
-                backend.unmap(index, self.address(), self.size())
-            })?;
+            let unmap = || unsafe {
+                self.device().counted_call(|b, index| b.unmap(index, self.address(), self.size()))
+            };
+            self.group.as_ref().map_or_else(unmap, |group| group.leave(self.address(), unmap))?;
             self.reservation.unclaim(self.offset, &self.memory);
             self.mapped = false;
         }
@@ -112,14 +126,6 @@ impl<B: VirtualMemoryBackend> Mapping<B> {
     fn device(&self) -> &Device<B> {
         self.memory.device()
     }
-
-    fn check_accessor(&self, accessor: &Device<B>) -> Result<()> {
-        if self.device().is_accessible_from(accessor)? {
-            return Ok(());
-        }
-        let message = format!("{accessor} has no peer access to {}", self.device());
-        Err(Error::new(ErrorKind::Unsupported, message))
-    }
 }
 
 impl<B: VirtualMemoryBackend + CopyBackend> Mapping<B> {
@@ -127,7 +133,8 @@ impl<B: VirtualMemoryBackend + CopyBackend> Mapping<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`] if they do not fit, or the mapping is not writable.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if they do not fit, or the mapping is
+    /// not writable.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         self.check_copy(offset..offset.saturating_add(bytes.len()), Access::ReadWrite)?;
         // SAFETY: the range was checked, and `self` stays borrowed until the copy is done.
@@ -138,7 +145,8 @@ impl<B: VirtualMemoryBackend + CopyBackend> Mapping<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`] if `range` does not fit, or the mapping is not readable.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` does not fit, or the
+    /// mapping is not readable.
     pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
         self.check_copy(range.clone(), Access::Read)?;
         // SAFETY: the range was checked, and `self` stays borrowed until the copy is done.

@@ -13,7 +13,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
-use pageloom_hal::{Device, Error, MemoryKind, Result, Stream};
+use pageloom_hal::{Device, Error, MemoryKind, PeerGroup, Result, Stream};
 
 use crate::fit::UNIT;
 use crate::lane::{Domain, DomainKind, Request, cache};
@@ -48,6 +48,8 @@ struct Shared<B: AllocatorBackend> {
     kind: MemoryKind,
     ledger: Arc<Ledger<B>>,
     loans: Loans<B>,
+    /// Has the mappings outside the pool: whole blocks, aliases, imports and growable buffers.
+    peer_group: PeerGroup<B>,
     upstream: Option<Upstream<B>>,
     trips: Trips,
     pool: Arc<Mutex<Pool<B>>>,
@@ -74,6 +76,7 @@ impl<B: AllocatorBackend> Allocator<B> {
             domain: Domain::new(DomainKind::Ordinary),
             kind: settings.kind,
             loans: Loans::new(&ledger),
+            peer_group: PeerGroup::new(&device),
             pool: Arc::new(Mutex::new(Pool::new(&ledger, settings))),
             device,
             ledger,
@@ -194,7 +197,8 @@ impl<B: AllocatorBackend> Allocator<B> {
         Ok(())
     }
 
-    /// Lets `peer` read and write every block, whether allocated before or after.
+    /// Lets `peer` read and write every block, whether allocated before or after. That includes
+    /// whole and shareable blocks, aliases, imports and growable buffers, but no plain allocation.
     ///
     /// # Errors
     ///
@@ -205,7 +209,15 @@ impl<B: AllocatorBackend> Allocator<B> {
             let message = format!("{} has no virtual memory, which a peer needs", self.device());
             return Err(Error::new(crate::ErrorKind::Unsupported, message));
         }
-        self.pool()?.add_peer(peer)
+        let (mut pool, group) = (self.pool()?, self.peer_group());
+        if group.add(peer)? {
+            pool.add_peer(peer).inspect_err(|_| group.remove(peer))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn peer_group(&self) -> &PeerGroup<B> {
+        &self.0.peer_group
     }
 
     /// Its figures now. In a forked child, which has no blocks of its own, they are zero.

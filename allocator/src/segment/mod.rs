@@ -11,7 +11,8 @@ use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{
-    Address, Bytes, CopyBackend, Device, Error, Mapping, Reservation, Result, VirtualMemoryBackend,
+    Address, Bytes, CopyBackend, Device, Error, Mapping, PeerGroup, Reservation, Result,
+    VirtualMemoryBackend,
 };
 
 pub use builder::SegmentBuilder;
@@ -53,7 +54,7 @@ pub struct ExpandableSegment<B: VirtualMemoryBackend = AnyBackend> {
     reservation: Reservation<B>,
     capacity: usize,
     page_bytes: usize,
-    peers: Vec<Device<B>>,
+    peers: PeerGroup<B>,
     source: Arc<dyn PageSource<B>>,
 }
 
@@ -78,10 +79,10 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
             table: BTreeMap::new(),
             stuck: Vec::new(),
             aside: BTreeMap::new(),
+            peers: PeerGroup::new(reservation.device()),
             reservation,
             capacity,
             page_bytes,
-            peers: Vec::new(),
             source,
         }
     }

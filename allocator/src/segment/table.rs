@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use pageloom_hal::{
-    Access, Device, Error, ErrorKind, Mapping, PhysicalMemory, Reservation, Result,
+    Access, Device, Error, ErrorKind, Mapping, PeerGroup, PhysicalMemory, Reservation, Result,
     VirtualMemoryBackend,
 };
 
@@ -17,22 +17,17 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     /// [`ErrorKind::Unsupported`] if `peer` cannot reach this device's memory, or the driver's
     /// error. The peer then has no access.
     pub fn add_peer(&mut self, peer: &Device<B>) -> Result<()> {
-        if peer == self.device() || self.peers.contains(peer) {
-            return Ok(());
-        }
-        check_peer(self.device(), peer)?;
-        self.peers.push(peer.clone());
-        let granted =
-            self.table.values_mut().try_for_each(|page| page.set_access(peer, Access::ReadWrite));
-        granted.inspect_err(|_| self.remove_peer(peer))
+        self.peers.add(peer).map(drop)
     }
 
     pub(crate) fn remove_peer(&mut self, peer: &Device<B>) {
-        self.peers.retain(|other| other != peer);
-        for page in self.table.values_mut() {
-            // Access that cannot be taken away does no harm.
-            let _ = page.set_access(peer, Access::None);
-        }
+        self.peers.remove(peer);
+    }
+
+    /// Makes the peers of `group`, present and later, its own. It has no pages yet.
+    pub(crate) fn with_peers(mut self, group: &PeerGroup<B>) -> Self {
+        self.peers = group.clone();
+        self
     }
 
     /// The offsets of each page, in order.
@@ -56,14 +51,8 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     }
 
     /// Undoes `take_out`, and returns the page's offsets.
-    pub(crate) fn put_back(&mut self, mut mapping: Mapping<B>) -> Range<usize> {
+    pub(crate) fn put_back(&mut self, mapping: Mapping<B>) -> Range<usize> {
         let slot = self.offsets_of(&mapping);
-        for peer in &self.peers {
-            // It fails only for a peer that was added meanwhile, whose work then faults.
-            if let Err(error) = mapping.set_access(peer, Access::ReadWrite) {
-                tracing::warn!(%error, "a peer has no access to a page");
-            }
-        }
         self.table.insert(slot.start, mapping);
         slot
     }
@@ -125,8 +114,8 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
             }
         };
         drop(page);
-        let mut accessors = std::iter::once(self.device()).chain(&self.peers);
-        let granted = accessors.try_for_each(|each| mapping.set_access(each, Access::ReadWrite));
+        let granted = mapping.set_access(self.device(), Access::ReadWrite);
+        let granted = granted.and_then(|()| mapping.join(&self.peers));
         match granted {
             Ok(()) => _ = self.table.insert(offset, mapping),
             Err(_) => self.discard(mapping),

@@ -9,8 +9,8 @@ use std::sync::{Arc, Weak};
 
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{
-    Access, Address, BackendId, CopyBackend, Descriptor, Error, ErrorKind, MemoryKind,
-    PhysicalMemory, Reservation, Result,
+    Access, Address, CopyBackend, Descriptor, Error, ErrorKind, MemoryKind, PhysicalMemory,
+    Reservation, Result,
 };
 
 use super::socket::{Message, Socket};
@@ -20,12 +20,13 @@ use crate::index::{self, Owner};
 use crate::loans::{Loan, Pending, Placement};
 use crate::marker::Marker;
 use crate::per_process::PerProcess;
-use crate::resource::ResourceId;
+use crate::resource::{MemoryResource, ResourceId};
 use crate::sync::{Mutex, lock};
 use crate::{Allocator, AllocatorBackend};
 
 /// Another process's block, mapped in this one. Clones share it, and so do all imports of one block
-/// with one access. It counts against the exporter's cap, not this process's.
+/// with one access and one allocator, whose peers reach it. It counts against the exporter's cap, not
+/// this process's.
 ///
 /// The last drop waits for the device's work, and unmaps it.
 pub struct Import<B: AllocatorBackend = AnyBackend>(Arc<Mapped<B>>);
@@ -40,8 +41,8 @@ struct Mapped<B: AllocatorBackend> {
     _hold: Hold,
 }
 
-/// The exporter, the block, the access, and the device that has it.
-type Key = (u128, u64, Access, BackendId, u32);
+/// The exporter, the block, the access, and the allocator that has it.
+type Key = (u128, u64, Access, ResourceId);
 
 /// While this lives, the exporter keeps the block's memory.
 struct Hold {
@@ -84,7 +85,7 @@ impl<B: AllocatorBackend> Import<B> {
         if access > ticket.access {
             return Err(Error::invalid("the block was exported for reading alone"));
         }
-        let key = (ticket.exporter, ticket.block, access, device.backend().id(), device.index());
+        let key = (ticket.exporter, ticket.block, access, allocator.id());
         // Even for a block that is mapped already: a ticket for one importer must be used up.
         let taken = Connection::to(ticket.exporter, allocator).and_then(|to| to.take(ticket));
         let mut mapped = lock(MAPPED.get())?;
@@ -97,7 +98,7 @@ impl<B: AllocatorBackend> Import<B> {
         let memory = unsafe { PhysicalMemory::import(device, descriptor.as_fd(), size) }?;
         let reservation = Reservation::new(device, size)?;
         let mut mapping = reservation.map(0, &memory, access)?;
-        allocator.peers()?.iter().try_for_each(|peer| mapping.set_access(peer, access))?;
+        mapping.join(allocator.peer_group())?;
 
         let (address, allocator) = (mapping.address(), allocator.clone());
         let owner = Owner::of_pool(ResourceId::unique(), device, MemoryKind::Device);

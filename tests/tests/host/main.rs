@@ -8,6 +8,7 @@ mod growable;
 mod guard;
 mod model;
 mod ordering;
+mod peers;
 mod policy;
 mod process;
 mod resources;

@@ -1,6 +1,6 @@
 //! Second addresses of live blocks, in the caller's reservations.
 
-use pageloom_hal::{Access, Address, Bytes, Error, ErrorKind, Reservation, Result, Stream};
+use pageloom_hal::{Address, Bytes, Error, ErrorKind, Reservation, Result, Stream};
 
 use super::WholeResource;
 use crate::allocation::check_other_stream;
@@ -50,7 +50,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
             let alias = match loans.revive_alias(is_same)? {
                 Some(alias) => alias,
                 None if vacated => {
-                    let mapping = reservation.map(offset, memory, Access::ReadWrite)?;
+                    let mapping = self.map(reservation, offset, memory)?;
                     Placement::new(mapping, reservation.clone(), false)
                 }
                 None => {

@@ -1,7 +1,8 @@
 //! Finds or makes the mapping of a new block.
 
 use pageloom_hal::{
-    Access, Address, Bytes, Error, ErrorKind, MemoryOptions, Reservation, Result, Stream,
+    Access, Address, Bytes, Error, ErrorKind, Mapping, MemoryOptions, PhysicalMemory, Reservation,
+    Result, Stream,
 };
 
 use super::WholeResource;
@@ -148,6 +149,17 @@ impl<B: AllocatorBackend> WholeResource<B> {
         Ok(Some(home))
     }
 
+    /// Maps `memory` for this device and for the allocator's peers.
+    pub(super) fn map(
+        &self,
+        reservation: &Reservation<B>,
+        offset: usize,
+        memory: &PhysicalMemory<B>,
+    ) -> Result<Mapping<B>> {
+        let mut mapping = reservation.map(offset, memory, Access::ReadWrite)?;
+        mapping.join(self.0.accounts.peer_group()).map(|()| mapping)
+    }
+
     fn map_new(
         &self,
         reservation: Reservation<B>,
@@ -169,17 +181,11 @@ impl<B: AllocatorBackend> WholeResource<B> {
             accounts.loans().finish_ready(is_ours)?;
         }
 
-        let peers = accounts.peers()?;
-        let map = |memory: &_| {
-            let mut mapping = reservation.map(offset, memory, Access::ReadWrite)?;
-            peers.iter().try_for_each(|peer| mapping.set_access(peer, Access::ReadWrite))?;
-            Ok(mapping)
-        };
         // Intel's driver runs out of memory at the map, so that is tried again too.
         let mapping = accounts.lend(size, |ledger| {
             let memory =
                 ledger.create(size, MemoryOptions::default().exportable(self.0.exportable))?;
-            let mapped = map(&memory);
+            let mapped = self.map(&reservation, offset, &memory);
             // The first error is the one to report. Memory that is not released stays counted.
             mapped.inspect_err(|_| drop(ledger.give_back(memory)))
         })?;
