@@ -1,5 +1,6 @@
 //! A live block.
 
+use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -37,6 +38,17 @@ pub(crate) struct Receipt<B: AllocatorBackend> {
     pub resource: Resource<B>,
     pub stream: Stream<B>,
     pub alignment: usize,
+}
+
+thread_local! {
+    /// The block whose `Allocation` this thread is dropping. It is not an argument of the free,
+    /// since that passes through adaptors, the user's own too.
+    static DROPPING: Cell<Option<Address>> = const { Cell::new(None) };
+}
+
+/// Whether the free of `block` comes from a drop, which cannot try again after a refusal.
+pub(crate) fn is_being_dropped(block: Address) -> bool {
+    DROPPING.get() == Some(block)
 }
 
 /// The address of the offsets `range` in a block of `len` bytes at `base`, if they are within it.
@@ -179,8 +191,10 @@ impl<B: AllocatorBackend> Receipt<B> {
             // being dropped.
             unsafe { resource.deallocate_raw(address, len, *alignment, last) }
         };
+        let outer = DROPPING.replace(Some(address));
         let freed = catch_unwind(AssertUnwindSafe(free))
             .unwrap_or_else(|_| Err(Error::invalid("its resource panicked")));
+        DROPPING.set(outer);
         if let Err(error) = freed
             && stream.device().process().check().is_ok()
         {

@@ -14,6 +14,9 @@ impl<B: AllocatorBackend> WholeResource<B> {
     /// `reservation`, for work on `stream`. Returns the alias's address. From now on the block
     /// counts as used on `stream`, as after [`record_stream`](crate::Allocation::record_stream).
     ///
+    /// An alias keeps the block of a dropped [`Allocation`](crate::Allocation) live until it is
+    /// removed, and the block's streams must live until then.
+    ///
     /// If a freed block or a removed alias is pending there and cannot be revived, it waits for that.
     ///
     /// # Errors
@@ -91,6 +94,8 @@ impl<B: AllocatorBackend> WholeResource<B> {
         for old in record.aliases.extract_if(.., |old| old.mapping.address() == alias) {
             record.users.give_back(Loan::Alias(old), self.0.id, self.0.accounts.loans());
         }
+        let block = record.home.mapping.address();
+        self.end_if_unreachable(table, block);
         Ok(())
     }
 }

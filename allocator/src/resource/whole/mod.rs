@@ -4,6 +4,7 @@ mod alias;
 mod place;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError};
@@ -15,11 +16,12 @@ use pageloom_hal::{
 
 use super::users::Users;
 use super::{MemoryResource, ResourceId};
-use crate::allocation::check_other_stream;
+use crate::allocation::{check_other_stream, is_being_dropped};
 use crate::allocator::no_such_block;
 use crate::index::{self, Owner};
 use crate::lane::Request;
-use crate::loans::{Loan, Placement};
+use crate::loans::{Loan, Pending, Placement};
+use crate::marker::Marker;
 use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{Allocator, AllocatorBackend};
 
@@ -60,6 +62,8 @@ struct Record<B: AllocatorBackend> {
     home: Placement<B>,
     aliases: Vec<Placement<B>>,
     users: Users<B>,
+    /// Its owner has let go of it, and only its aliases keep it live.
+    is_freed: bool,
 }
 
 impl<B: AllocatorBackend> WholeResource<B> {
@@ -111,7 +115,8 @@ impl<B: AllocatorBackend> WholeResource<B> {
 
     fn add_record(&self, home: Placement<B>, len: usize, stream: &Stream<B>) -> Result<Address> {
         let address = home.mapping.address();
-        let record = Record { len, home, aliases: Vec::new(), users: Users::new(stream) };
+        let users = Users::new(stream);
+        let record = Record { len, home, aliases: Vec::new(), users, is_freed: false };
         self.table()?.records.insert(address, record);
         self.add_to_index(address, len);
         Ok(address)
@@ -120,6 +125,18 @@ impl<B: AllocatorBackend> WholeResource<B> {
     fn add_to_index(&self, address: Address, len: usize) {
         let owner = Owner::of_pool(self.0.id, self.device(), self.kind());
         index::add_block(owner.at(address.0 as usize, len));
+    }
+
+    /// Makes `block` pending, if it was freed and has no alias left.
+    fn end_if_unreachable(&self, table: &mut Table<B>, block: Address) {
+        if let Entry::Occupied(found) = table.records.entry(block)
+            && found.get().is_freed
+            && found.get().aliases.is_empty()
+        {
+            index::remove_block(block);
+            let Record { home, users, .. } = found.remove();
+            users.give_back(Loan::Whole(home), self.0.id, self.0.accounts.loans());
+        }
     }
 
     /// Gives back the freed blocks that neither a stream nor a caller holds any more.
@@ -163,7 +180,8 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
         self.add_record(home, len, stream)
     }
 
-    /// It also refuses a block that has a live alias.
+    /// It also refuses a block that has a live alias. The block of a dropped
+    /// [`Allocation`](crate::Allocation) is freed with its last alias instead.
     unsafe fn deallocate_raw(
         &self,
         address: Address,
@@ -172,17 +190,17 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
         stream: &Stream<B>,
     ) -> Result<()> {
         check_other_stream(self.device(), stream)?;
-        let (mut table, loans) = (self.table()?, self.0.accounts.loans());
-        if let Some(alias) = table.records.get(&address).and_then(|record| record.aliases.first()) {
+        let mut table = self.table()?;
+        let record = table.records.get_mut(&address).ok_or_else(|| no_such_block(address))?;
+        if let Some(alias) = record.aliases.first().filter(|_| !is_being_dropped(address)) {
             let alias = alias.mapping.address();
             let message =
                 format!("cannot free the block at {address}: it has a live alias at {alias}");
             return Err(Error::invalid(message));
         }
-        let mut record = table.records.remove(&address).ok_or_else(|| no_such_block(address))?;
-        index::remove_block(address);
         record.users.add(stream);
-        record.users.give_back(Loan::Whole(record.home), self.0.id, loans);
+        record.is_freed = true;
+        self.end_if_unreachable(&mut table, address);
         drop(table);
         if self.is_over_budget()
             && let Err(error) = self.finish_ready()
@@ -199,12 +217,30 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
     }
 }
 
+impl<B: AllocatorBackend> Inner<B> {
+    /// Ends a freed block and its aliases behind all work, since its streams may be gone by now.
+    fn end_with_aliases(&self, Record { home, aliases, .. }: Record<B>) {
+        // It fails only in a forked child and during exit, where all is leaked.
+        let Ok(peers) = self.accounts.peers() else { return std::mem::forget((home, aliases)) };
+        let devices = peers.iter().chain([self.accounts.device()]);
+        let markers: Vec<_> = devices.map(Marker::unfenced).collect();
+        aliases.iter().chain([&home]).for_each(|each| index::remove_block(each.mapping.address()));
+        for loan in aliases.into_iter().map(Loan::Alias).chain([Loan::Whole(home)]) {
+            let pending = Pending { loan, owner: self.id, stream: None };
+            self.accounts.loans().push(pending, markers.clone());
+        }
+    }
+}
+
 impl<B: AllocatorBackend> Drop for Inner<B> {
     fn drop(&mut self) {
         let table = self.table.get_mut().unwrap_or_else(PoisonError::into_inner);
-        if !table.records.is_empty() {
+        let records = std::mem::take(&mut table.records).into_values();
+        let (freed, raw): (Vec<_>, Vec<_>) = records.partition(|record| record.is_freed);
+        freed.into_iter().for_each(|record| self.end_with_aliases(record));
+        if !raw.is_empty() {
             tracing::warn!("a resource was dropped before its raw blocks, which are leaked");
-            std::mem::forget(std::mem::take(&mut table.records));
+            std::mem::forget(raw);
         }
         // What cannot be given back now stays in the allocator's queue.
         if self.accounts.may_synchronize().unwrap_or(false) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use pageloom::ErrorKind::{InvalidArgument, Other, OutOfMemory, Unsupported};
 use pageloom::hal::Reservation;
-use pageloom::resource::{MemoryResource, WholeResource};
+use pageloom::resource::{MemoryResource, Resource, StatisticsAdaptor, WholeResource};
 use pageloom::{Address, Allocator, Result, Stream, owner_of};
 use pageloom_tests::{Call, Outstanding, Rig, Spy};
 
@@ -148,6 +148,44 @@ fn an_alias_is_live_then_pending_then_unmapped() -> Result<()> {
     assert_eq!((host_waits(&s.rig), s.is_mapped(alias), memory(alias)), (0, true, None));
     s.whole.drain()?;
     assert_eq!((s.is_mapped(alias), s.is_mapped(block), s.pages()), (false, true, [1, 0, 1]));
+    Ok(())
+}
+
+#[test]
+fn a_dropped_allocation_is_freed_with_its_last_alias() -> Result<()> {
+    for is_wrapped in [false, true] {
+        let s = Setup::new(true)?;
+        let resource = match is_wrapped {
+            true => Resource::new(StatisticsAdaptor::new(s.whole.clone())),
+            false => Resource::new(s.whole.clone()),
+        };
+        let mut block = resource.allocate(PAGE, &s.stream)?;
+        block.write(0, b"weft")?;
+        let [first, last] = [s.alias(block.address(), 0)?, s.alias(block.address(), 1)?];
+        drop(block);
+        s.whole.remove_alias(first, PAGE, &s.stream)?;
+        resource.allocate(PAGE, &s.stream)?.write(0, b"warp")?;
+        s.whole.drain()?;
+        // SAFETY: the alias is live.
+        assert_eq!(unsafe { s.stream.read_to_vec(last, 4) }?, b"weft");
+
+        s.whole.remove_alias(last, PAGE, &s.stream)?;
+        s.whole.drain()?;
+        assert_eq!(s.pages(), [0; 3]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_dropped_allocation_whose_alias_is_never_removed_ends_with_the_resource() -> Result<()> {
+    let s = Setup::new(true)?;
+    let block = Resource::new(s.whole.clone()).allocate(PAGE, &s.stream)?;
+    let alias = s.alias(block.address(), 0)?;
+    let (work, spy) = (s.stream.record()?, s.rig.spy.clone());
+    drop((block, s.whole));
+    assert!(work.has_passed()? && spy.outstanding().mappings.is_empty());
+    assert_eq!((s.allocator.stats().live_bytes, s.allocator.stats().held_bytes), (0, 0));
+    assert!(owner_of(alias).is_none() && s.addresses.is_vacant(0..PAGE));
     Ok(())
 }
 
