@@ -1,10 +1,9 @@
 //! The one allocator of each device that all of a process's libraries can share.
 
-use std::any::{Any, TypeId};
+use std::any::{Any, type_name};
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
-use pageloom_hal::{BackendId, Device, Result};
+use pageloom_hal::{BackendId, Device, Error, Result};
 
 use super::Allocator;
 use crate::AllocatorBackend;
@@ -12,14 +11,24 @@ use crate::per_process::PerProcess;
 use crate::sync::{Mutex, lock};
 
 /// A wrapper of a backend has the same id as that backend, and another type.
-type Key = (TypeId, BackendId, u32);
+type Key = (BackendId, u32);
 
-static ALLOCATORS: PerProcess<Mutex<HashMap<Key, Box<dyn Any + Send>>>> = PerProcess::new();
+struct Registered {
+    allocator: Box<dyn Any + Send>,
+    backend_type: &'static str,
+}
+
+static ALLOCATORS: PerProcess<Mutex<HashMap<Key, Registered>>> = PerProcess::new();
 
 impl<B: AllocatorBackend> Allocator<B> {
     /// The process's shared allocator for `device`, made on first use. It is never dropped.
     ///
     /// Its settings come from the variable `PAGELOOM_CONF`: see [`AllocatorBuilder::configure`].
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the device has a shared allocator
+    /// of another backend type, such as `CudaBackend` beside `AnyBackend`.
     ///
     /// [`AllocatorBuilder::configure`]: crate::AllocatorBuilder::configure
     pub fn shared(device: &Device<B>) -> Result<Self> {
@@ -29,22 +38,31 @@ impl<B: AllocatorBackend> Allocator<B> {
     /// The process's shared allocator for `device`. If there is none yet, `make` makes it.
     pub fn shared_or(device: &Device<B>, make: impl FnOnce() -> Result<Self>) -> Result<Self> {
         device.process().check()?;
-        let key = (TypeId::of::<B>(), device.backend().id(), device.index());
-        let find = |found: &Box<dyn Any + Send>| found.downcast_ref::<Self>().cloned();
-        if let Some(found) = lock(ALLOCATORS.get())?.get(&key).and_then(find) {
-            return Ok(found);
+        let key = (device.backend().id(), device.index());
+        if let Some(found) = lock(ALLOCATORS.get())?.get(&key) {
+            return found.allocator_of(device);
         }
         let made = make()?;
         if made.device() != device {
             let message = format!("an allocator of {} cannot be that of {device}", made.device());
-            return Err(crate::Error::invalid(message));
+            return Err(Error::invalid(message));
         }
-        match lock(ALLOCATORS.get())?.entry(key) {
-            Entry::Occupied(first) => Ok(find(first.get()).unwrap_or(made)),
-            Entry::Vacant(place) => {
-                place.insert(Box::new(made.clone()));
-                Ok(made)
-            }
-        }
+        let register =
+            || Registered { allocator: Box::new(made.clone()), backend_type: type_name::<B>() };
+        let mut all = lock(ALLOCATORS.get())?;
+        all.entry(key).or_insert_with(register).allocator_of(device)
+    }
+}
+
+impl Registered {
+    /// A second allocator, of the other type, would have the whole cap once more.
+    fn allocator_of<B: AllocatorBackend>(&self, device: &Device<B>) -> Result<Allocator<B>> {
+        self.allocator.downcast_ref().cloned().ok_or_else(|| {
+            let (theirs, ours) = (self.backend_type, type_name::<B>());
+            Error::invalid(format!(
+                "the shared allocator of {device} has the backend type {theirs}, not {ours}: open \
+                 the device as that type, or build an allocator with a cap of its own"
+            ))
+        })
     }
 }

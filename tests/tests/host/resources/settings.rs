@@ -85,6 +85,16 @@ fn the_shared_allocator_reads_the_variable() -> Result<()> {
 }
 
 #[test]
+fn a_device_has_one_shared_allocator_whatever_the_type_of_its_backend() -> Result<()> {
+    let rig = Rig::new(true);
+    let first = Allocator::shared(&rig.device)?;
+    let second = Allocator::shared(&pageloom::Device::open(rig.host.clone(), 0)?);
+    assert_refused(second, ErrorKind::InvalidArgument, "Spy");
+    assert_eq!(Allocator::shared(&rig.device)?, first);
+    Ok(())
+}
+
+#[test]
 fn a_bad_variable_is_named() {
     if in_a_child(&[("PAGELOOM_CONF", "cap=lots")]).is_none() {
         let refusal = Allocator::shared(&Rig::new(true).device);
