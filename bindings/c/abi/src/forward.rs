@@ -7,6 +7,10 @@ use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use pageloom::{Error, ErrorKind};
+
+use crate::status::{PAGELOOM_OK, fail, forget_failure, pageloom_status, say};
+
 /// Its address tells the copies apart.
 pub(crate) static VERSION: [u8; TEXT.len()] = *TEXT.as_bytes().first_chunk().unwrap();
 const TEXT: &str = concat!(env!("CARGO_PKG_VERSION"), "\0");
@@ -14,14 +18,16 @@ const TEXT: &str = concat!(env!("CARGO_PKG_VERSION"), "\0");
 /// What a function passes its calls on to. No lock guards it, since a fork could leave one locked.
 pub(crate) struct Target(AtomicPtr<c_void>);
 
-const UNKNOWN: *mut c_void = ptr::dangling_mut();
+const UNKNOWN: *mut c_void = ptr::without_provenance_mut(1);
+/// The first copy is an older one, which lacks the function.
+pub(crate) const MISSING: *mut c_void = ptr::without_provenance_mut(2);
 
 impl Target {
     pub(crate) const fn new() -> Self {
         Self(AtomicPtr::new(UNKNOWN))
     }
 
-    /// The function `name` of the first copy, or null if that is this one.
+    /// The function `name` of the first copy, or `MISSING`, or null if the first copy is this one.
     #[inline]
     pub(crate) fn get(&self, name: &CStr) -> *mut c_void {
         match self.0.load(Ordering::Relaxed) {
@@ -33,60 +39,137 @@ impl Target {
     #[cold]
     fn look_up(&self, name: &CStr) -> *mut c_void {
         let library = first_copy();
-        let found = if library.is_null() {
-            library
-        } else {
-            // SAFETY: the handle is open, and is never closed.
-            unsafe { libc::dlsym(library, name.as_ptr()) }
-        };
+        let found = if library.is_null() { library } else { symbol(library, name) };
         self.0.store(found, Ordering::Relaxed);
         found
     }
+}
+
+fn symbol(library: *mut c_void, name: &CStr) -> *mut c_void {
+    // SAFETY: the handle is open, and is never closed.
+    let found = unsafe { libc::dlsym(library, name.as_ptr()) };
+    if found.is_null() { MISSING } else { found }
+}
+
+/// The version of an open library that is named as this one, unless it is not Pageloom.
+fn version_of(library: *mut c_void) -> Option<&'static CStr> {
+    let version = Some(symbol(library, c"pageloom_version")).filter(|&found| found != MISSING)?;
+    // SAFETY: in every release it has this signature, and gives a text that lasts for ever.
+    Some(unsafe {
+        CStr::from_ptr(std::mem::transmute::<*mut c_void, extern "C" fn() -> *const c_char>(
+            version,
+        )())
+    })
 }
 
 /// A handle of the first copy, or null if that is this one. It is decided once, for all functions.
 fn first_copy() -> *mut c_void {
     static FIRST: AtomicPtr<c_void> = AtomicPtr::new(UNKNOWN);
     if FIRST.load(Ordering::Acquire) == UNKNOWN {
-        // SAFETY: this loads nothing. A library of that name has `pageloom_version`, with this
-        // signature, or is not ours.
-        let other = unsafe {
-            let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
-            let library = libc::dlopen(c"libpageloom.so".as_ptr(), flags);
-            let version = if library.is_null() {
-                library
-            } else {
-                libc::dlsym(library, c"pageloom_version".as_ptr())
-            };
-            let version = std::mem::transmute::<
-                *mut c_void,
-                Option<extern "C" fn() -> *const c_char>,
-            >(version);
-            version
-                .filter(|version| version().cast() != VERSION.as_ptr())
-                .map_or(ptr::null_mut(), |_| library)
-        };
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+        // SAFETY: this loads nothing.
+        let library = unsafe { libc::dlopen(c"libpageloom.so".as_ptr(), flags) };
+        let is_another = !library.is_null()
+            && version_of(library).is_some_and(|found| found.as_ptr().cast() != VERSION.as_ptr());
+        let other = if is_another { library } else { ptr::null_mut() };
         let _ = FIRST.compare_exchange(UNKNOWN, other, Ordering::AcqRel, Ordering::Acquire);
     }
     FIRST.load(Ordering::Acquire)
 }
 
+/// What a C function returns.
+pub(crate) trait Answer {
+    /// The answer of a call that has failed with `error`.
+    fn failure(error: &Error) -> Self;
+    fn is_failure(&self) -> bool;
+}
+
+impl Answer for pageloom_status {
+    fn failure(error: &Error) -> Self {
+        fail(error)
+    }
+
+    fn is_failure(&self) -> bool {
+        *self != PAGELOOM_OK
+    }
+}
+
+impl Answer for *mut c_void {
+    fn failure(error: &Error) -> Self {
+        fail(error);
+        ptr::null_mut()
+    }
+
+    fn is_failure(&self) -> bool {
+        self.is_null()
+    }
+}
+
+impl Answer for () {
+    fn failure(error: &Error) -> Self {
+        fail(error);
+        say(error);
+    }
+
+    fn is_failure(&self) -> bool {
+        false
+    }
+}
+
+/// Fails a call of the function `name`, which the first copy lacks. To run it in this copy would
+/// be to run it on other state than all the other calls.
+#[cold]
+pub(crate) fn refuse<T: Answer>(name: &CStr) -> T {
+    let theirs = version_of(first_copy()).unwrap_or_default().to_string_lossy();
+    let (name, ours) = (name.to_string_lossy(), env!("CARGO_PKG_VERSION"));
+    let message = format!(
+        "{name} of Pageloom {ours} cannot run: the process has loaded libpageloom.so {theirs} \
+         first, which lacks it. Install one version of both"
+    );
+    T::failure(&Error::new(ErrorKind::Unsupported, message))
+}
+
+/// Passes on the first copy's answer. After a failure there, that copy has the latest error.
+#[inline]
+pub(crate) fn relay<T: Answer>(answer: T) -> T {
+    if answer.is_failure() {
+        forget_failure();
+    }
+    answer
+}
+
 /// Returns from the function `name` with the answer of the first copy, unless that is this one.
+/// With `if_present`, this copy answers for a first copy that lacks the function.
 macro_rules! forward {
     ($name:ident($($argument:ident),*)) => {{
+        let (name, target) = $crate::forward::forward!(@find $name);
+        if !target.is_null() {
+            if target == $crate::forward::MISSING {
+                return $crate::forward::refuse(name);
+            }
+            let answer = $crate::forward::forward!(@call target, $name($($argument),*));
+            return $crate::forward::relay(answer);
+        }
+    }};
+    (if_present $name:ident()) => {{
+        let (_, target) = $crate::forward::forward!(@find $name);
+        if !target.is_null() && target != $crate::forward::MISSING {
+            return $crate::forward::forward!(@call target, $name());
+        }
+    }};
+    (@find $name:ident) => {{
         static TARGET: $crate::forward::Target = $crate::forward::Target::new();
         const NAME: &std::ffi::CStr =
             match std::ffi::CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
                 Ok(name) => name,
                 Err(_) => unreachable!(),
             };
-        let target = TARGET.get(NAME);
-        if !target.is_null() {
-            let own: unsafe extern "C" fn($($crate::forward::forward!(@any $argument)),*) -> _ = $name;
-            // SAFETY: it is the same function of another copy, and no release changes a signature.
-            let answer = unsafe { $crate::forward::like(own, target)($($argument),*) };
-            return answer;
-        }
+        (NAME, TARGET.get(NAME))
+    }};
+    (@call $target:ident, $name:ident($($argument:ident),*)) => {{
+        let own: unsafe extern "C" fn($($crate::forward::forward!(@any $argument)),*) -> _ = $name;
+        // SAFETY: it is the same function of another copy, and no release changes a signature.
+        unsafe { $crate::forward::like(own, $target)($($argument),*) }
     }};
     (@any $argument:ident) => { _ };
 }

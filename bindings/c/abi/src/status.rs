@@ -36,7 +36,9 @@ thread_local! {
 /// The cause of this thread's latest failure, or an empty text. It lasts until the next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_last_error() -> *const c_char {
-    forward!(pageloom_last_error());
+    if own_status() == PAGELOOM_OK {
+        forward!(if_present pageloom_last_error());
+    }
     let text = LAST.try_with(|last| last.borrow().1.as_deref().map(CStr::as_ptr));
     text.ok().flatten().unwrap_or(c"".as_ptr())
 }
@@ -44,8 +46,20 @@ pub extern "C" fn pageloom_last_error() -> *const c_char {
 /// The code of this thread's latest failure, or `PAGELOOM_OK` if it has had none.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_last_status() -> pageloom_status {
-    forward!(pageloom_last_status());
+    if own_status() == PAGELOOM_OK {
+        forward!(if_present pageloom_last_status());
+    }
+    own_status()
+}
+
+/// A copy that passes its calls on has a failure of its own only for a function that the first lacks.
+fn own_status() -> pageloom_status {
     LAST.try_with(|last| last.borrow().0).unwrap_or(PAGELOOM_FAILED)
+}
+
+#[cold]
+pub(crate) fn forget_failure() {
+    let _ = LAST.try_with(|last| last.replace((PAGELOOM_OK, None)));
 }
 
 /// Runs the body of a C function.
@@ -59,7 +73,7 @@ pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> pageloom_status {
 }
 
 #[cold]
-fn fail(error: &Error) -> pageloom_status {
+pub(crate) fn fail(error: &Error) -> pageloom_status {
     let status = match error.kind() {
         ErrorKind::OutOfMemory => PAGELOOM_OUT_OF_MEMORY,
         ErrorKind::OutOfAddressSpace => PAGELOOM_OUT_OF_ADDRESS_SPACE,
