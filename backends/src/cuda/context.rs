@@ -2,10 +2,13 @@
 
 use std::ptr;
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUdevice};
 use pageloom_hal::Result;
 
 use super::error::cu;
+
+/// `CU_STREAM_CAPTURE_MODE_RELAXED`.
+const RELAXED: u32 = 2;
 
 /// A retained primary context, or one that the application keeps alive.
 pub(super) struct Context(CUcontext);
@@ -56,8 +59,8 @@ impl Context {
 /// Runs `call` in relaxed capture mode. Otherwise a query or a wait, on any thread, breaks a
 /// capture that was begun in global mode.
 pub(super) fn beside_captures<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
-    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: the driver swaps `mode` with the thread's, which is a member of the same enum.
+    let mut mode = RELAXED;
+    // SAFETY: the driver swaps `mode` with the thread's.
     unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
     let result = call();
     // SAFETY: as above. The mode came from the driver, so it is accepted.

@@ -2,17 +2,14 @@
 
 use pageloom_hal::{Error, ErrorKind, Result};
 
-/// Calls a function of the driver, and keeps its name in the error. The function must be listed
-/// in `loader::FUNCTIONS`, since `cudarc` panics on one that the driver lacks.
+/// Calls a function of the driver, and keeps its name in the error.
 macro_rules! cu {
-    ($call:ident($($argument:expr),*)) => {{
-        const _: () = assert!(
-            $crate::cuda::loader::is_listed(stringify!($call)),
-            "add the function to loader::FUNCTIONS"
-        );
-        // The members of the result's enum differ between versions of the bindings.
-        $crate::cuda::error::check(stringify!($call), cudarc::driver::sys::$call($($argument),*) as u32)
-    }};
+    ($call:ident($($argument:expr),*)) => {
+        $crate::cuda::error::check(
+            stringify!($call),
+            ($crate::cuda::loader::functions().$call)($($argument),*),
+        )
+    };
 }
 pub(super) use cu;
 
@@ -41,14 +38,17 @@ fn error(call: &'static str, code: u32) -> Error {
         201 => (InvalidArgument, "invalid context"),
         214 => (DeviceLost, "uncorrectable memory error"),
         217 => (Unsupported, "the devices have no peer access"),
+        226 => (DeviceLost, "the GPU has contained an error, and the process must restart"),
         400 => (InvalidArgument, "invalid handle"),
         700 => (DeviceLost, "earlier work used an illegal address"),
-        702 | 710 | 714..=719 => (DeviceLost, "an earlier kernel failed"),
+        702 | 710 | 714..=719 | 721 => (DeviceLost, "an earlier kernel failed"),
         709 => (DeviceLost, "the context was destroyed"),
         800 => (Unsupported, "not permitted"),
         801 => (Unsupported, "not supported"),
         802..=804 => (DriverMissing, "the driver does not match the system, or is not ready"),
+        810 => (DeviceLost, "the MPS server has ended this client"),
         900..=908 => (InvalidArgument, "not allowed while a graph is being captured"),
+        911 => (DeviceLost, "a device outside the GPU has failed"),
         _ => (Other, "see CUresult in cuda.h"),
     };
     Error::driver(kind, call, code.into(), meaning)

@@ -1,95 +1,109 @@
-//! Finds the driver without a panic.
+//! Finds the driver, and its functions.
 //!
-//! `cudarc` looks each function up at its first call, and panics if the library or the function is
-//! missing. So we open the same library first, and look up all that we will call.
+//! `cudarc` gives only the types. Its functions panic if the driver lacks one, and return a Rust
+//! enum, for which a result code from a newer driver would be undefined behaviour.
 
-use cudarc::driver::sys::CUdevice;
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{
+    CUDA_MEMCPY2D, CUcontext, CUdevice, CUevent, CUmemAccessDesc, CUmemAllocationGranularity_flags,
+    CUmemAllocationHandleType, CUmemAllocationProp, CUmemLocation, CUstream,
+};
 use libloading::Library;
 use pageloom_hal::{Error, ErrorKind, Result};
 
 use super::error::cu;
 use crate::library::not_found;
 
-/// The first and the last of the names that `cudarc` tries.
+/// The first and the last of the names that `cudarc` tries, so that its other users get this driver.
 const LIBRARIES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
 
 /// `cuStreamGetId` came with 12.0.
 const OLDEST_VERSION: i32 = 12_000;
 
-const FUNCTIONS: &[&str] = &[
-    "cuCtxGetCurrent",
-    "cuCtxGetDevice",
-    "cuCtxPopCurrent_v2",
-    "cuCtxPushCurrent_v2",
-    "cuCtxSynchronize",
-    "cuDeviceCanAccessPeer",
-    "cuDeviceGet",
-    "cuDeviceGetAttribute",
-    "cuDeviceGetCount",
-    "cuDeviceGetName",
-    "cuDevicePrimaryCtxRetain",
-    "cuDeviceTotalMem_v2",
-    "cuDriverGetVersion",
-    "cuEventCreate",
-    "cuEventDestroy_v2",
-    "cuEventQuery",
-    "cuEventRecord",
-    "cuEventSynchronize",
-    "cuInit",
-    "cuMemAddressFree",
-    "cuMemAddressReserve",
-    "cuMemAllocManaged",
-    "cuMemAlloc_v2",
-    "cuMemCreate",
-    "cuMemExportToShareableHandle",
-    "cuMemFreeHost",
-    "cuMemFree_v2",
-    "cuMemGetAccess",
-    "cuMemGetAllocationGranularity",
-    "cuMemGetInfo_v2",
-    "cuMemHostAlloc",
-    "cuMemImportFromShareableHandle",
-    "cuMemMap",
-    "cuMemRelease",
-    "cuMemSetAccess",
-    "cuMemUnmap",
-    "cuMemcpy2DAsync_v2",
-    "cuMemcpyDtoDAsync_v2",
-    "cuMemcpyDtoHAsync_v2",
-    "cuMemcpyHtoDAsync_v2",
-    "cuStreamCreate",
-    "cuStreamDestroy_v2",
-    "cuStreamGetId",
-    "cuStreamIsCapturing",
-    "cuStreamSynchronize",
-    "cuStreamWaitEvent",
-    "cuThreadExchangeStreamCaptureMode",
-];
-
-/// Lets `cu!` refuse, at compile time, a function that `load` does not look up.
-pub(super) const fn is_listed(name: &str) -> bool {
-    const fn same(a: &[u8], b: &[u8]) -> bool {
-        match (a, b) {
-            ([x, a @ ..], [y, b @ ..]) => *x == *y && same(a, b),
-            _ => a.is_empty() && b.is_empty(),
+macro_rules! functions {
+    ($($name:ident($($parameter:ty),*);)*) => {
+        /// The driver's functions. Each returns a `CUresult`.
+        #[expect(non_snake_case, reason = "the names are the driver's")]
+        pub(super) struct Functions {
+            $(pub $name: unsafe extern "C" fn($($parameter),*) -> u32,)*
         }
-    }
-    let mut index = 0;
-    while index < FUNCTIONS.len() && !same(FUNCTIONS[index].as_bytes(), name.as_bytes()) {
-        index += 1;
-    }
-    index < FUNCTIONS.len()
+
+        fn look_up(library: &'static Library) -> Result<Functions> {
+            let lacks = |name| too_old(format!("it lacks {name}"));
+            Ok(Functions {
+                // SAFETY: the signature is that of `cuda.h`, and the library is never closed.
+                $($name: *unsafe { library.get(stringify!($name).as_bytes()) }
+                    .map_err(|_| lacks(stringify!($name)))?,)*
+            })
+        }
+    };
+}
+
+// Addresses and handles of memory are `u64`. Any enum that the driver writes is `u32`.
+functions! {
+    cuCtxGetCurrent(*mut CUcontext);
+    cuCtxGetDevice(*mut CUdevice);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuCtxSynchronize();
+    cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetAttribute(*mut c_int, u32, CUdevice);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDeviceTotalMem_v2(*mut usize, CUdevice);
+    cuDriverGetVersion(*mut c_int);
+    cuEventCreate(*mut CUevent, u32);
+    cuEventDestroy_v2(CUevent);
+    cuEventQuery(CUevent);
+    cuEventRecord(CUevent, CUstream);
+    cuEventSynchronize(CUevent);
+    cuInit(u32);
+    cuMemAddressFree(u64, usize);
+    cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
+    cuMemAllocManaged(*mut u64, usize, u32);
+    cuMemAlloc_v2(*mut u64, usize);
+    cuMemCreate(*mut u64, usize, *const CUmemAllocationProp, u64);
+    cuMemExportToShareableHandle(*mut c_void, u64, CUmemAllocationHandleType, u64);
+    cuMemFreeHost(*mut c_void);
+    cuMemFree_v2(u64);
+    cuMemGetAccess(*mut u64, *const CUmemLocation, u64);
+    cuMemGetAllocationGranularity(*mut usize, *const CUmemAllocationProp, CUmemAllocationGranularity_flags);
+    cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemHostAlloc(*mut *mut c_void, usize, u32);
+    cuMemImportFromShareableHandle(*mut u64, *mut c_void, CUmemAllocationHandleType);
+    cuMemMap(u64, usize, usize, u64, u64);
+    cuMemRelease(u64);
+    cuMemSetAccess(u64, usize, *const CUmemAccessDesc, usize);
+    cuMemUnmap(u64, usize);
+    cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, CUstream);
+    cuMemcpyDtoDAsync_v2(u64, u64, usize, CUstream);
+    cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, CUstream);
+    cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, CUstream);
+    cuStreamCreate(*mut CUstream, u32);
+    cuStreamDestroy_v2(CUstream);
+    cuStreamGetId(CUstream, *mut u64);
+    cuStreamIsCapturing(CUstream, *mut u32);
+    cuStreamSynchronize(CUstream);
+    cuStreamWaitEvent(CUstream, CUevent, u32);
+    cuThreadExchangeStreamCaptureMode(*mut u32);
+}
+
+static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
+
+#[inline]
+pub(super) fn functions() -> &'static Functions {
+    FUNCTIONS.get().expect("a CUDA backend exists only once the driver is loaded")
 }
 
 /// Loads and initialises the driver, and returns its devices.
 pub(super) fn load() -> Result<Vec<CUdevice>> {
-    // Never closed: `cudarc` opens the same library again, and the driver cannot be unloaded.
-    let library = Box::leak(Box::new(open_library()?));
-    // SAFETY: the address is only tested for presence, never called.
-    let lacks = |name: &&&str| unsafe { library.get::<*const ()>(name.as_bytes()) }.is_err();
-    if let Some(name) = FUNCTIONS.iter().find(lacks) {
-        return Err(too_old(format!("it lacks {name}")));
-    }
+    // Never closed: the driver cannot be unloaded.
+    let found = look_up(Box::leak(Box::new(open_library()?)))?;
+    FUNCTIONS.get_or_init(|| found);
 
     let (mut version, mut count) = (0, 0);
     // SAFETY: the functions exist, and each writes at most one integer.

@@ -1,4 +1,4 @@
-//! NVIDIA's driver, through `cudarc`, on each device's primary context.
+//! NVIDIA's driver, on each device's primary context.
 
 mod context;
 mod copy;
@@ -12,11 +12,14 @@ use std::ffi::{CStr, c_int, c_void};
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::sys;
 use pageloom_hal::{Backend, BackendId, Capabilities, DeviceInfo, Error, ProcessGuard, Result};
 
 use context::Context;
 use error::cu;
+
+/// `CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED`.
+const HAS_VIRTUAL_MEMORY: u32 = 102;
 
 /// The CUDA backend. It needs a driver for CUDA 12.0 or later.
 ///
@@ -108,7 +111,7 @@ impl CudaBackend {
         self.context(device)?.run(call)
     }
 
-    fn attribute(&self, device: u32, attribute: Attribute) -> Result<c_int> {
+    fn attribute(&self, device: u32, attribute: u32) -> Result<c_int> {
         let (device, mut value) = (self.slot(device)?.device, 0);
         // SAFETY: the driver writes one integer.
         unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, device)) }?;
@@ -141,8 +144,7 @@ unsafe impl Backend for CudaBackend {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
 
         let mut claims = Capabilities::default();
-        let attribute = Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
-        if self.attribute(device, attribute)? != 0 {
+        if self.attribute(device, HAS_VIRTUAL_MEMORY)? != 0 {
             claims.virtual_memory = true;
             claims.aliasing = true;
             claims.enforced_read_only = true;

@@ -3,12 +3,13 @@
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cudarc::driver::sys::{self, CUevent, CUstream, CUstreamCaptureStatus};
+use cudarc::driver::sys::{CUevent, CUstream};
 use pageloom_hal::{FenceHandle, Result, StreamBackend, StreamHandle, StreamInfo};
 
 use super::CudaBackend;
 use super::context::beside_captures;
 use super::error::{NOT_READY, STREAM_CAPTURE_IMPLICIT, check, cu};
+use super::loader::functions;
 
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD: StreamHandle = StreamHandle(2);
@@ -30,9 +31,8 @@ fn event(fence: FenceHandle) -> CUevent {
 /// `stream` is valid in the current context.
 unsafe fn captures(stream: StreamHandle) -> Result<bool> {
     let mut status = 0u32;
-    let out = ptr::from_mut(&mut status).cast::<CUstreamCaptureStatus>();
     // SAFETY: the caller's promise, and the driver writes one 32-bit status.
-    match unsafe { cu!(cuStreamIsCapturing(raw(stream), out)) } {
+    match unsafe { cu!(cuStreamIsCapturing(raw(stream), &mut status)) } {
         Ok(()) => Ok(status != 0),
         // The legacy stream, while a stream that is ordered against it captures.
         Err(error) if error.code() == Some(STREAM_CAPTURE_IMPLICIT) => Ok(true),
@@ -114,7 +114,7 @@ unsafe impl StreamBackend for CudaBackend {
     unsafe fn query_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {
         // Not through `cu!`: "not ready" is an answer, and must not cost an error's allocation.
         // SAFETY: the caller passes a valid event.
-        let query = || match unsafe { sys::cuEventQuery(event(fence)) } as u32 {
+        let query = || match unsafe { (functions().cuEventQuery)(event(fence)) } {
             NOT_READY => Ok(false),
             code => check("cuEventQuery", code).map(|()| true),
         };
