@@ -128,6 +128,11 @@ impl<B: Backend> Device<B> {
         &self.0.info.name
     }
 
+    /// Names it in every process, whatever its number there, if the driver can.
+    pub fn uuid(&self) -> Option<u128> {
+        self.0.info.uuid
+    }
+
     /// The size of its memory.
     pub fn total_bytes(&self) -> usize {
         self.0.info.total_bytes

@@ -160,12 +160,21 @@ pub struct DeviceInfo {
     pub total_bytes: usize,
     /// What the driver claims. [`Device::open`](crate::Device::open) tries the claims out.
     pub capabilities: Capabilities,
+    /// Names it in every process, whatever its number there, if the driver can.
+    pub uuid: Option<u128>,
 }
 
 impl DeviceInfo {
     /// Describes a device.
     pub fn new(name: impl Into<String>, total_bytes: usize, capabilities: Capabilities) -> Self {
-        Self { name: name.into(), total_bytes, capabilities }
+        Self { name: name.into(), total_bytes, capabilities, uuid: None }
+    }
+
+    /// This description, with the bytes of the device's UUID.
+    #[must_use]
+    pub fn uuid(mut self, bytes: [u8; 16]) -> Self {
+        self.uuid = Some(u128::from_be_bytes(bytes));
+        self
     }
 }
 

@@ -90,7 +90,8 @@ impl<B: AllocatorBackend + CopyBackend> ShareableResource<B> {
         let (block, _) = live.get(&address).ok_or_else(|| no_such_block(address))?;
         let (backend, offer) = (self.device().backend().name().into(), name(block));
         let exporter = server::offer(offer, block.clone())?;
-        Ok(Ticket { backend, exporter, block: block.number, offer, access })
+        let device = self.device().uuid();
+        Ok(Ticket { backend, exporter, block: block.number, offer, access, device })
     }
 
     fn live(&self) -> Result<MutexGuard<'_, HashMap<Address, Live<B>>>> {

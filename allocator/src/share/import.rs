@@ -61,13 +61,13 @@ static MAPPED: PerProcess<Mutex<HashMap<Key, Weak<dyn Any + Send + Sync>>>> = Pe
 
 impl<B: AllocatorBackend> Import<B> {
     /// Maps the block that `ticket` names on the device of `allocator`, which must be the physical
-    /// device that the block is on.
+    /// device that the block is on: see [`Ticket::device_index`].
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`] if the block was freed, the exporter has ended or is another
-    /// user's, or the ticket does not allow `access`. [`ErrorKind::Unsupported`] names a capability
-    /// that the device lacks.
+    /// [`ErrorKind::InvalidArgument`] if the block was freed or is on another device, the exporter
+    /// has ended or is another user's, or the ticket does not allow `access`.
+    /// [`ErrorKind::Unsupported`] names a capability that the device lacks.
     pub fn open(allocator: &Allocator<B>, ticket: &Ticket, access: Access) -> Result<Self> {
         Self::open_or_share(allocator, ticket, access)
             .map_err(|error| error.context("cannot import"))
@@ -76,12 +76,7 @@ impl<B: AllocatorBackend> Import<B> {
     fn open_or_share(allocator: &Allocator<B>, ticket: &Ticket, access: Access) -> Result<Self> {
         let device = allocator.device();
         check_capabilities(device, access)?;
-        if ticket.backend != device.backend().name() {
-            let theirs = &ticket.backend;
-            return Err(Error::invalid(format!(
-                "the block is of the {theirs} backend, not of {device}"
-            )));
-        }
+        ticket.check_device(device)?;
         if access > ticket.access {
             return Err(Error::invalid("the block was exported for reading alone"));
         }
@@ -93,8 +88,8 @@ impl<B: AllocatorBackend> Import<B> {
             return Ok(Self(same));
         }
         let (hold, descriptor, len, size) = taken?;
-        // SAFETY: Pageloom, in a process of the same user, has exported it on this kind of backend.
-        // The driver refuses a device that cannot reach it.
+        // SAFETY: Pageloom, in a process of the same user, has exported it on this kind of backend
+        // and on this device. If the ticket names none, the driver refuses one that cannot reach it.
         let memory = unsafe { PhysicalMemory::import(device, descriptor.as_fd(), size) }?;
         let reservation = Reservation::new(device, size)?;
         let mut mapping = reservation.map(0, &memory, access)?;

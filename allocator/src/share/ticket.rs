@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use pageloom_hal::{Access, Error, Result};
+use pageloom_hal::{Access, Backend, Device, Error, Result};
 
 /// Names an exported block, for as long as the exporter runs. Its text can be parsed again.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub struct Ticket {
     /// Names this offer of it.
     pub(super) offer: u64,
     pub(super) access: Access,
+    /// The UUID of the block's device. Older tickets have none, nor has every driver one.
+    pub(super) device: Option<u128>,
 }
 
 const PREFIX: &str = "pageloom1";
@@ -25,13 +27,46 @@ impl Ticket {
     pub fn access(&self) -> Access {
         self.access
     }
+
+    /// The number that `backend` has for the block's device, which need not be the exporter's. It
+    /// is `None` if the ticket names no device.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the backend lacks that device.
+    pub fn device_index(&self, backend: &impl Backend) -> Result<Option<u32>> {
+        let (theirs, ours) = (&self.backend, backend.name());
+        if theirs != ours {
+            let message =
+                format!("the block is of the {theirs} backend, not of the {ours} backend");
+            return Err(Error::invalid(message));
+        }
+        let Some(uuid) = self.device else { return Ok(None) };
+        let is_it = |&index: &u32| backend.open(index).is_ok_and(|info| info.uuid == Some(uuid));
+        (0..backend.device_count()).find(is_it).map(Some).ok_or_else(|| {
+            Error::invalid(format!(
+                "the block is on the {ours} device with UUID {uuid:032x}, which this process cannot see"
+            ))
+        })
+    }
+
+    pub(super) fn check_device<B: Backend>(&self, device: &Device<B>) -> Result<()> {
+        let name = device.backend().name();
+        if self.backend == name && self.device == device.uuid() {
+            return Ok(());
+        }
+        self.device_index(device.backend())?.map_or(Ok(()), |index| {
+            Err(Error::invalid(format!("the block is on {name} device {index}, not on {device}")))
+        })
+    }
 }
 
 impl fmt::Display for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { backend, exporter, block, offer, access } = self;
+        let Self { backend, exporter, block, offer, access, device } = self;
         let access = if *access == Access::ReadWrite { "rw" } else { "r" };
-        write!(f, "{PREFIX}:{backend}:{exporter:032x}:{block}:{offer}:{access}")
+        write!(f, "{PREFIX}:{backend}:{exporter:032x}:{block}:{offer}:{access}")?;
+        device.map_or(Ok(()), |uuid| write!(f, ":{uuid:032x}"))
     }
 }
 
@@ -41,7 +76,8 @@ impl FromStr for Ticket {
     fn from_str(text: &str) -> Result<Self> {
         let parse = || {
             let fields: Vec<_> = text.trim().split(':').collect();
-            let [PREFIX, backend, exporter, block, offer, access @ ("r" | "rw")] = fields[..]
+            let [PREFIX, backend, exporter, block, offer, access @ ("r" | "rw"), ref rest @ ..] =
+                fields[..]
             else {
                 return None;
             };
@@ -51,6 +87,11 @@ impl FromStr for Ticket {
                 block: block.parse().ok()?,
                 offer: offer.parse().ok()?,
                 access: if access == "rw" { Access::ReadWrite } else { Access::Read },
+                device: match rest {
+                    [] => None,
+                    [uuid] if uuid.len() == 32 => Some(u128::from_str_radix(uuid, 16).ok()?),
+                    _ => return None,
+                },
             })
         };
         parse().ok_or_else(|| Error::invalid(format!("{text:?} is not a ticket of Pageloom's")))

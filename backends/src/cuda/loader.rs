@@ -53,6 +53,8 @@ functions! {
     cuDeviceGetAttribute(*mut c_int, u32, CUdevice);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDeviceGetUuid_v2(*mut [u8; 16], CUdevice);
+    cuDevicePrimaryCtxGetState(CUdevice, *mut u32, *mut c_int);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuDeviceTotalMem_v2(*mut usize, CUdevice);
     cuDriverGetVersion(*mut c_int);

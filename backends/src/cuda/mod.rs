@@ -24,7 +24,7 @@ const HAS_VIRTUAL_MEMORY: u32 = 102;
 /// The CUDA backend. It needs a driver for CUDA 12.0 or later.
 ///
 /// It works on each device's primary context, the one that the CUDA runtime, PyTorch and CuPy use,
-/// and retains it when the device is first opened. [`adopt`](Self::adopt) takes another context.
+/// and retains it when the device is first used. [`adopt`](Self::adopt) takes another context.
 #[derive(Clone)]
 pub struct CudaBackend(Arc<Driver>);
 
@@ -106,6 +106,17 @@ impl CudaBackend {
         Ok(slot.context.get_or_init(|| context))
     }
 
+    /// Whether this backend or the application has made the device's context.
+    fn has_context(&self, device: u32) -> Result<bool> {
+        let (slot, mut flags, mut is_active) = (self.slot(device)?, 0, 0);
+        if slot.context.get().is_some() {
+            return Ok(true);
+        }
+        // SAFETY: the driver writes two integers.
+        unsafe { cu!(cuDevicePrimaryCtxGetState(slot.device, &mut flags, &mut is_active)) }?;
+        Ok(is_active != 0)
+    }
+
     /// Runs `call` with the device's context current on this thread.
     fn in_context<T>(&self, device: u32, call: impl FnOnce() -> Result<T>) -> Result<T> {
         self.context(device)?.run(call)
@@ -133,13 +144,15 @@ unsafe impl Backend for CudaBackend {
         self.0.devices.len() as u32
     }
 
+    /// It creates no context, which would take hundreds of MiB of a device that is only described.
     fn open(&self, device: u32) -> Result<DeviceInfo> {
-        self.context(device)?;
+        let mut uuid = [0; 16];
         let (handle, mut name, mut total_bytes) = (self.slot(device)?.device, [0u8; 256], 0);
-        // SAFETY: the driver writes at most 255 bytes of the name, and one size.
+        // SAFETY: the driver writes at most 255 bytes of the name, one size, and 16 bytes.
         unsafe {
             cu!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, handle))?;
             cu!(cuDeviceTotalMem_v2(&mut total_bytes, handle))?;
+            cu!(cuDeviceGetUuid_v2(&mut uuid, handle))?;
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
 
@@ -152,7 +165,7 @@ unsafe impl Backend for CudaBackend {
             claims.host_pages = true;
             claims.export = true;
         }
-        Ok(DeviceInfo::new(name, total_bytes, claims))
+        Ok(DeviceInfo::new(name, total_bytes, claims).uuid(uuid))
     }
 
     fn free_bytes(&self, device: u32) -> Result<Option<usize>> {

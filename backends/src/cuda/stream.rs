@@ -85,6 +85,9 @@ unsafe impl StreamBackend for CudaBackend {
     }
 
     fn synchronize_device(&self, device: u32) -> Result<()> {
+        if !self.has_context(device)? {
+            return Ok(());
+        }
         // SAFETY: the call takes no arguments.
         self.in_context(device, || unsafe { cu!(cuCtxSynchronize()) })
     }

@@ -214,7 +214,9 @@ unsafe impl Backend for HostBackend {
         capabilities.enforced_read_only = true;
         capabilities.host_pages = true;
         capabilities.export = true;
-        Ok(DeviceInfo::new("Host memory", self.0.settings.device_bytes, capabilities))
+        let info = DeviceInfo::new("Host memory", self.0.settings.device_bytes, capabilities);
+        // Every process numbers these devices alike.
+        Ok(info.uuid(u128::from(device).to_be_bytes()))
     }
 
     fn free_bytes(&self, device: u32) -> Result<Option<usize>> {

@@ -114,7 +114,7 @@ impl LevelZeroRuntime {
         claims.export = api.zePhysicalMemGetProperties.is_ok();
         // Physical memory comes from the first of a device's memories.
         let total_bytes = memories.first().map_or(0, |memory| memory.totalSize as usize);
-        Ok(DeviceInfo::new(name, total_bytes, claims))
+        Ok(DeviceInfo::new(name, total_bytes, claims).uuid(properties.uuid.id))
     }
 
     /// The first group of engines that runs kernels, so that users can launch them on a stream.

@@ -175,10 +175,13 @@ class Buffer:
         return f"Buffer({self._dtype}{list(self._shape)} at {self.address:#x})"
 
 
-def import_buffer(ticket: str, device: int = 0, *, read_only: bool = False) -> Buffer:
+def import_buffer(ticket: str, device: int | None = None, *, read_only: bool = False) -> Buffer:
     """Maps the block that another process of the same user has exported. It outlives that process.
 
-    `device` is this process's number for the block's device. A read-only ticket needs `read_only`.
+    The ticket names the block's device, whatever its number is here, and any other `device` is an
+    error. A read-only ticket needs `read_only`.
     """
+    if device is None:
+        device = _native.ticket_device(ticket) or 0
     block, size = _native.Block.imported(ticket, device, READ_ONLY if read_only else 0)
     return Buffer(block, size, device, "device", 0, read_only)

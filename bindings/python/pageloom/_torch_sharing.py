@@ -97,7 +97,10 @@ def rebuild_tensor(kind: type, ticket: str | None, device: Any, dtype: Any, layo
         memory = torch.empty(0, device=device)
     else:
         _native.require_backend("cuda")
+        # The sender's number is another GPU's here if CUDA_VISIBLE_DEVICES differs.
+        named = _native.ticket_device(ticket)
+        index = device.index if named is None else named
         # The end of an import waits for the device by itself, so the default stream will do.
-        memory = torch.from_dlpack(import_buffer(ticket, device.index).__dlpack__())
+        memory = torch.from_dlpack(import_buffer(ticket, index).__dlpack__())
     storage = torch.TypedStorage(wrap_storage=memory.untyped_storage(), dtype=dtype, _internal=True)
     return torch.multiprocessing.reductions.rebuild_tensor(kind, storage, layout)

@@ -191,6 +191,14 @@ pub fn wake(py: Python<'_>, name: CString, flags: u32) -> PyResult<()> {
     call(py, || unsafe { pageloom_wake(name.as_ptr(), flags) })
 }
 
+/// It is `None` if the ticket names no device.
+#[pyfunction]
+pub fn ticket_device(py: Python<'_>, ticket: CString) -> PyResult<Option<i32>> {
+    // SAFETY: the ticket is a C string, and the result can be written.
+    let device = call_for(py, |device| unsafe { pageloom_ticket_device(ticket.as_ptr(), device) })?;
+    Ok((device >= 0).then_some(device))
+}
+
 #[pyfunction]
 pub fn export(py: Python<'_>, address: usize, flags: u32) -> PyResult<String> {
     // SAFETY: a whole ticket can be written.

@@ -19,6 +19,6 @@ mod _native {
         add_peer, backend, command, configure, export, growable_commit, growable_decommit,
         growable_info, growable_resize, order_streams, owner_of, pool_create, pool_create_over,
         pool_destroy, pool_drain, require_backend, reset_peaks, set_cap, set_tag, sleep, stats,
-        synchronize, trim, version, wake,
+        synchronize, ticket_device, trim, version, wake,
     };
 }

@@ -82,3 +82,29 @@ fn a_bad_ticket_or_block_is_refused() {
     let error = sides.shareable.export(block.address() + 512, Access::Read).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidArgument);
 }
+
+#[test]
+fn a_ticket_is_refused_on_another_device_and_names_its_own() -> pageloom::Result<()> {
+    let rig = Rig::with(pageloom::backends::HostBackend::builder().device_count(2));
+    let device = pageloom::Device::open(rig.spy.clone(), 1)?;
+    let (right, wrong) = (Allocator::new(&device)?, Allocator::new(&rig.device)?);
+    let shareable = ShareableResource::under(&right)?;
+    let block = Resource::new(shareable.clone()).allocate(10, &device.create_stream()?)?;
+    let ticket: Ticket =
+        shareable.export_once(block.address(), Access::Read)?.to_string().parse()?;
+
+    let refusal = Import::open(&wrong, &ticket, Access::Read).unwrap_err().to_string();
+    assert!(refusal.contains("on spy device 1, not on spy device 0"), "{refusal}");
+    Import::open(&right, &ticket, Access::Read).map(drop)
+}
+
+#[test]
+fn a_ticket_that_names_no_device_still_opens() {
+    let sides = Sides::new();
+    let block = sides.block(10);
+    let text = sides.shareable.export(block.address(), Access::Read).unwrap().to_string();
+    let old = text.split(':').take(6).collect::<Vec<_>>().join(":");
+    let ticket: Ticket = old.parse().unwrap();
+    assert_eq!(ticket.to_string(), old);
+    assert_eq!(Import::open(&sides.allocator, &ticket, Access::Read).unwrap().len(), 10);
+}

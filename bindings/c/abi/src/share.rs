@@ -4,11 +4,11 @@ use std::ffi::{c_char, c_int, c_void};
 
 use pageloom::hal::Access;
 use pageloom::resource::{MemoryResource, Resource};
-use pageloom::share::{Import, ShareableResource};
+use pageloom::share::{Import, ShareableResource, Ticket};
 use pageloom::{Address, Error, Result};
 
 use crate::blocks::on_its_device;
-use crate::devices::{Slot, slot};
+use crate::devices::{Slot, setup_for_driver, slot};
 use crate::forward::forward;
 use crate::owned::{Held, Owned};
 use crate::pools::PAGELOOM_ALLOCATOR;
@@ -62,7 +62,30 @@ pub unsafe extern "C" fn pageloom_export(
     })
 }
 
-/// Maps another process's block on `device`, which is the physical device that it is on. `flags` is
+/// Gives this process's number for the device that a ticket's block is on, which need not be the
+/// exporter's. It is -1 for an older ticket, which names no device. It fails if this process cannot
+/// see that device.
+///
+/// # Safety
+///
+/// `ticket` is a C string, and `device` can be written.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_ticket_device(
+    ticket: *const c_char,
+    device: *mut c_int,
+) -> pageloom_status {
+    forward!(pageloom_ticket_device(ticket, device));
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let (ticket, device): (Ticket, _) =
+            unsafe { (text(ticket, "ticket")?.parse()?, place(device, "device")?) };
+        let index = ticket.device_index(&setup_for_driver()?.choice()?.backend)?;
+        device.write(index.map_or(-1, |index| index as c_int));
+        Ok(())
+    })
+}
+
+/// Maps another process's block on `device`, which `pageloom_ticket_device` gives. `flags` is
 /// 0 or `PAGELOOM_READ_ONLY`, which a read-only ticket needs. Each import is ended by a free, which
 /// waits for the device.
 ///

@@ -11,6 +11,8 @@ use crate::{control, counts};
 pub struct Settings {
     /// How many devices there are.
     pub device_count: u32,
+    /// The UUID of the first. Two processes with different ones number the devices differently.
+    pub first_uuid: u32,
     /// The size of each.
     pub device_bytes: usize,
     /// The most addresses that can be reserved at once.
@@ -33,6 +35,7 @@ impl Settings {
         let read = |name, default| env::var(name).map_or(Ok(default), |text| number(name, &text));
         Ok(Self {
             device_count: read("STAND_IN_DEVICES", 2)?,
+            first_uuid: read("STAND_IN_FIRST_UUID", 0)?,
             device_bytes: (read("STAND_IN_DEVICE_MIB", 64 << 10)? as usize) << 20,
             address_bytes: (read("STAND_IN_ADDRESS_MIB", u32::MAX)? as usize) << 20,
             lag: read("STAND_IN_LAG", 200)?.into(),

@@ -50,6 +50,15 @@ unsafe extern "C" fn cuDeviceGetName(out: *mut c_char, room: c_int, device: c_in
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid_v2(out: Out<[u8; 16]>, device: c_int) -> Code {
+    enter("cuDeviceGetUuid_v2", |driver| {
+        let number = driver.machine.settings.first_uuid + driver.device(device)?;
+        put(out, u128::from(number).to_be_bytes());
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuDeviceTotalMem_v2(out: Out<usize>, device: c_int) -> Code {
     enter("cuDeviceTotalMem_v2", |driver| {
         driver.device(device).map(|_| put(out, driver.machine.settings.device_bytes))
