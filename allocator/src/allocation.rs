@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
-use pageloom_hal::{Address, CopyBackend, Device, Error, Result, Stream};
+use pageloom_hal::{Address, CopyBackend, Device, Error, ErrorKind, Result, Stream};
 
 use crate::AllocatorBackend;
 use crate::lane::{Lane, Place, Placed, add_other};
@@ -114,7 +114,7 @@ impl<B: AllocatorBackend> Allocation<B> {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the stream is another backend's.
+    /// [`ErrorKind::InvalidArgument`] if the stream is another backend's.
     pub fn record_stream(&mut self, stream: &Stream<B>) -> Result<()> {
         check_other_stream(self.stream().device(), stream)?;
         let mut others = self.other_streams.take().unwrap_or_default();
@@ -138,7 +138,7 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if they do not fit.
+    /// [`ErrorKind::InvalidArgument`] if they do not fit.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         let address = self.address_of(offset..offset.saturating_add(bytes.len()))?;
         // SAFETY: the range is within the block, which is mapped while it is live.
@@ -149,7 +149,7 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` does not fit.
+    /// [`ErrorKind::InvalidArgument`] if `range` does not fit.
     pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
         let address = self.address_of(range.clone())?;
         // SAFETY: the range is within the block, which is mapped while it is live.
@@ -186,7 +186,11 @@ impl<B: AllocatorBackend> Receipt<B> {
         let free = || {
             // A resource takes one stream at a free. The block's own waits for any more.
             let (last, rest) = others.split_last().unwrap_or((stream, &[]));
-            rest.iter().try_for_each(|other| stream.wait(&other.record()?))?;
+            rest.iter().try_for_each(|other| match other.record() {
+                // CUDA's default stream takes no fence once a green context was in use.
+                Err(error) if error.kind() == ErrorKind::Unsupported => other.synchronize(),
+                fence => stream.wait(&fence?),
+            })?;
             // SAFETY: these are the arguments that the block was allocated with, and its owner is
             // being dropped.
             unsafe { resource.deallocate_raw(address, len, *alignment, last) }

@@ -38,12 +38,15 @@ impl Context {
         Ok((context, device))
     }
 
+    #[inline]
+    pub(super) fn is(&self, context: CUcontext) -> bool {
+        self.0 == context
+    }
+
     /// Runs `call` with this context current, and then restores the thread's own.
     pub(super) fn run<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut current = ptr::null_mut();
-        // SAFETY: the driver writes one handle.
-        unsafe { cu!(cuCtxGetCurrent(&mut current)) }?;
-        if current == self.0 {
+        let mut current = current()?;
+        if self.is(current) {
             return call();
         }
         // SAFETY: the context outlives this value.
@@ -54,6 +57,14 @@ impl Context {
         let _ = unsafe { cu!(cuCtxPopCurrent_v2(&mut current)) };
         result
     }
+}
+
+/// The calling thread's context, or null.
+#[inline]
+pub(super) fn current() -> Result<CUcontext> {
+    let mut current = ptr::null_mut();
+    // SAFETY: the driver writes one handle.
+    unsafe { cu!(cuCtxGetCurrent(&mut current)) }.map(|()| current)
 }
 
 /// Runs `call` in relaxed capture mode. Otherwise a query or a wait, on any thread, breaks a

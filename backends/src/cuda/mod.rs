@@ -3,6 +3,7 @@
 mod context;
 mod copy;
 mod error;
+mod green;
 mod loader;
 mod memory;
 mod plain;
@@ -10,6 +11,7 @@ mod stream;
 
 use std::ffi::{CStr, c_int, c_void};
 use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys;
@@ -37,6 +39,8 @@ struct Driver {
 struct Slot {
     device: sys::CUdevice,
     context: OnceLock<Context>,
+    /// The application was seen in another context of the device, such as a green one.
+    has_other_contexts: AtomicBool,
 }
 
 impl CudaBackend {
@@ -81,8 +85,9 @@ impl CudaBackend {
     }
 
     fn new(devices: impl IntoIterator<Item = sys::CUdevice>) -> Self {
-        let devices =
-            devices.into_iter().map(|device| Slot { device, context: OnceLock::new() }).collect();
+        let slot =
+            |device| Slot { device, context: OnceLock::new(), has_other_contexts: false.into() };
+        let devices = devices.into_iter().map(slot).collect();
         Self(Arc::new(Driver {
             id: BackendId::unique(),
             process: ProcessGuard::current(),

@@ -4,15 +4,17 @@ use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{CUevent, CUstream};
-use pageloom_hal::{FenceHandle, Result, StreamBackend, StreamHandle, StreamInfo};
+use pageloom_hal::{
+    Error, ErrorKind, FenceHandle, Result, StreamBackend, StreamHandle, StreamInfo,
+};
 
 use super::CudaBackend;
 use super::context::beside_captures;
 use super::error::{NOT_READY, STREAM_CAPTURE_IMPLICIT, check, cu};
 use super::loader::functions;
 
-/// `CU_STREAM_PER_THREAD`.
-const PER_THREAD: StreamHandle = StreamHandle(2);
+/// `CU_STREAM_PER_THREAD`, the last handle of a default stream.
+pub(super) const PER_THREAD: StreamHandle = StreamHandle(2);
 /// `CU_STREAM_NON_BLOCKING`: not ordered against the legacy default stream.
 const NON_BLOCKING: u32 = 1;
 /// `CU_EVENT_DISABLE_TIMING`, which makes an event cheap to record.
@@ -79,6 +81,9 @@ unsafe impl StreamBackend for CudaBackend {
     }
 
     unsafe fn synchronize_stream(&self, device: u32, stream: StreamHandle) -> Result<()> {
+        if self.spans_contexts(device, stream)? {
+            return self.synchronize_device(device);
+        }
         // SAFETY: the caller passes a valid stream.
         let wait = || unsafe { cu!(cuStreamSynchronize(raw(stream))) };
         self.in_context(device, || beside_captures(wait))
@@ -89,7 +94,7 @@ unsafe impl StreamBackend for CudaBackend {
             return Ok(());
         }
         // SAFETY: the call takes no arguments.
-        self.in_context(device, || unsafe { cu!(cuCtxSynchronize()) })
+        self.in_both_contexts(device, || unsafe { cu!(cuCtxSynchronize()) })
     }
 
     fn create_fence(&self, device: u32) -> Result<FenceHandle> {
@@ -110,6 +115,10 @@ unsafe impl StreamBackend for CudaBackend {
         fence: FenceHandle,
         stream: StreamHandle,
     ) -> Result<()> {
+        if self.spans_contexts(device, stream)? {
+            let message = "no fence covers the default streams of several contexts";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         // SAFETY: the caller passes a valid event and stream of this context.
         self.in_context(device, || unsafe { cu!(cuEventRecord(event(fence), raw(stream))) })
     }
@@ -137,6 +146,10 @@ unsafe impl StreamBackend for CudaBackend {
         fence: FenceHandle,
     ) -> Result<()> {
         // SAFETY: the caller passes a valid stream and event. The event may be another context's.
-        self.in_context(device, || unsafe { cu!(cuStreamWaitEvent(raw(stream), event(fence), 0)) })
+        let wait = || unsafe { cu!(cuStreamWaitEvent(raw(stream), event(fence), 0)) };
+        match self.spans_contexts(device, stream)? {
+            true => self.in_both_contexts(device, wait),
+            false => self.in_context(device, wait),
+        }
     }
 }

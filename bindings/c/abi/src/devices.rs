@@ -98,6 +98,7 @@ impl Setup {
         };
         let slot = place.get_or_init(|| slot);
         SLOTS_END.fetch_max(number as usize + 1, Ordering::Release);
+        crate::streams::notice_context();
         Ok(slot)
     }
 }

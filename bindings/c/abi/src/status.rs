@@ -65,6 +65,10 @@ pub(crate) fn forget_failure() {
 /// Runs the body of a C function.
 #[inline]
 pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> pageloom_status {
+    let body = || {
+        crate::streams::notice_context();
+        body()
+    };
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => PAGELOOM_OK,
         Ok(Err(error)) => fail(&error),

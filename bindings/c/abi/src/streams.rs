@@ -6,10 +6,10 @@ use std::sync::Mutex;
 
 use pageloom::backends::{AnyBackend, BackendKind, SyclBackend, SyclQueue};
 use pageloom::hal::StreamHandle;
-use pageloom::{Device, Error, Result, Stream};
+use pageloom::{Device, Error, ErrorKind, Result, Stream};
 
 use crate::cache::{self, Key};
-use crate::devices::{Slot, lock, open_slot, setup_for_driver, slot};
+use crate::devices::{Slot, lock, open_slot, open_slots, setup_for_driver, slot};
 use crate::forward::forward;
 use crate::status::{guard, known_flags, pageloom_status, place};
 
@@ -49,6 +49,15 @@ pub(crate) fn default_stream(kind: BackendKind, device: &Device) -> Result<Strea
             Stream::from_raw_static(device, StreamHandle(0))
         },
         _ => device.create_stream(),
+    }
+}
+
+/// On CUDA the null handle names a stream of the calling thread's context, which may be a green one.
+/// So every call looks at that, a hit and a free too.
+#[inline]
+pub(crate) fn notice_context() {
+    if let Some(AnyBackend::Cuda(cuda)) = open_slots().next().map(|slot| slot.device().backend()) {
+        cuda.notice_context();
     }
 }
 
@@ -112,7 +121,14 @@ pub unsafe extern "C" fn pageloom_order_streams(
         // SAFETY: the caller's promise.
         let stream = |handle| unsafe { slot.stream(handle, Tenure::Current) };
         let (first, then) = (stream(first)?, stream(then)?);
-        if first == then { Ok(()) } else { then.wait(&first.record()?) }
+        if first == then {
+            return Ok(());
+        }
+        match first.record() {
+            // A default stream takes no fence once a green context was in use.
+            Err(error) if error.kind() == ErrorKind::Unsupported => slot.allocator.synchronize(),
+            fence => then.wait(&fence?),
+        }
     })
 }
 

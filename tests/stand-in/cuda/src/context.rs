@@ -50,6 +50,21 @@ impl Driver {
         self.contexts.iter().find(is_primary).map(|(handle, _)| handle)
     }
 
+    /// A new context of `device`, which has default streams of its own.
+    pub fn create_context(&mut self, device: c_int) -> Answer<u64> {
+        let (device, created) = (self.device(device)?, Some(Counted::new("contexts")));
+        Ok(self.contexts.insert(Context { device, created }))
+    }
+
+    pub fn destroy_context(&mut self, context: u64) -> Answer {
+        let created = self.contexts.get(context).is_some_and(|found| found.created.is_some());
+        require(created, INVALID_CONTEXT)?;
+        self.contexts.remove(context);
+        self.streams.forget_defaults(context);
+        let _ = stack(|stack| stack.pop_if(|top| *top == context));
+        Ok(())
+    }
+
     pub fn device_of(&self, context: u64) -> Answer<u32> {
         Ok(self.contexts.get(context).ok_or(INVALID_CONTEXT)?.device)
     }
@@ -89,8 +104,7 @@ extern "C" fn cuDevicePrimaryCtxRelease_v2(device: c_int) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxCreate_v2(out: Out<u64>, _flags: u32, device: c_int) -> Code {
     enter("cuCtxCreate_v2", |driver| {
-        let (device, created) = (driver.device(device)?, Some(Counted::new("contexts")));
-        let context = driver.contexts.insert(Context { device, created });
+        let context = driver.create_context(device)?;
         put(out, context);
         push(context)
     })
@@ -98,14 +112,7 @@ extern "C" fn cuCtxCreate_v2(out: Out<u64>, _flags: u32, device: c_int) -> Code 
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxDestroy_v2(context: u64) -> Code {
-    enter("cuCtxDestroy_v2", |driver| {
-        let created = driver.contexts.get(context).is_some_and(|found| found.created.is_some());
-        require(created, INVALID_CONTEXT)?;
-        driver.contexts.remove(context);
-        driver.streams.forget_defaults(context);
-        let _ = stack(|stack| stack.pop_if(|top| *top == context));
-        Ok(())
-    })
+    enter("cuCtxDestroy_v2", |driver| driver.destroy_context(context))
 }
 
 #[unsafe(no_mangle)]

@@ -11,6 +11,7 @@ mod context;
 mod copy;
 mod device;
 mod event;
+mod green;
 mod memory;
 mod plain;
 mod quirk;

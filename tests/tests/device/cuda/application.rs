@@ -7,11 +7,19 @@ use pageloom_tests::MIB;
 
 use super::{INVALID_HANDLE, SUCCESS, cu, made, must, read};
 
-crate::tests![
-    it_works_in_an_adopted_context_and_leaves_it_alive,
-    the_threads_context_stays_as_it_was,
-    a_null_context_is_refused,
-];
+mod here {
+    use super::*;
+
+    crate::tests![
+        it_works_in_an_adopted_context_and_leaves_it_alive,
+        the_threads_context_stays_as_it_was,
+        a_null_context_is_refused,
+    ];
+}
+
+pub fn tests() -> Vec<(&'static str, crate::Test)> {
+    here::tests().into_iter().chain(super::troubles::tests_on_any_driver()).collect()
+}
 
 fn it_works_in_an_adopted_context_and_leaves_it_alive(primary: &Device) -> Result<()> {
     let context = made!(cuCtxCreate_v2(0u32, 0i32));

@@ -1,7 +1,10 @@
 //! The tests that call the CUDA driver themselves.
 
 pub mod application;
+mod calls;
+mod codes;
 pub mod driver;
+mod green;
 pub mod troubles;
 
 use std::sync::LazyLock;

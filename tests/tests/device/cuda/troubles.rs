@@ -3,7 +3,7 @@
 //! Those keep their state for the life of a process, and the stand-in reads its settings once. So
 //! each test runs in a child: this program again, with the test's name in a variable.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::c_void;
 use std::process::Command;
 use std::ptr::null_mut;
 
@@ -15,10 +15,17 @@ use pageloom::{Allocator, Device, ErrorKind, ExpandableSegment};
 use pageloom_abi::*;
 use pageloom_tests::{MIB, assert_signed, sign};
 
-use super::{INVALID_VALUE, SUCCESS, cu, made, must};
-use crate::stand_in::StandIn;
+use super::calls::{Queue, is_open, last_error, ok, pool, stand_in, stats};
+use super::codes::{a_code_of_a_newer_driver_is_kept, a_fatal_code_loses_the_device};
+use super::green::{
+    a_green_contexts_default_stream_waits_for_reused_pages,
+    a_trim_waits_for_a_green_contexts_default_stream,
+};
+use super::{INVALID_VALUE, SUCCESS, made, must};
 
 const CHILD: &str = "PAGELOOM_TEST_CHILD";
+/// What a child that lacks something starts its standard error with.
+pub const SKIPPED: &str = "skipped: ";
 const GIB: usize = 1 << 30;
 const PLAIN_NOTICE: &str = "has no virtual memory";
 
@@ -54,13 +61,30 @@ const TROUBLES: &[Trouble] = &[
     trouble!(a_device_that_is_not_used_is_not_opened, 0),
     trouble!(a_peer_copies_old_new_and_moved_pages, 0),
     trouble!(a_block_waits_for_a_peers_copy, 0),
+    trouble!(a_peer_gets_no_context_from_being_added, 0),
+    trouble!(a_fatal_code_loses_the_device, 0),
+    trouble!(a_code_of_a_newer_driver_is_kept, 0),
+];
+
+/// Those that need nothing of a stand-in, and so run on a GPU too.
+const ON_ANY_DRIVER: &[Trouble] = &[
+    trouble!(a_trim_waits_for_a_green_contexts_default_stream, 0),
+    trouble!(a_green_contexts_default_stream_waits_for_reused_pages, 0),
 ];
 
 pub fn tests() -> Vec<(&'static str, crate::Test)> {
+    as_tests(TROUBLES)
+}
+
+pub fn tests_on_any_driver() -> Vec<(&'static str, crate::Test)> {
+    as_tests(ON_ANY_DRIVER)
+}
+
+fn as_tests(troubles: &'static [Trouble]) -> Vec<(&'static str, crate::Test)> {
     let test = |trouble: &'static Trouble| -> (_, crate::Test) {
         (trouble.name, Box::new(move |_| run_in_a_child(trouble)))
     };
-    TROUBLES.iter().map(test).collect()
+    troubles.iter().map(test).collect()
 }
 
 fn run_in_a_child(trouble: &Trouble) -> Result<Completion, Failed> {
@@ -70,6 +94,9 @@ fn run_in_a_child(trouble: &Trouble) -> Result<Completion, Failed> {
         .envs(trouble.variables.iter().copied())
         .output()?;
     let errors = String::from_utf8_lossy(&output.stderr);
+    if let Some(reason) = errors.strip_prefix(SKIPPED) {
+        return Ok(Completion::ignored_with(reason.trim()));
+    }
     let is_right = output.status.success()
         && errors.matches(PLAIN_NOTICE).count() == trouble.notice_count
         && !errors.contains("misuse")
@@ -80,96 +107,8 @@ fn run_in_a_child(trouble: &Trouble) -> Result<Completion, Failed> {
 /// Runs the test that this process was started for, and says whether it was.
 pub fn run_as_a_child() -> bool {
     let Ok(name) = std::env::var(CHILD) else { return false };
-    (TROUBLES.iter().find(|trouble| trouble.name == name).unwrap().run)();
+    (TROUBLES.iter().chain(ON_ANY_DRIVER).find(|trouble| trouble.name == name).unwrap().run)();
     true
-}
-
-fn last_error() -> String {
-    // SAFETY: the text lasts until this thread's next failure.
-    unsafe { CStr::from_ptr(pageloom_last_error()) }.to_string_lossy().into_owned()
-}
-
-#[track_caller]
-fn ok(status: pageloom_status) {
-    assert_eq!(status, PAGELOOM_OK, "{}", last_error());
-}
-
-fn stats(device: c_int) -> pageloom_stats {
-    let mut stats = std::mem::MaybeUninit::<pageloom_stats>::uninit();
-    // SAFETY: the call writes all of the structure, or fails.
-    unsafe {
-        let size = size_of_val(&stats);
-        ok(pageloom_get_stats(PAGELOOM_ALLOCATOR, device, stats.as_mut_ptr(), size));
-        stats.assume_init()
-    }
-}
-
-fn stand_in() -> StandIn {
-    StandIn::open("libcuda.so.1".as_ref()).unwrap()
-}
-
-/// A stream that the application has made for itself, and never destroys.
-#[derive(Clone, Copy)]
-struct Queue {
-    device: c_int,
-    handle: u64,
-}
-
-impl Queue {
-    fn on(device: c_int) -> Self {
-        must!(cuInit(0u32));
-        must!(cuCtxSetCurrent(made!(cuDevicePrimaryCtxRetain(device))));
-        Self { device, handle: made!(cuStreamCreate(1u32)) }
-    }
-
-    fn raw(self) -> *mut c_void {
-        self.handle as *mut c_void
-    }
-
-    fn try_in(self, pool: pageloom_pool, size: usize) -> Result<u64, pageloom_status> {
-        let mut ptr = null_mut();
-        // SAFETY: the stream is the device's, and lasts.
-        match unsafe { pageloom_allocate(pool, size, 0, self.device, self.raw(), 0, &mut ptr) } {
-            PAGELOOM_OK => Ok(ptr as u64),
-            status => Err(status),
-        }
-    }
-
-    fn try_allocate(self, size: usize) -> Result<u64, pageloom_status> {
-        self.try_in(PAGELOOM_ALLOCATOR, size)
-    }
-
-    #[track_caller]
-    fn allocate(self, size: usize) -> u64 {
-        self.try_allocate(size).unwrap_or_else(|_| panic!("{}", last_error()))
-    }
-
-    /// Allocates blocks of `size` until one fails, and gives them and that status.
-    fn fill(self, size: usize) -> (Vec<u64>, pageloom_status) {
-        let blocks: Vec<_> = (0..1000).map_while(|_| self.try_allocate(size).ok()).collect();
-        (blocks, pageloom_last_status())
-    }
-
-    fn free(self, block: u64) {
-        // SAFETY: the stream is the device's, and the tests queue no more work on a freed block.
-        unsafe { pageloom_free(block as *mut c_void, 0, self.device, self.raw()) }
-    }
-
-    fn write(self, address: u64, value: u64) {
-        must!(cuMemcpyHtoDAsync_v2(address, &raw const value, 8usize, self.handle));
-        must!(cuStreamSynchronize(self.handle));
-    }
-
-    fn read(self, address: u64) -> u64 {
-        let mut value = 0u64;
-        must!(cuMemcpyDtoHAsync_v2(&raw mut value, address, 8usize, self.handle));
-        must!(cuStreamSynchronize(self.handle));
-        value
-    }
-
-    fn copy(self, to: u64, from: u64) -> u32 {
-        cu!(cuMemcpyDtoDAsync_v2(to, from, 8usize, self.handle))
-    }
 }
 
 /// Sizes that keep changing, with up to 7/8 of the device live, leave holes of every size.
@@ -249,13 +188,6 @@ fn an_export_that_fails_late_is_no_capability() {
     }
 }
 
-fn pool(kind: pageloom_pool_kind) -> pageloom_pool {
-    let mut pool = 0;
-    // SAFETY: the call writes one number.
-    ok(unsafe { pageloom_pool_create(kind, 0, &mut pool) });
-    pool
-}
-
 fn early_exhaustion_is_rolled_back() {
     let device = pageloom::open_device(0).unwrap();
     let (allocator, stream) = (Allocator::new(&device).unwrap(), device.create_stream().unwrap());
@@ -328,11 +260,6 @@ fn a_device_that_is_not_used_is_not_opened() {
         assert_eq!((stats(1).held_bytes, made!(cuCtxGetCurrent())), (0, 0));
     };
     std::thread::spawn(free_them).join().unwrap();
-    let is_open = |device: c_int| {
-        let (mut flags, mut is_active) = (0u32, 0 as c_int);
-        must!(cuDevicePrimaryCtxGetState(device, &raw mut flags, &raw mut is_active));
-        is_active != 0
-    };
     assert_eq!([0, 1].map(is_open), [false, true]);
 }
 
@@ -374,4 +301,24 @@ fn a_block_waits_for_a_peers_copy() {
         owner.write(block, 2);
     });
     assert_eq!(peer.read(theirs), 1);
+}
+
+fn a_peer_gets_no_context_from_being_added() {
+    let owner = Queue::on(0);
+    let block = owner.try_in(pool(PAGELOOM_POOL_WHOLE), 8).unwrap();
+    owner.write(block, 7);
+    ok(pageloom_add_peer(0, 1));
+    ok(pageloom_synchronize(0));
+    assert!(!is_open(1), "a context takes hundreds of MiB of the peer's memory");
+
+    // The application opens the peer by itself, and Pageloom is never told.
+    let peer = Queue::on(1);
+    let (theirs, done) = (made!(cuMemAlloc_v2(8usize)), made!(cuEventCreate(2u32)));
+    stand_in().paused(|| {
+        assert_eq!(peer.copy(theirs, block), SUCCESS);
+        must!(cuEventRecord(done, peer.handle));
+        ok(pageloom_synchronize(0));
+        must!(cuEventQuery(done));
+    });
+    assert_eq!(peer.read(theirs), 7);
 }
