@@ -1,12 +1,14 @@
 """What holds for the whole process."""
 
+import contextlib
 import ctypes
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from . import _native
-from ._errors import DriverMissingError, InvalidArgumentError
+from ._errors import DriverMissingError, InvalidArgumentError, UnsupportedError
 
 Kind = Literal["device", "host", "shared"]
 Setting = str | int | float | bool | None
@@ -58,6 +60,17 @@ def owner_of(address: int) -> Owner | None:
     """The live block that `address` lies in, whichever framework or pool has it."""
     base, size, pool, device, kind = _native.owner_of(address)
     return Owner(base=base, size=size, pool=pool, device=device, kind=KINDS[kind]) if base else None
+
+
+@functools.cache
+def add_all_peers(device: int) -> None:
+    """Lets each device that can reach `device` do so, for a framework that enables peers unseen.
+
+    `cudaDeviceEnablePeerAccess` covers no mapping.
+    """
+    for peer in range(device_count()):
+        with contextlib.suppress(UnsupportedError):
+            _native.add_peer(device, peer)
 
 
 def prepare(framework: str, name: str, settings: dict[str, Setting]) -> None:

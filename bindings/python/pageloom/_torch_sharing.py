@@ -11,6 +11,7 @@ from typing import Any
 from . import _native
 from ._buffer import import_buffer
 from ._errors import Error, InvalidArgumentError
+from ._process import add_all_peers
 
 # The C header's flag.
 _EXPORT_ONCE = 2
@@ -100,6 +101,9 @@ def rebuild_tensor(kind: type, ticket: str | None, device: Any, dtype: Any, layo
         # The sender's number is another GPU's here if CUDA_VISIBLE_DEVICES differs.
         named = _native.ticket_device(ticket)
         index = device.index if named is None else named
+        # Only Pageloom's adapter tells when PyTorch enables a peer.
+        if torch.multiprocessing.reductions.reduce_tensor.__module__ != __name__:
+            add_all_peers(index)
         # The end of an import waits for the device by itself, so the default stream will do.
         memory = torch.from_dlpack(import_buffer(ticket, index).__dlpack__())
     storage = torch.TypedStorage(wrap_storage=memory.untyped_storage(), dtype=dtype, _internal=True)

@@ -143,6 +143,18 @@ impl Slot {
         self.allocator.device()
     }
 
+    /// The device `number`, to be made a peer. On CUDA that needs no context there, which would take
+    /// hundreds of MiB of a device that the process may never use.
+    pub(crate) fn peer(&self, number: c_int) -> Result<Device> {
+        match (open_slot(number), self.kind) {
+            (None, BackendKind::Cuda) => {
+                place(number)?;
+                Device::open_plain(self.device().backend().clone(), number as u32)
+            }
+            _ => slot(number).map(|peer| peer.device().clone()),
+        }
+    }
+
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         self.device().process().check()

@@ -124,11 +124,12 @@ pub extern "C" fn pageloom_trim(device: c_int) -> pageloom_status {
     })
 }
 
-/// Lets the device `peer` read and write the ordinary blocks of `device`, old and new.
+/// Lets the device `peer` read and write the blocks, growable buffers and imports of `device`, old
+/// and new, but for plain allocations. On CUDA it creates no context on `peer`.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_add_peer(device: c_int, peer: c_int) -> pageloom_status {
     forward!(pageloom_add_peer(device, peer));
-    guard(|| slot(device)?.allocator.add_peer(slot(peer)?.device()))
+    guard(|| slot(device).and_then(|slot| slot.allocator.add_peer(&slot.peer(peer)?)))
 }
 
 /// Until the matching `pageloom_end_capture`, nothing is done that would break a graph's capture.
