@@ -143,7 +143,7 @@ def test_another_user_gets_nothing():
     # The importer's own check is passed over, so that the exporter's is what refuses.
     source = """
         import socket, struct
-        _, _, exporter, _, offer, _ = sys.argv[1].split(":")
+        _, _, exporter, _, offer, *_ = sys.argv[1].split(":")
         os.setuid(65534)
         try:
             pageloom.import_buffer(sys.argv[1])

@@ -399,7 +399,8 @@ pageloom_status pageloom_set_cap(int device, size_t bytes);
 // Waits for the work before each free, and gives the idle pages of `device` back to the driver.
 pageloom_status pageloom_trim(int device);
 
-// Lets the device `peer` read and write the ordinary blocks of `device`, old and new.
+// Lets the device `peer` read and write the blocks, growable buffers and imports of `device`, old
+// and new, but for plain allocations. On CUDA it creates no context on `peer`.
 pageloom_status pageloom_add_peer(int device, int peer);
 
 // Until the matching `pageloom_end_capture`, nothing is done that would break a graph's capture.
@@ -416,7 +417,16 @@ pageloom_status pageloom_end_capture(int device);
 // `PAGELOOM_TICKET_SIZE` bytes can be written at `ticket`.
 pageloom_status pageloom_export(void *ptr, uint32_t flags, char *ticket);
 
-// Maps another process's block on `device`, which is the physical device that it is on. `flags` is
+// Gives this process's number for the device that a ticket's block is on, which need not be the
+// exporter's. It is -1 for an older ticket, which names no device. It fails if this process cannot
+// see that device.
+//
+// # Safety
+//
+// `ticket` is a C string, and `device` can be written.
+pageloom_status pageloom_ticket_device(const char *ticket, int *device);
+
+// Maps another process's block on `device`, which `pageloom_ticket_device` gives. `flags` is
 // 0 or `PAGELOOM_READ_ONLY`, which a read-only ticket needs. Each import is ended by a free, which
 // waits for the device.
 //
