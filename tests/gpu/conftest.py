@@ -1,4 +1,4 @@
-"""These tests run on a GPU, and on the stand-in runtime unless they need kernels or CuPy."""
+"""These tests run on a GPU, and on the stand-in runtime unless they need a real one or CuPy."""
 
 import ctypes
 import gc
@@ -14,8 +14,8 @@ HAS_CUPY = not IS_STAND_IN and importlib.util.find_spec("cupy") is not None
 def pytest_runtest_setup(item):
     if not (IS_STAND_IN or Path("/dev/nvidiactl").exists()):
         pytest.skip("there is no NVIDIA GPU")
-    if IS_STAND_IN and item.get_closest_marker("kernels"):
-        pytest.skip("the stand-in runtime runs no kernel but a fill")
+    if IS_STAND_IN and item.get_closest_marker("real_gpu"):
+        pytest.skip("this needs a real GPU: the stand-in runs only copies and fills")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -145,7 +145,7 @@ def test_a_pool_that_gives_memory_back_is_refused_before_the_capture_begins(torc
         assert values(block(1, 3)) == {3}
 
 
-@pytest.mark.kernels
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_training_matches_eager(torch, mode, monkeypatch):
     def loss_of(weights, inputs):

@@ -87,7 +87,7 @@ def test_a_lazy_clone_is_copied_in_the_order_of_the_current_stream(
         assert (values(clone[:1024]), values(clone[1024:]), values(source)) == ({3}, {2}, {2})
 
 
-@pytest.mark.kernels
+@pytest.mark.real_gpu
 def test_a_job_goes_on_with_a_smaller_batch(torch, allow):
     model, failures = torch.nn.Linear(4096, 4096).cuda(), torch.cuda.memory_stats()["num_ooms"]
     model(torch.ones(8, 4096, device="cuda")).sum().backward()
@@ -131,7 +131,7 @@ def test_record_stream_keeps_a_slow_copy_intact(torch, block, stall, allow, valu
     assert values(copy) == {1}
 
 
-@pytest.mark.kernels
+@pytest.mark.real_gpu
 def test_streams_hand_pages_round_at_the_cap_with_no_wait_on_the_host(torch, block, allow):
     streams, extremes = [torch.cuda.Stream() for _ in range(2)], []
     for stream in streams:
@@ -153,7 +153,7 @@ def test_streams_hand_pages_round_at_the_cap_with_no_wait_on_the_host(torch, blo
     ]
 
 
-@pytest.mark.kernels
+@pytest.mark.real_gpu
 def test_cudnn_benchmarks_under_a_cap(torch, allow):
     layer, images = torch.nn.Conv2d(32, 64, 3).double(), torch.randn(8, 32, 56, 56).double()
     expected = layer(images)

@@ -19,7 +19,7 @@ TRAINING = """
 """
 
 
-@pytest.mark.kernels
+@pytest.mark.real_gpu
 def test_an_unchanged_script_gives_the_same_result_and_a_trace(python, run, tmp_path):
     trace = tmp_path / "job.csv.gz"
     name, loss = python(TRAINING, "-m", "pageloom", "run", PAGELOOM_TRACE=trace).stdout.split()
@@ -70,6 +70,17 @@ def test_a_newer_release_gets_an_adapter_that_is_compiled_once(python, tmp_path)
         assert done.stdout == "[1.0, 1.0] pageloom\n"
 
 
+def test_an_adapter_of_the_wheel_that_does_not_load_is_named(python, tmp_path):
+    source = f"""
+        import pathlib, pageloom, torch
+        folder = pageloom._compile.PREBUILT = pathlib.Path("{tmp_path}")
+        (folder / f"cuda-{{torch.__version__.rsplit('.', 1)[0]}}.so").touch()
+        pageloom.torch.install()
+    """
+    said = python(source, status=1, **NO_COMPILER).stderr
+    assert "the wheel's does not load" in said and "Install g++" in said
+
+
 @pytest.mark.any_allocator
 def test_a_tensor_arrives_from_a_process_without_pageloom(python, allocator_name):
     source = f"""
@@ -108,7 +119,7 @@ def test_a_guard_passes_a_sound_job_and_catches_an_overrun(python):
     assert done.stdout.startswith("pageloom 0x") and "illegal memory access" in done.stderr
 
 
-@pytest.mark.kernels
+@pytest.mark.real_gpu
 def test_nccl_collectives_on_one_rank(python, tmp_path):
     source = f"""
         import pageloom; pageloom.torch.install()

@@ -27,7 +27,7 @@ def test_a_tensor_grows_in_place(torch, cupy):
     assert last == 15 * 16 * MIB and cupy.from_dlpack(buffer).shape == (64 * MIB,)
 
 
-@pytest.mark.kernels
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("save", [True, False])
 def test_a_graph_replays_after_the_wake(torch, save):
     inputs, name = torch.randn(16, 4096, device="cuda"), f"model {save}"
@@ -53,7 +53,7 @@ def test_a_graph_replays_after_the_wake(torch, save):
     assert torch.equal(outputs, expected)
 
 
-@pytest.mark.kernels
+@pytest.mark.real_gpu
 def test_sharing_moves_a_storage_once(torch):
     tensor = torch.arange(1000.0, device="cuda")
     view, address = tensor[10:20:2], tensor.data_ptr()
@@ -85,7 +85,7 @@ def test_a_captured_tensor_is_not_moved_and_a_shared_one_does_not_sleep(torch, v
     assert values(send(late)) == {1}
 
 
-@pytest.mark.kernels
+@pytest.mark.real_gpu
 def test_a_write_after_a_put_is_not_lost(torch):
     queue, tensor = (
         torch.multiprocessing.get_context("spawn").Queue(),
@@ -99,7 +99,7 @@ def test_a_write_after_a_put_is_not_lost(torch):
     assert queue.get(timeout=60)["weights"][0].eq(1000).all()
 
 
-@pytest.mark.kernels
+@pytest.mark.real_gpu
 def test_a_shrink_waits_for_an_array_on_another_stream(torch, stall):
     buffer = pageloom.GrowableBuffer(64 * MIB)
     buffer.resize(64 * MIB)
@@ -137,7 +137,7 @@ def test_a_tensor_outlives_its_killed_sender(torch, python):
     assert torch.cuda.mem_get_info()[0] > free - 64 * MIB
 
 
-@pytest.mark.kernels
+@pytest.mark.real_gpu
 def test_the_driver_sees_all_of_a_whole_block(torch, block):
     pool = pageloom.torch.mem_pool(pageloom.WholeResource())
     with torch.cuda.use_mem_pool(pool):

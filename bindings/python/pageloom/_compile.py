@@ -12,8 +12,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,12 @@ def naming_the_known_releases(torch: Any) -> Iterator[None]:
 
 def load_cuda_adapter(torch: Any) -> ctypes.CDLL:
     if prebuilt := _prebuilt_cuda_adapter(torch):
-        # A distribution's own build of a release can export other symbols, and needs its own.
-        with suppress(OSError):
+        try:
             return ctypes.CDLL(str(prebuilt))
+        except OSError as error:
+            # A distribution's own build of a release can export other symbols.
+            cause = f"Pageloom compiles an adapter, since the wheel's does not load: {error}"
+            warnings.warn(cause, RuntimeWarning, stacklevel=4)
     home = Path(torch.__file__).parent
     flags = [*torch_flags(torch), *(f"-isystem{each}" for each in _cuda_headers(torch))]
     libraries = [f"-L{home / 'lib'}", "-lc10", "-lc10_cuda"]

@@ -121,7 +121,10 @@ class Pools {
     // Gives the graph's pool, unless what has ended is the body of one of its conditional nodes.
     std::optional<c10::MempoolId_t> mark_end(int device) {
         const std::lock_guard lock(mutex_);
-        TORCH_CHECK(!marks_.empty(), "markCaptureEnd: no capture has begun");
+        // A graph's destructor also ends a capture whose mark has failed.
+        if (marks_.empty()) {
+            return std::nullopt;
+        }
         // In the relaxed mode, another thread can end a capture.
         const auto own = std::ranges::find(marks_, std::this_thread::get_id(), &Mark::thread);
         const auto mark = own == marks_.end() ? marks_.begin() : own;
