@@ -93,6 +93,9 @@ pub struct MemoryOptions {
     pub location: Location,
     /// It can be exported to another process. Needs [`Capabilities::export`].
     pub exportable: bool,
+    /// Another library, such as NCCL, can take its handle from the driver and pass that to other
+    /// processes and nodes. A backend whose driver has no such call ignores it.
+    pub registrable: bool,
 }
 
 impl MemoryOptions {
@@ -107,6 +110,13 @@ impl MemoryOptions {
     #[must_use]
     pub fn exportable(mut self, exportable: bool) -> Self {
         self.exportable = exportable;
+        self
+    }
+
+    /// These options, for memory that another library can register or not.
+    #[must_use]
+    pub fn registrable(mut self, registrable: bool) -> Self {
+        self.registrable = registrable;
         self
     }
 }

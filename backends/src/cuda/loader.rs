@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
     CUDA_MEMCPY2D, CUcontext, CUdevice, CUevent, CUmemAccessDesc, CUmemAllocationGranularity_flags,
-    CUmemAllocationHandleType, CUmemAllocationProp, CUmemLocation, CUstream,
+    CUmemAllocationProp, CUmemLocation, CUstream,
 };
 use libloading::Library;
 use pageloom_hal::{Error, ErrorKind, Result};
@@ -69,14 +69,14 @@ functions! {
     cuMemAllocManaged(*mut u64, usize, u32);
     cuMemAlloc_v2(*mut u64, usize);
     cuMemCreate(*mut u64, usize, *const CUmemAllocationProp, u64);
-    cuMemExportToShareableHandle(*mut c_void, u64, CUmemAllocationHandleType, u64);
+    cuMemExportToShareableHandle(*mut c_void, u64, u32, u64);
     cuMemFreeHost(*mut c_void);
     cuMemFree_v2(u64);
     cuMemGetAccess(*mut u64, *const CUmemLocation, u64);
     cuMemGetAllocationGranularity(*mut usize, *const CUmemAllocationProp, CUmemAllocationGranularity_flags);
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemHostAlloc(*mut *mut c_void, usize, u32);
-    cuMemImportFromShareableHandle(*mut u64, *mut c_void, CUmemAllocationHandleType);
+    cuMemImportFromShareableHandle(*mut u64, *mut c_void, u32);
     cuMemMap(u64, usize, usize, u64, u64);
     cuMemRelease(u64);
     cuMemSetAccess(u64, usize, *const CUmemAccessDesc, usize);

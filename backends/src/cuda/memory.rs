@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use cudarc::driver::sys::{
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags as GranularityKind,
-    CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
+    CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
 };
 use pageloom_hal::{
     Access, Address, Error, ErrorKind, Granularity, Location, MemoryHandle, MemoryOptions, Result,
@@ -19,8 +19,15 @@ use super::error::{INVALID_VALUE, OUT_OF_MEMORY, cu};
 const ON_DEVICE: i32 = 1;
 const ON_HOST_NODE: i32 = 3;
 
-const DESCRIPTOR: CUmemAllocationHandleType =
-    CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+/// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
+const DESCRIPTOR: u32 = 1;
+/// `CU_MEM_HANDLE_TYPE_FABRIC`, for NVLink between nodes. Bindings before 12.3 have no name for it.
+const FABRIC: u32 = 8;
+
+/// `CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED`.
+const HAS_RDMA: u32 = 110;
+/// `CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED`.
+const HAS_FABRIC: u32 = 128;
 
 /// The fields of `CUmemLocation` differ between versions of the bindings. Its layout does not.
 fn location(kind: i32, id: u32) -> CUmemLocation {
@@ -30,13 +37,17 @@ fn location(kind: i32, id: u32) -> CUmemLocation {
 }
 
 /// `CUmemAllocationProp`, with plain numbers: bindings before 12.2 have no name for host pages.
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Properties {
     kind: CUmemAllocationType,
     handle_types: u32,
     location: [i32; 2],
     win32_metadata: usize,
-    flags: [u8; 8],
+    compression: u8,
+    /// `gpuDirectRDMACapable`, without which no network card can reach the memory.
+    rdma_capable: u8,
+    rest: [u8; 6],
 }
 
 const _: () = assert!(size_of::<Properties>() == size_of::<CUmemAllocationProp>());
@@ -47,10 +58,23 @@ impl Properties {
             Location::Host => [ON_HOST_NODE, 0],
             _ => [ON_DEVICE, device as i32],
         };
-        let kind = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        // `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR` is 1.
-        let handle_types = options.exportable.into();
-        Self { kind, handle_types, location, win32_metadata: 0, flags: [0; 8] }
+        let is_shared = options.exportable || options.registrable;
+        Self {
+            kind: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            handle_types: if is_shared { DESCRIPTOR } else { 0 },
+            location,
+            win32_metadata: 0,
+            compression: 0,
+            rdma_capable: 0,
+            rest: [0; 6],
+        }
+    }
+
+    fn create(&self, size: usize) -> Result<MemoryHandle> {
+        let mut handle = 0;
+        // SAFETY: the driver reads the properties, and writes one handle.
+        unsafe { cu!(cuMemCreate(&mut handle, size, self.as_ptr(), 0)) }?;
+        Ok(MemoryHandle(handle))
     }
 
     fn as_ptr(&self) -> *const CUmemAllocationProp {
@@ -106,10 +130,22 @@ unsafe impl VirtualMemoryBackend for CudaBackend {
         options: MemoryOptions,
     ) -> Result<MemoryHandle> {
         self.context(device)?;
-        let (properties, mut handle) = (Properties::new(device, options), 0);
-        // SAFETY: the driver reads the properties, and writes one handle.
-        unsafe { cu!(cuMemCreate(&mut handle, size, properties.as_ptr(), 0)) }?;
-        Ok(MemoryHandle(handle))
+        // A driver that does not know an attribute lacks the feature.
+        let has = |attribute| {
+            options.location == Location::Device
+                && self.attribute(device, attribute).is_ok_and(|value| value != 0)
+        };
+        let rdma_capable = has(HAS_RDMA).into();
+        let properties = Properties { rdma_capable, ..Properties::new(device, options) };
+        if options.registrable && has(HAS_FABRIC) {
+            let handle_types = properties.handle_types | FABRIC;
+            match (Properties { handle_types, ..properties }).create(size) {
+                // A device claims fabric handles even where the process has no channel for them.
+                Err(error) if error.kind() == ErrorKind::Unsupported => {}
+                created => return created,
+            }
+        }
+        properties.create(size)
     }
 
     unsafe fn release(&self, _device: u32, memory: MemoryHandle) -> Result<()> {

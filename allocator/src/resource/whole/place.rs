@@ -181,10 +181,11 @@ impl<B: AllocatorBackend> WholeResource<B> {
             accounts.loans().finish_ready(is_ours)?;
         }
 
+        // A network library shares a block by the same means as an export.
+        let options = MemoryOptions::default().registrable(self.device().capabilities().export);
         // Intel's driver runs out of memory at the map, so that is tried again too.
         let mapping = accounts.lend(size, |ledger| {
-            let memory =
-                ledger.create(size, MemoryOptions::default().exportable(self.0.exportable))?;
+            let memory = ledger.create(size, options.exportable(self.0.exportable))?;
             let mapped = self.map(&reservation, offset, &memory);
             // The first error is the one to report. Memory that is not released stays counted.
             mapped.inspect_err(|_| drop(ledger.give_back(memory)))

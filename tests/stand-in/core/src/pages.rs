@@ -8,6 +8,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use pageloom_backends::HostBackend;
 use pageloom_hal::{
@@ -25,6 +26,8 @@ pub struct Memory {
     pub size: usize,
     /// How it was made.
     pub options: MemoryOptions,
+    /// What else a driver was asked for when it was made, in that driver's own terms.
+    pub flags: AtomicU32,
     host: HostBackend,
     handle: MemoryHandle,
     _counted: Counted,
@@ -153,7 +156,7 @@ impl Pages {
         handle: MemoryHandle,
     ) -> Arc<Memory> {
         let (host, _counted) = (self.host.clone(), Counted::new("memories"));
-        Arc::new(Memory { device, size, options, host, handle, _counted })
+        Arc::new(Memory { device, size, options, flags: 0.into(), host, handle, _counted })
     }
 
     /// Maps all of `memory` at vacant addresses, with no access.

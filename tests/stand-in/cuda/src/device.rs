@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int};
 use stand_in_core::{Answer, Code, Out, put};
 
 use crate::code::{self, INVALID_DEVICE, INVALID_VALUE, require};
+use crate::quirk::Quirk;
 use crate::{Driver, enter};
 
 const NAME: &[u8] = b"CUDA stand-in";
@@ -65,11 +66,17 @@ extern "C" fn cuDeviceTotalMem_v2(out: Out<usize>, device: c_int) -> Code {
     })
 }
 
-/// It has unified addresses, managed memory, virtual memory and descriptors, and nothing else.
+/// It has unified addresses, managed memory, virtual memory, descriptors and GPUDirect RDMA.
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetAttribute(out: Out<c_int>, attribute: u32, device: c_int) -> Code {
     enter("cuDeviceGetAttribute", |driver| {
-        driver.device(device).map(|_| put(out, [41, 83, 102, 103].contains(&attribute).into()))
+        let has_it = match attribute {
+            41 | 83 | 102 | 103 => true,
+            110 => driver.quirk != Quirk::NoRdma,
+            128 => [Quirk::Fabric, Quirk::ForbiddenFabric].contains(&driver.quirk),
+            _ => false,
+        };
+        driver.device(device).map(|_| put(out, has_it.into()))
     })
 }
 

@@ -4,11 +4,13 @@
 
 use std::ffi::c_int;
 use std::os::fd::{BorrowedFd, IntoRawFd};
+use std::sync::atomic::Ordering::Relaxed;
 
 use pageloom_hal::{Access, Location, MemoryOptions};
 use stand_in_core::{Answer, Code, Out, misuse, put};
 
-use crate::code::{self, INVALID_VALUE, NOT_SUPPORTED, require};
+use crate::code::{self, INVALID_VALUE, NOT_PERMITTED, NOT_SUPPORTED, require};
+use crate::quirk::Quirk;
 use crate::{Driver, GRANULARITY, enter};
 
 /// `CU_MEM_LOCATION_TYPE_DEVICE`, `_HOST` and `_HOST_NUMA`.
@@ -19,6 +21,10 @@ const ON_HOST_NODE: c_int = 3;
 const PINNED: u32 = 1;
 /// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
 const DESCRIPTOR: u32 = 1;
+/// `CU_MEM_HANDLE_TYPE_FABRIC`.
+const FABRIC: u32 = 8;
+/// In `Memory::flags`, beside the handle types: it was made with `gpuDirectRDMACapable`.
+const RDMA: u32 = 1 << 31;
 /// `CUmemAccess_flags`.
 const ACCESS_FLAGS: [(u32, Access); 3] =
     [(0, Access::None), (1, Access::Read), (3, Access::ReadWrite)];
@@ -30,12 +36,16 @@ struct Place {
     id: c_int,
 }
 
-/// The start of `CUmemAllocationProp`.
+/// `CUmemAllocationProp`.
 #[repr(C)]
 struct Properties {
     kind: u32,
     handle_types: u32,
     place: Place,
+    _win32_metadata: usize,
+    _compression: u8,
+    rdma_capable: u8,
+    _rest: [u8; 6],
 }
 
 /// `CUmemAccessDesc`.
@@ -58,8 +68,15 @@ impl Driver {
     fn options(&self, properties: Option<&Properties>) -> Answer<(u32, MemoryOptions)> {
         self.require_virtual_memory()?;
         let properties = properties.filter(|it| it.kind == PINNED).ok_or(INVALID_VALUE)?;
-        require(properties.handle_types <= DESCRIPTOR, NOT_SUPPORTED)?;
-        let options = MemoryOptions::default().exportable(properties.handle_types == DESCRIPTOR);
+        match (properties.handle_types & !DESCRIPTOR, self.quirk) {
+            (0, _) | (FABRIC, Quirk::Fabric) => {}
+            (FABRIC, Quirk::ForbiddenFabric) => return Err(NOT_PERMITTED),
+            _ => return Err(NOT_SUPPORTED),
+        }
+        let has_rdma = self.quirk != Quirk::NoRdma && properties.place.kind == ON_DEVICE;
+        require(properties.rdma_capable == 0 || has_rdma, INVALID_VALUE)?;
+        let exportable = properties.handle_types & DESCRIPTOR != 0;
+        let options = MemoryOptions::default().exportable(exportable);
         match properties.place.kind {
             ON_HOST | ON_HOST_NODE => Ok((0, options.location(Location::Host))),
             _ => Ok((self.accessor(&properties.place)?, options)),
@@ -121,7 +138,18 @@ extern "C" fn cuMemCreate(
         let (device, options) = driver.options(properties)?;
         require(flags == 0, INVALID_VALUE)?;
         let memory = driver.machine.pages.create(device, size, options).map_err(code::of)?;
+        let asked = |it: &Properties| it.handle_types | if it.rdma_capable == 0 { 0 } else { RDMA };
+        memory.flags.store(properties.map_or(0, asked), Relaxed);
         put(out, driver.memories.insert(memory));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemRetainAllocationHandle(out: Out<u64>, address: u64) -> Code {
+    enter("cuMemRetainAllocationHandle", |driver| {
+        let mapping = driver.machine.pages.mapping_around(address).ok_or(INVALID_VALUE)?;
+        put(out, driver.memories.insert(mapping.memory.clone()));
         Ok(())
     })
 }
@@ -215,5 +243,21 @@ unsafe extern "C" fn cuMemImportFromShareableHandle(
         let memory = driver.machine.pages.import(device, descriptor).map_err(code::of)?;
         put(out, driver.memories.insert(memory));
         Ok(())
+    })
+}
+
+/// Only for mappings, and only `CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES` and
+/// `_IS_GPU_DIRECT_RDMA_CAPABLE`.
+#[unsafe(no_mangle)]
+extern "C" fn cuPointerGetAttribute(out: Out<u32>, attribute: u32, address: u64) -> Code {
+    enter("cuPointerGetAttribute", |driver| {
+        let mapping = driver.machine.pages.mapping_around(address).ok_or(INVALID_VALUE)?;
+        let flags = mapping.memory.flags.load(Relaxed);
+        match attribute {
+            14 => Ok(flags & !RDMA),
+            15 => Ok((flags & RDMA != 0).into()),
+            _ => Err(NOT_SUPPORTED),
+        }
+        .map(|value| put(out, value))
     })
 }

@@ -19,6 +19,12 @@ pub enum Quirk {
     EarlyExhaustion,
     /// Memory never ends.
     Overcommit,
+    /// It has fabric handles, as a rack with NVLink between its nodes does.
+    Fabric,
+    /// It claims fabric handles and permits none, as an H100 with no IMEX channel does.
+    ForbiddenFabric,
+    /// It has no GPUDirect RDMA, and refuses the flag for that.
+    NoRdma,
 }
 
 const HIDDEN_BYTES: usize = 2 << 30;
@@ -33,6 +39,9 @@ impl Quirk {
             "false-export" => Self::FalseExport,
             "early-exhaustion" => Self::EarlyExhaustion,
             "overcommit" => Self::Overcommit,
+            "fabric" => Self::Fabric,
+            "forbidden-fabric" => Self::ForbiddenFabric,
+            "no-rdma" => Self::NoRdma,
             unknown => {
                 eprintln!("stand-in: STAND_IN_QUIRK={unknown} names no quirk");
                 return None;

@@ -5,6 +5,7 @@ mod calls;
 mod codes;
 pub mod driver;
 mod green;
+mod network;
 pub mod troubles;
 
 use std::sync::LazyLock;

@@ -21,6 +21,7 @@ use super::green::{
     a_green_contexts_default_stream_waits_for_reused_pages,
     a_trim_waits_for_a_green_contexts_default_stream,
 };
+use super::network::*;
 use super::{INVALID_VALUE, SUCCESS, made, must};
 
 const CHILD: &str = "PAGELOOM_TEST_CHILD";
@@ -64,10 +65,19 @@ const TROUBLES: &[Trouble] = &[
     trouble!(a_peer_gets_no_context_from_being_added, 0),
     trouble!(a_fatal_code_loses_the_device, 0),
     trouble!(a_code_of_a_newer_driver_is_kept, 0),
+    trouble!(a_whole_block_has_a_fabric_handle_where_there_are_any, 0, STAND_IN_QUIRK = "fabric"),
+    trouble!(
+        a_fabric_that_is_not_permitted_is_done_without,
+        0,
+        STAND_IN_QUIRK = "forbidden-fabric"
+    ),
+    trouble!(a_device_without_rdma_is_not_asked_for_it, 0, STAND_IN_QUIRK = "no-rdma"),
 ];
 
 /// Those that need nothing of a stand-in, and so run on a GPU too.
 const ON_ANY_DRIVER: &[Trouble] = &[
+    trouble!(a_network_card_can_reach_every_kind_of_block, 0),
+    trouble!(a_whole_block_can_be_exported_by_another_library, 0),
     trouble!(a_trim_waits_for_a_green_contexts_default_stream, 0),
     trouble!(a_green_contexts_default_stream_waits_for_reused_pages, 0),
 ];
