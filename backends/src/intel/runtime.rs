@@ -28,6 +28,9 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     fn free_bytes(&self, device: u32) -> Option<usize>;
     /// Whether the two can use each other's events and addresses at all.
     fn share_context(&self, device: u32, other: u32) -> bool;
+    /// Never true of two GPUs, whatever the driver says. It imports a mapping for another GPU once,
+    /// and keeps that import under the mapping's address after an unmap. So the peer would go on
+    /// reading and writing a page that has moved, and is another block's by then.
     fn can_access_peer(&self, device: u32, peer: u32) -> Result<bool>;
     /// Gives back what the runtime still holds. It is the last call, and no work is queued.
     unsafe fn close(&mut self);

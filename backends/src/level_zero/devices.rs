@@ -18,6 +18,8 @@ pub struct LevelZeroRuntime {
     pub(super) drivers: Vec<Driver>,
     /// Each with its place in `drivers`.
     pub(super) devices: Vec<(Handle<_ze_device_handle_t>, usize)>,
+    /// For each device, a number that it shares with the other parts of its GPU.
+    pub(super) roots: Vec<usize>,
     /// The driver opens one descriptor for a piece of memory, returns the same number at every
     /// export, and never closes it.
     pub(super) exported: Mutex<HashMap<MemoryHandle, OwnedFd>>,
@@ -60,7 +62,7 @@ impl LevelZeroRuntime {
 
     fn new(api: &'static LevelZero, found: &[Found], context: Option<ze_context_handle_t>) -> Self {
         let (mut drivers, mut devices) = (Vec::<Driver>::new(), Vec::new());
-        for &Found { driver, device } in found {
+        for &Found { driver, device, .. } in found {
             let known = drivers.iter().position(|known| known.handle.0 == driver);
             devices.push((Handle(device), known.unwrap_or(drivers.len())));
             if known.is_none() {
@@ -68,7 +70,8 @@ impl LevelZeroRuntime {
                 drivers.push(Driver { handle, context, events: Mutex::default() });
             }
         }
-        Self { api, drivers, devices, exported: Mutex::default() }
+        let roots = found.iter().map(|each| each.root.addr()).collect();
+        Self { api, drivers, devices, roots, exported: Mutex::default() }
     }
 
     pub(super) fn device(&self, device: u32) -> ze_device_handle_t {

@@ -15,6 +15,8 @@ const LIBRARY: &str = "libze_loader.so.1";
 pub(super) struct Found {
     pub(super) driver: ze_driver_handle_t,
     pub(super) device: ze_device_handle_t,
+    /// The GPU that it is, or is a part of.
+    pub(super) root: ze_device_handle_t,
 }
 
 /// The loader, which is never closed. If the application has opened one, this is the same.
@@ -43,8 +45,9 @@ pub(super) fn devices(api: &LevelZero) -> Result<Vec<Found>> {
             for device in list(null_mut(), |n, out| call!(api, zeDeviceGet(driver, n, out)))? {
                 let sub =
                     list(null_mut(), |n, out| call!(api, zeDeviceGetSubDevices(device, n, out)))?;
-                roots.push(Found { driver, device });
-                parts.extend(sub.into_iter().map(|device| Found { driver, device }));
+                let root = device;
+                roots.push(Found { driver, device, root });
+                parts.extend(sub.into_iter().map(|device| Found { driver, device, root }));
             }
         }
     }

@@ -68,6 +68,9 @@ unsafe impl Runtime for LevelZeroRuntime {
     }
 
     fn can_access_peer(&self, device: u32, peer: u32) -> Result<bool> {
+        if self.roots[device as usize] != self.roots[peer as usize] {
+            return Ok(false);
+        }
         let (owner, accessor, mut can) = (self.device(device), self.device(peer), 0);
         // SAFETY: the driver writes one flag. It takes the accessing device first.
         unsafe { call!(self.api, zeDeviceCanAccessPeer(accessor, owner, &mut can)) }?;

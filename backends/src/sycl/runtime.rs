@@ -54,12 +54,9 @@ unsafe impl Runtime for SyclRuntime {
         self.platform(device) == self.platform(other)
     }
 
-    fn can_access_peer(&self, device: u32, peer: u32) -> Result<bool> {
-        let (owner, accessor) = (self.device(device), self.device(peer));
-        let question = UR_EXP_PEER_INFO_UR_PEER_ACCESS_SUPPORT;
-        // SAFETY: the value is an `int`. The runtime takes the accessing device first.
-        unsafe { info!(self.api, urUsmP2PPeerAccessGetInfoExp(accessor, owner, question), 0i32) }
-            .map(|can| can != 0)
+    /// The runtime lists no sub-devices, so any two of its devices count as two GPUs.
+    fn can_access_peer(&self, _device: u32, _peer: u32) -> Result<bool> {
+        Ok(false)
     }
 
     unsafe fn close(&mut self) {

@@ -18,6 +18,7 @@ crate::tests![
     pages_wait_for_the_applications_own_work,
     bad_handles_are_refused,
     every_device_and_sub_device_holds_bytes,
+    only_the_parts_of_one_gpu_are_peers,
 ];
 
 struct Application {
@@ -188,6 +189,26 @@ fn bad_handles_are_refused(like: &Device) -> Result<()> {
     })?;
     application.end();
     stranger.end();
+    Ok(())
+}
+
+fn only_the_parts_of_one_gpu_are_peers(first: &Device) -> Result<()> {
+    let open = |index| Device::open(first.backend().clone(), index);
+    let all = (0..first.backend().device_count()).map(open).collect::<Result<Vec<_>>>()?;
+    let (parts, gpus): (Vec<_>, Vec<_>) =
+        all.iter().partition(|it| it.name().contains("sub-device"));
+    for (gpu, peer) in gpus.iter().flat_map(|gpu| gpus.iter().map(move |peer| (gpu, peer))) {
+        let added = Allocator::new(gpu)?.add_peer(peer).map_err(|error| error.kind());
+        assert_eq!(added, if gpu == peer { Ok(()) } else { Err(ErrorKind::Unsupported) });
+    }
+    if let [part, sibling, ..] = parts[..] {
+        let allocator = Allocator::new(part)?;
+        let mut block = allocator.allocate(3 * MIB, &part.create_stream()?)?;
+        block.write(0, b"weft")?;
+        allocator.add_peer(sibling)?;
+        // SAFETY: the block is live, and the sibling is a peer.
+        assert_eq!(unsafe { sibling.create_stream()?.read_to_vec(block.address(), 4) }?, b"weft");
+    }
     Ok(())
 }
 
