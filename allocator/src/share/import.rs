@@ -172,7 +172,8 @@ impl Connection {
         let sent = socket.send(Message::Take { offer: ticket.offer }, None);
         let answer = sent.and_then(|()| socket.receive());
         drop(socket);
-        match answer.map_err(|_| Error::invalid("the exporter has ended"))? {
+        let ended = |_| Error::invalid("the exporter has ended, or has too many open files");
+        match answer.map_err(ended)? {
             (Message::Granted { len, size }, descriptor) if len <= size => {
                 let hold = Hold { connection: self, block: ticket.block };
                 let lost = || Error::new(ErrorKind::Other, "this process has too many open files");
@@ -182,7 +183,8 @@ impl Connection {
                 Err(Error::invalid("the block was freed, or its ticket is used up"))
             }
             _ => {
-                Err(Error::new(ErrorKind::Other, "the exporter's driver did not export the block"))
+                let message = "the exporter has too many open files, or its driver has failed";
+                Err(Error::new(ErrorKind::Other, message))
             }
         }
     }

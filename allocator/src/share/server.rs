@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use pageloom_hal::{Descriptor, Error, ErrorKind, Result};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::socket::{Message, Socket, failed};
@@ -53,7 +53,7 @@ fn start() -> Result<u128> {
     let exporter = u128::from_le_bytes(random);
     let listener = Socket::listen(exporter)?;
     let thread = std::thread::Builder::new().name("pageloom-share".into());
-    match thread.spawn(move || serve(&listener)) {
+    match thread.spawn(move || serve(exporter, listener)) {
         Ok(_) => Ok(exporter),
         Err(error) => Err(Error::new(ErrorKind::Other, format!("cannot start a thread: {error}"))),
     }
@@ -65,22 +65,30 @@ struct Importer {
     held: HashMap<u64, Vec<Arc<dyn Exported>>>,
 }
 
-fn serve(listener: &Socket) {
-    let mut importers: Vec<Importer> = Vec::new();
+/// How often the thread tries to listen again while it cannot.
+const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+
+fn serve(exporter: u128, listener: Socket) {
+    let (mut listener, mut importers) = (Some(listener), Vec::<Importer>::new());
     loop {
-        let sockets = importers.iter().map(|importer| &importer.socket).chain([listener]);
+        listener = listener.or_else(|| Socket::listen(exporter).ok());
+        let sockets = importers.iter().map(|importer| &importer.socket).chain(&listener);
         let mut polled: Vec<_> = sockets.map(|each| PollFd::new(each, PollFlags::IN)).collect();
         // After a signal, none is ready.
-        let _ = poll(&mut polled, None);
+        let _ = poll(&mut polled, listener.is_none().then_some(&RETRY));
         let ready: Vec<_> = polled.iter().map(|each| !each.revents().is_empty()).collect();
         let mut ready = ready.into_iter();
         importers.retain_mut(|importer| ready.next() != Some(true) || importer.answer().is_ok());
-        match ready.next().filter(|&is_ready| is_ready).map(|_| listener.accept()) {
+        match listener.as_ref().filter(|_| ready.next() == Some(true)).map(Socket::accept) {
             Some(Ok(socket)) => importers.push(Importer { socket, held: HashMap::new() }),
             Some(Err(error)) => {
                 tracing::warn!(%error, "an importer was turned away");
-                // If descriptors have run out, the listener is ready again at once.
-                std::thread::sleep(Duration::from_millis(10));
+                // With no descriptor for its connection, the importer would wait for ever. To close
+                // the listener takes none, and ends every connection that was not accepted.
+                let lacks = [Errno::MFILE, Errno::NFILE, Errno::NOBUFS, Errno::NOMEM];
+                if lacks.iter().any(|errno| error.code() == Some(errno.raw_os_error().into())) {
+                    listener = None;
+                }
             }
             None => {}
         }

@@ -87,7 +87,8 @@ impl Socket {
         let (socket, address) = (Self::new(SocketFlags::empty())?, Self::address(exporter)?);
         match retry_on_intr(|| net::connect(&socket, &address)) {
             Err(Errno::CONNREFUSED) => Err(Error::invalid(
-                "the exporter has ended, or runs on another machine or in another network namespace",
+                "the exporter has ended, has too many open files, or runs on another machine or in \
+                 another network namespace",
             )),
             result => result.map_err(failed("connect")).and_then(|()| socket.of_the_same_user()),
         }
