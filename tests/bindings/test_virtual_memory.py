@@ -184,3 +184,51 @@ def test_two_thousand_imports_reserve_their_own_size():
 
 def addresses():
     return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+
+
+def test_an_import_fails_while_the_exporter_has_no_descriptors_and_then_works():
+    exporting = """
+        import contextlib, resource
+        buffer = pageloom.ShareableResource().allocate(100)
+        ticket, files = buffer.export(), []
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while True:
+                files.append(os.open(os.devnull, os.O_RDONLY))
+        print(ticket)
+        sys.stdin.readline()
+        os.closerange(files[0], files[-1])
+        print("closed")
+        sys.stdin.readline()
+    """
+    importing = """
+        try:
+            print(pageloom.import_buffer(sys.argv[1]).size)
+        except pageloom.Error as error:
+            print(error)
+    """
+
+    def outcome(ticket):
+        with start(importing, ticket) as importer:
+            try:
+                return importer.communicate(timeout=60)[0]
+            finally:
+                importer.kill()
+
+    with start(exporting) as exporter:
+        ticket = exporter.stdout.readline().strip()
+        for _ in range(2):
+            assert "too many open files" in outcome(ticket)
+        print(file=exporter.stdin, flush=True)
+        assert exporter.stdout.readline() == "closed\n"
+        assert outcome(ticket) == "100\n"
+
+
+def test_a_read_only_buffer_leaves_only_in_a_capsule_that_can_say_so():
+    buffer = pageloom.ShareableResource().allocate(100)
+    imported = pageloom.import_buffer(buffer.export(), read_only=True)
+    for each in [imported, imported.view("int32")]:
+        for version in [None, (0, 8)]:
+            with pytest.raises(BufferError, match="read-only"):
+                each.__dlpack__(max_version=version)
+        assert not np.from_dlpack(each).flags.writeable

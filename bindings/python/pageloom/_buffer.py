@@ -152,9 +152,11 @@ class Buffer:
             device = dl_device
         if copy or dl_device not in (None, device):
             raise BufferError("a Pageloom buffer can only be shared where it is, not copied")
+        versioned = max_version is not None and max_version[0] >= 1
+        if self._read_only and not versioned:
+            raise BufferError("a read-only buffer needs DLPack 1.0: older capsules are writable")
         if backend() == "cuda":
             self._hand_to(stream)
-        versioned = max_version is not None and max_version[0] >= 1
         dtype, shape = _DTYPES[self._dtype], list(self._shape)
         return _native.dlpack_capsule(self._block, device, dtype, shape, versioned, self._read_only)
 
