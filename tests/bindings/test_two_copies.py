@@ -1,4 +1,4 @@
-"""The package beside an older libpageloom.so, which was loaded first and lacks functions."""
+"""The package beside an older libpageloom.so, which was loaded first and gets its calls."""
 
 import pageloom
 import pytest
@@ -57,3 +57,20 @@ def test_the_latest_error_is_reported_whichever_copy_has_it(beside):
         "UnsupportedError False",
         "InvalidArgumentError True",
     ]
+
+
+def test_no_free_holds_the_gil(beside):
+    """Any free can wait, if only for the lock of another thread's request."""
+    telling = """
+        #include <stdio.h>
+        int PyGILState_Check(void);
+        int pageloom_backend(const char **name) { *name = "host"; return 0; }
+        int pageloom_allocate(long pool, long size, long alignment, int device, void *stream,
+                              int flags, void **block) { *block = (void *)512; return 0; }
+        int pageloom_deallocate(void) { puts(PyGILState_Check() ? "held" : "released"); return 0; }
+    """
+    script = """
+        pageloom.Allocator().allocate(8)
+        pageloom.Allocator().allocate(8).__dlpack__()
+    """
+    assert beside(MALLOC + telling, script).stdout.split() == ["released"] * 2

@@ -17,8 +17,6 @@ pub struct Block(pub(crate) Arc<Memory>);
 pub(crate) struct Memory {
     pub address: usize,
     pub device: i32,
-    /// Its free can wait, or take a pool with it, which waits too.
-    may_wait: bool,
     /// The objects that own its streams, which must outlive the free.
     stream_owners: Mutex<Vec<Py<PyAny>>>,
     /// It was used on a stream that may be gone, so only a wait for the device covers its use.
@@ -26,15 +24,10 @@ pub(crate) struct Memory {
 }
 
 impl Block {
-    fn at(
-        address: *mut c_void,
-        device: i32,
-        may_wait: bool,
-        stream_owners: Vec<Py<PyAny>>,
-    ) -> Self {
+    fn at(address: *mut c_void, device: i32, stream_owners: Vec<Py<PyAny>>) -> Self {
         let (stream_owners, waits_for_device) = (Mutex::new(stream_owners), false.into());
         let address = address as usize;
-        Self(Arc::new(Memory { address, device, may_wait, stream_owners, waits_for_device }))
+        Self(Arc::new(Memory { address, device, stream_owners, waits_for_device }))
     }
 }
 
@@ -57,7 +50,7 @@ impl Block {
                 pageloom_allocate(pool, size, alignment, device, stream as *mut c_void, 0, ptr)
             }
         })?;
-        Ok(Self::at(address, device, pool != PAGELOOM_ALLOCATOR, vec![stream_owner]))
+        Ok(Self::at(address, device, vec![stream_owner]))
     }
 
     #[staticmethod]
@@ -73,7 +66,7 @@ impl Block {
         let address = call_for(py, |ptr| unsafe {
             pageloom_growable_create(capacity, page_size, device, stream as *mut c_void, ptr)
         })?;
-        Ok(Self::at(address, device, true, vec![stream_owner]))
+        Ok(Self::at(address, device, vec![stream_owner]))
     }
 
     /// Also returns its size.
@@ -89,7 +82,7 @@ impl Block {
         let address = call_for(py, |ptr| unsafe {
             pageloom_import(ticket.as_ptr(), device, flags, ptr, &mut size)
         })?;
-        Ok((Self::at(address, device, true, Vec::new()), size))
+        Ok((Self::at(address, device, Vec::new()), size))
     }
 
     #[getter]
@@ -169,12 +162,9 @@ impl Drop for Memory {
         let (address, device, _stream_owners) = (self.address, self.device, std::mem::take(owners));
         let mut block = Some(Unowned { address, device, _stream_owners });
         let waits = *self.waits_for_device.get_mut();
-        if waits || self.may_wait {
-            let free = if waits { Unowned::free_after_the_device } else { Unowned::free };
-            Python::try_attach(|py| py.detach(|| block.take().map(free)));
-            block.into_iter().for_each(free);
-        } else {
-            block.into_iter().for_each(Unowned::free);
-        }
+        let free = if waits { Unowned::free_after_the_device } else { Unowned::free };
+        // Any free can wait: for another thread's miss, which locks its lane, or for the device.
+        Python::try_attach(|py| py.detach(|| block.take().map(free)));
+        block.into_iter().for_each(free);
     }
 }
