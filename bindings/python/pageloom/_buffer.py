@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from . import _native
 from ._errors import InvalidArgumentError
 from ._process import Kind, backend
+from ._streams import devices_of, stream_handle
 
 # DLPack's type code, and the bits.
 _DTYPES = {
@@ -30,18 +31,6 @@ def byte_count(name: str, value: int) -> int:
     if not 0 <= operator.index(value) <= SIZE_MAX:
         raise InvalidArgumentError(f"{name} must be from 0 to 2**64 - 1, not {value}")
     return operator.index(value)
-
-
-def stream_handle(stream: object) -> int:
-    """The driver's handle of `None`, a handle, or a stream of PyTorch, CuPy or cuda.core."""
-    if stream is None:
-        return 0
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if not isinstance(handle, int) and (describe := getattr(stream, "__cuda_stream__", None)):
-        handle = describe()[1]
-    if not isinstance(handle, int) or not 0 <= handle < 1 << 64:
-        raise InvalidArgumentError(f"{stream!r} is not a stream")
-    return handle
 
 
 class Buffer:
@@ -121,8 +110,13 @@ class Buffer:
         return view
 
     def record_stream(self, stream: object) -> None:
-        """Says that the block is also used on `stream`, so that its reuse waits for that too."""
-        self._block.record_stream(stream_handle(stream), stream)
+        """Says that the block is also used on `stream`, so that its reuse waits for that too.
+
+        A framework's stream may be another device's. `None` and a bare handle are of the buffer's.
+        """
+        handle = stream_handle(stream)
+        for device in devices_of(stream, self._device):
+            self._block.record_stream(device, handle, stream)
 
     def export(self, *, read_only: bool = False) -> str:
         """A ticket for `import_buffer` in another process, good until the block is freed.
@@ -166,7 +160,7 @@ class Buffer:
             _native.synchronize(self._device)
         elif stream in (None, 0, _LEGACY_STREAM):
             _native.order_streams(self._device, self._stream, 0)
-            self._block.record_stream(0, None)
+            self._block.record_stream(self._device, 0, None)
         elif stream is not None and stream != self._stream:
             if stream != _NO_ORDERING:
                 _native.order_streams(self._device, self._stream, stream_handle(stream))

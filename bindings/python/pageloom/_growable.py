@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import _native
-from ._buffer import Buffer, byte_count, stream_handle
+from ._buffer import Buffer, byte_count
+from ._streams import handle_on
 
 
 class GrowableBuffer:
@@ -18,7 +19,7 @@ class GrowableBuffer:
     def __init__(
         self, capacity: int, stream: object = None, *, device: int = 0, page_size: int | None = None
     ) -> None:
-        capacity, handle = byte_count("capacity", capacity), stream_handle(stream)
+        capacity, handle = byte_count("capacity", capacity), handle_on(device, stream)
         page_size = byte_count("page_size", page_size or 0)
         self._block = _native.Block.growable(capacity, page_size, device, handle, stream)
         self._all = Buffer(self._block, capacity, device, "device", handle)

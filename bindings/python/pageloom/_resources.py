@@ -4,9 +4,10 @@ import weakref
 from dataclasses import dataclass
 
 from . import _native
-from ._buffer import SIZE_MAX, Buffer, byte_count, stream_handle
+from ._buffer import SIZE_MAX, Buffer, byte_count
 from ._errors import InvalidArgumentError
 from ._process import KINDS, Kind
+from ._streams import handle_on
 
 # The C header's numbers.
 _ALLOCATOR, _FIXED, _WHOLE, _FIRST_PLAIN = range(4)
@@ -64,10 +65,10 @@ class Resource:
         """Allocates `size` bytes for work that is queued on `stream` from now on.
 
         `stream` is `None` for the default stream, a framework's stream, which the buffer keeps
-        alive, or a driver's handle, which the caller does.
+        alive, or a driver's handle, which the caller does. It must be one of this device.
         """
         size, alignment = byte_count("size", size), byte_count("alignment", alignment)
-        handle = stream_handle(stream)
+        handle = handle_on(self._device, stream)
         block = _native.Block(self._pool, size, alignment, self._device, handle, stream)
         return Buffer(block, size, self._device, self._kind, handle)
 

@@ -93,13 +93,14 @@ impl Block {
     fn record_stream(
         &self,
         py: Python<'_>,
+        device: i32,
         stream: usize,
         stream_owner: Py<PyAny>,
     ) -> PyResult<()> {
-        let Memory { address, device, stream_owners, .. } = &*self.0;
+        let Memory { address, stream_owners, .. } = &*self.0;
         // SAFETY: the Python caller answers for the stream.
         call(py, || unsafe {
-            pageloom_record_stream(*address as *mut c_void, *device, stream as *mut c_void, 0)
+            pageloom_record_stream(*address as *mut c_void, device, stream as *mut c_void, 0)
         })?;
         let mut owners = stream_owners.lock().unwrap_or_else(PoisonError::into_inner);
         if !owners.iter().any(|owner| owner.is(&stream_owner)) {
