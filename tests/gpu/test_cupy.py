@@ -1,4 +1,5 @@
 import gc
+import time
 
 import pageloom
 import pytest
@@ -64,6 +65,49 @@ def test_a_captured_graph_keeps_its_temporaries(cupy):
         other = cupy.full(16 * MIB, 9, dtype="float32")
         graph.launch()
         assert (result == 3).all() and (other == 9).all()
+
+
+def test_a_graphs_temporary_is_no_array_of_a_later_graph(cupy):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        source = cupy.ones(4 * MIB, dtype="float32")
+        cupy.add(source * 2, 1)  # Compiles the kernels.
+        stream.begin_capture()
+        first_result = source * 2 + 1
+        first = stream.end_capture()
+        stream.begin_capture()
+        second_result = source * 7
+        second = stream.end_capture()
+        second.launch()
+        first.launch()
+        assert (first_result == 3).all() and (second_result == 7).all()
+
+
+def test_the_memory_of_graphs_that_are_gone_is_used_again(cupy):
+    addresses = set()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        source = cupy.ones(4 * MIB, dtype="float32")
+        cupy.multiply(source, 2)  # Compiles the kernel.
+        for _ in range(30):
+            stream.begin_capture()
+            result = source * 2
+            graph = stream.end_capture()
+            graph.launch()
+            assert (result == 2).all()
+            addresses.add(result.data.ptr)
+            del graph, result
+            # A thread of the driver's tells that the graph is gone.
+            time.sleep(0.02)
+    assert len(addresses) < 15
+
+
+def test_arrays_pass_between_devices(cupy):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("it needs two GPUs")
+    here = cupy.arange(1000)
+    with cupy.cuda.Device(1):
+        there = cupy.zeros(2000, dtype=here.dtype)
+        cupy.copyto(there[1000:], here)
+        assert there.sum() == here.copy().sum() == 499500
 
 
 def test_a_buffer_is_one_array_in_both_frameworks(torch, cupy):
