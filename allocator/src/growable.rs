@@ -6,9 +6,9 @@ use std::ops::Range;
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Bytes, CopyBackend, Device, Error, MemoryKind, Result, Stream};
 
-use crate::allocation::check_other_stream;
-use crate::index::{self, Owner};
-use crate::loans::{Loan, Pending, Placement};
+use crate::allocator::allocation::check_other_stream;
+use crate::owners::{self, Owner};
+use crate::page_pool::own_memory::{Loan, Pending, Placement};
 use crate::resource::{ResourceId, Users};
 use crate::{Allocator, AllocatorBackend, ExpandableSegment};
 
@@ -72,7 +72,7 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         let segment = segment.with_peers(allocator.peer_group());
         let (id, users) = (ResourceId::unique(), Users::new(stream));
         let owner = Owner::of_pool(id, device, MemoryKind::Device);
-        index::add_block(owner.at(segment.address().0 as usize, capacity));
+        owners::add_block(owner.at(segment.address().0 as usize, capacity));
         Ok(Self { id, allocator: allocator.clone(), segment, users, capacity, len: 0 })
     }
 
@@ -222,7 +222,7 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
 impl<B: AllocatorBackend> Drop for GrowableBuffer<B> {
     fn drop(&mut self) {
         if self.device().process().check().is_ok() {
-            index::remove_block(self.address());
+            owners::remove_block(self.address());
             self.give_back(self.segment.pages().collect());
         }
     }

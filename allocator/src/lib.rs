@@ -46,42 +46,36 @@
 //!
 //! Every type is generic over the backend, with [`AnyBackend`] as the default.
 
-mod allocation;
 mod allocator;
-mod conf;
-mod deferred;
+mod base;
 mod fit;
 mod growable;
-mod index;
 #[cfg(all(test, feature = "host"))]
 mod interleavings;
 mod lane;
-mod layout;
-mod loans;
-mod marker;
-mod per_process;
-mod pool;
+mod mapper;
+mod order;
+mod owners;
+mod page_pool;
+mod plan;
 pub mod resource;
 mod segment;
-mod settings;
 pub mod share;
-mod stats;
-mod sync;
 
-pub use allocation::Allocation;
 #[doc(hidden)]
 pub use allocator::Shortcut;
+pub use allocator::allocation::Allocation;
+pub use allocator::builder::AllocatorBuilder;
+pub use allocator::conf::check_settings;
 pub use allocator::{Allocator, Capture, Contents, FixedPool, KeepAwake, Tag};
-pub use conf::check_settings;
+pub use base::extent::Extent;
+pub use base::stats::Stats;
 pub use growable::GrowableBuffer;
-pub use index::{Owner, owner_of};
-pub use layout::Extent;
+pub use owners::{Owner, owner_of};
 pub use pageloom_backends as backends;
 pub use pageloom_hal as hal;
 pub use pageloom_hal::{Address, Error, ErrorKind, Result};
 pub use segment::{ExpandableSegment, SegmentBuilder};
-pub use settings::AllocatorBuilder;
-pub use stats::Stats;
 
 use backends::{AnyBackend, Choice};
 

@@ -3,10 +3,10 @@
 use pageloom_hal::{Device, ErrorKind, PhysicalMemory, Result};
 
 use super::Allocator;
-use super::trips::Ended;
-use crate::loans::Loans;
-use crate::marker::Marker;
-use crate::pool::{Attempt, Errand, Ledger, Pool, Tries};
+use crate::order::point::Marker;
+use crate::page_pool::own_memory::Loans;
+use crate::page_pool::upstream_calls::Ended;
+use crate::page_pool::{Attempt, Errand, Ledger, Pool, Tries};
 use crate::segment::PageSource;
 use crate::{Allocation, AllocatorBackend};
 

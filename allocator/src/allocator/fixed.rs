@@ -7,11 +7,11 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Device, Error, MemoryKind, Result, Stream};
 
 use super::Allocator;
-use super::open_domain::OpenDomain;
+use super::open_pool::OpenDomain;
+use crate::allocator::builder::Settings;
 use crate::fit::UNIT;
 use crate::lane::{Behind, DomainKind, Request};
 use crate::resource::{MemoryResource, Resource, ResourceId};
-use crate::settings::Settings;
 use crate::{Allocation, AllocatorBackend};
 
 /// A pool, under an allocator's cap, whose pages stay where they are, idle or not. Clones share it.

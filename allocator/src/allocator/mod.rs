@@ -1,13 +1,16 @@
 //! The allocator's public face, and its hit path.
 
+pub(crate) mod allocation;
+pub(crate) mod builder;
+mod cache;
+pub(crate) mod conf;
 mod errands;
 mod fixed;
-mod open_domain;
+mod lane_handle;
+mod open_pool;
 mod raw;
 mod shared;
-mod shortcut;
 mod tag;
-mod trips;
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,20 +18,20 @@ use std::sync::Arc;
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Device, Error, MemoryKind, PeerGroup, Result, Stream};
 
+use crate::allocator::builder::Settings;
+use crate::base::sync::{Mutex, MutexGuard, lock};
 use crate::fit::UNIT;
-use crate::lane::{Domain, DomainKind, Request, cache};
-use crate::loans::Loans;
-use crate::marker::Marker;
-use crate::pool::{Ledger, Pool, SMALLEST_PAGE, Served, Upstream};
+use crate::lane::{Domain, DomainKind, Request};
+use crate::order::point::Marker;
+use crate::page_pool::own_memory::Loans;
+use crate::page_pool::upstream_calls::Trips;
+use crate::page_pool::{Ledger, Pool, SMALLEST_PAGE, Served, Upstream};
 use crate::resource::{MemoryResource, Resource};
-use crate::settings::Settings;
-use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{Allocation, AllocatorBackend, AllocatorBuilder, Extent, Stats};
 pub use fixed::{Capture, FixedPool};
+pub use lane_handle::Shortcut;
 pub(crate) use raw::no_such_block;
-pub use shortcut::Shortcut;
 pub use tag::{Contents, KeepAwake, Tag};
-use trips::Trips;
 
 /// A stream-ordered allocator for one device. Clones share it, between threads too.
 ///

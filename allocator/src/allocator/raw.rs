@@ -5,10 +5,11 @@ use std::sync::Arc;
 use pageloom_hal::{Address, Device, Error, MemoryKind, Result, Stream};
 
 use super::Allocator;
-use crate::allocation::check_other_stream;
-use crate::lane::{Behind, Domain, Lane, Request, block_size, cache};
+use super::cache;
+use crate::allocator::allocation::check_other_stream;
+use crate::lane::{Behind, Domain, Lane, Request, block_size};
 use crate::resource::{MemoryResource, ResourceId};
-use crate::{AllocatorBackend, index};
+use crate::{AllocatorBackend, owners};
 
 impl<B: AllocatorBackend> Allocator<B> {
     /// Frees a block from [`allocate_raw`](MemoryResource::allocate_raw), of this allocator or of
@@ -52,7 +53,7 @@ impl<B: AllocatorBackend> Allocator<B> {
         cache::latest()
             .filter(|lane| is_ours(lane))
             .and_then(|lane| action(&lane))
-            .or_else(|| action(&*index::holder(address.0 as usize, is_ours)?))
+            .or_else(|| action(&*owners::holder(address.0 as usize, is_ours)?))
             .ok_or_else(|| no_such_block(address))
     }
 

@@ -7,8 +7,8 @@ use pageloom_hal::{BackendId, Device, Error, Result};
 
 use super::Allocator;
 use crate::AllocatorBackend;
-use crate::per_process::PerProcess;
-use crate::sync::{Mutex, lock};
+use crate::base::per_process::PerProcess;
+use crate::base::sync::{Mutex, lock};
 
 /// A wrapper of a backend has the same id as that backend, and another type.
 type Key = (BackendId, u32);

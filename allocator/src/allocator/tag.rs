@@ -9,10 +9,10 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, CopyBackend, Device, Error, ErrorKind, MemoryKind, Result, Stream};
 
 use super::Allocator;
-use super::open_domain::OpenDomain;
+use super::open_pool::OpenDomain;
+use crate::base::sync::{Mutex, MutexGuard, lock};
 use crate::lane::DomainKind;
 use crate::resource::{MemoryResource, ResourceId};
-use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{Allocation, AllocatorBackend};
 use saved::Saved;
 

@@ -5,7 +5,7 @@ use pageloom_hal::Stream;
 use super::{Class, Lane, LaneState, Locked, Place, Placed};
 use crate::AllocatorBackend;
 use crate::fit::Tenant;
-use crate::index::{Blocks, Owner};
+use crate::owners::{Blocks, Owner};
 use crate::resource::ResourceId;
 
 impl<B: AllocatorBackend> LaneState<B> {

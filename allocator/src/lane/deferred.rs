@@ -4,7 +4,7 @@ use pageloom_hal::{Result, Stream};
 
 use super::{LaneState, Locked, Placed};
 use crate::AllocatorBackend;
-use crate::marker::Marker;
+use crate::order::point::Marker;
 use crate::resource::ResourceId;
 
 impl<B: AllocatorBackend> LaneState<B> {

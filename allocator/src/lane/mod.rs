@@ -1,12 +1,10 @@
 //! One stream's share of an allocator. A hit and a free take this lane's lock, and no other.
 
 mod by_address;
-pub(crate) mod cache;
 mod deferred;
 mod layout;
 mod order;
-mod request;
-mod timeline;
+pub(crate) mod peak;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{Deref, DerefMut};
@@ -15,16 +13,16 @@ use std::sync::{Arc, Weak};
 use pageloom_hal::{ProcessGuard, Result, Stream};
 
 use crate::AllocatorBackend;
-use crate::deferred::Deferred;
+use crate::allocator::builder::Settings;
+pub(crate) use crate::base::request::{Class, Place, Placed, Request, block_size};
+use crate::base::sync::{Mutex, QuickGuard, QuickLock};
 use crate::fit::{Arena, Block, Tenant, UNIT};
-use crate::index::{self, Owner};
-use crate::pool::{Ledger, Pool};
+use crate::order::pending::Deferred;
+use crate::order::timeline::Timeline;
+use crate::owners::{self, Owner};
+use crate::page_pool::{Ledger, Pool};
 use crate::resource::ResourceId;
-use crate::settings::Settings;
-use crate::sync::{Mutex, QuickGuard, QuickLock};
 pub(crate) use by_address::{Behind, add_other};
-pub(crate) use request::{Class, Place, Placed, Request, block_size};
-use timeline::Timeline;
 
 /// Requests up to this size have pages of their own, so that they pin no large ones.
 const LARGEST_SMALL: usize = 1 << 20;
@@ -343,7 +341,7 @@ impl<B: AllocatorBackend> Drop for Lane<B> {
                 tracing::warn!(%error, "an allocator's pages were leaked: work may still use them");
             }
         }
-        index::sweep();
+        owners::sweep();
     }
 }
 

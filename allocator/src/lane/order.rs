@@ -5,7 +5,7 @@ use pageloom_hal::{Error, Result, Stream};
 use super::{LaneState, Locked};
 use crate::AllocatorBackend;
 use crate::fit::Page;
-use crate::marker::Marker;
+use crate::order::point::Marker;
 
 /// A fence costs several hits' time. If no other lane has missed during so many, they are put off.
 const FENCES_FOR_TAKERS: u64 = 1024;

@@ -7,7 +7,7 @@ use std::sync::{PoisonError, RwLock};
 use pageloom_hal::{BackendId, Device, Result};
 
 use super::{MemoryResource, Resource};
-use crate::per_process::PerProcess;
+use crate::base::per_process::PerProcess;
 use crate::{Allocator, AllocatorBackend};
 
 /// A wrapper of a backend has the same id as that backend, and another type.

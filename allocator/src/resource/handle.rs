@@ -9,7 +9,7 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Device, MemoryKind, Result, Stream};
 
 use super::{MemoryResource, PoolResource, ResourceId};
-use crate::allocation::Receipt;
+use crate::allocator::allocation::Receipt;
 use crate::fit::UNIT;
 use crate::{Allocation, Allocator, AllocatorBackend};
 

@@ -9,7 +9,7 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Backend, BackendId, Device, Error, MemoryKind, Result};
 
 use super::{MemoryResource, PlainResource, PoolResource, Resource};
-use crate::per_process::PerProcess;
+use crate::base::per_process::PerProcess;
 use crate::{Allocator, AllocatorBackend};
 
 /// What a [`PoolManager`] finds a pool by.

@@ -9,13 +9,13 @@ use pageloom_hal::{Address, Device, MemoryKind, PlainMemory, Result, Stream};
 
 use super::users::Users;
 use super::{MemoryResource, ResourceId};
-use crate::allocation::check_other_stream;
+use crate::allocator::allocation::check_other_stream;
+use crate::allocator::builder::Settings;
 use crate::allocator::no_such_block;
-use crate::index::{self, Owner};
+use crate::base::sync::{Mutex, lock};
 use crate::lane::Request;
-use crate::loans::{Loan, Pending};
-use crate::settings::Settings;
-use crate::sync::{Mutex, lock};
+use crate::owners::{self, Owner};
+use crate::page_pool::own_memory::{Loan, Pending};
 use crate::{Allocator, AllocatorBackend};
 
 /// What every driver aligns its allocations to.
@@ -98,7 +98,7 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for PlainResource<B> {
         }
         let address = Address(memory.address().0.next_multiple_of(request.alignment as u64));
         lock(live)?.insert(address, (memory, Users::new(stream)));
-        index::add_block(
+        owners::add_block(
             Owner::of_pool(*id, self.device(), self.kind()).at(address.0 as usize, len),
         );
         Ok(address)
@@ -115,7 +115,7 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for PlainResource<B> {
         check_other_stream(self.device(), stream)?;
         let block = lock(&self.0.live)?.remove(&address);
         let (memory, mut users) = block.ok_or_else(|| no_such_block(address))?;
-        index::remove_block(address);
+        owners::remove_block(address);
         users.add(stream);
         users.give_back(Loan::Plain(memory), self.0.id, self.0.accounts.loans());
         Ok(())

@@ -6,8 +6,8 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Bytes, Device, Error, MemoryKind, Result, Stream};
 
 use super::{MemoryResource, Resource, ResourceId};
-use crate::pool::SMALLEST_PAGE;
-use crate::settings::Settings;
+use crate::allocator::builder::Settings;
+use crate::page_pool::SMALLEST_PAGE;
 use crate::{Allocation, Allocator, AllocatorBackend, Stats};
 
 /// Cuts blocks from large blocks of its upstream, as fast as an [`Allocator`] does.

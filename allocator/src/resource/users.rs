@@ -5,8 +5,8 @@ use pageloom_hal::Stream;
 use super::ResourceId;
 use crate::AllocatorBackend;
 use crate::lane::add_other;
-use crate::loans::{Loan, Loans, Pending};
-use crate::marker::Marker;
+use crate::order::point::Marker;
+use crate::page_pool::own_memory::{Loan, Loans, Pending};
 
 pub(crate) struct Users<B: AllocatorBackend> {
     own: Stream<B>,

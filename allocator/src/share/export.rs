@@ -13,8 +13,8 @@ use pageloom_hal::{
 use super::server::{self, Exported};
 use super::{Ticket, check_capabilities};
 use crate::allocator::no_such_block;
+use crate::base::sync::{Mutex, MutexGuard, lock};
 use crate::resource::{MemoryResource, ResourceId, WholeResource};
-use crate::sync::{Mutex, MutexGuard, lock};
 use crate::{Allocator, AllocatorBackend};
 
 /// The zeros that come from the host. The device copies the rest from those.

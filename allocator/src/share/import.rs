@@ -15,13 +15,13 @@ use pageloom_hal::{
 
 use super::socket::{Message, Socket};
 use super::{Ticket, check_capabilities};
-use crate::allocation::address_within;
-use crate::index::{self, Owner};
-use crate::loans::{Loan, Pending, Placement};
-use crate::marker::Marker;
-use crate::per_process::PerProcess;
+use crate::allocator::allocation::address_within;
+use crate::base::per_process::PerProcess;
+use crate::base::sync::{Mutex, lock};
+use crate::order::point::Marker;
+use crate::owners::{self, Owner};
+use crate::page_pool::own_memory::{Loan, Pending, Placement};
 use crate::resource::{MemoryResource, ResourceId};
-use crate::sync::{Mutex, lock};
 use crate::{Allocator, AllocatorBackend};
 
 /// Another process's block, mapped in this one. Clones share it, and so do all imports of one block
@@ -97,7 +97,7 @@ impl<B: AllocatorBackend> Import<B> {
 
         let (address, allocator) = (mapping.address(), allocator.clone());
         let owner = Owner::of_pool(ResourceId::unique(), device, MemoryKind::Device);
-        index::add_block(owner.at(address.0 as usize, len));
+        owners::add_block(owner.at(address.0 as usize, len));
         let placement = Some(Placement::new(mapping, reservation, true));
         let made = Arc::new(Mapped { allocator, key, address, len, placement, _hold: hold });
         mapped.insert(key, Arc::downgrade(&made) as Weak<_>);
@@ -206,7 +206,7 @@ impl<B: AllocatorBackend> Drop for Mapped<B> {
         else {
             return;
         };
-        index::remove_block(self.address);
+        owners::remove_block(self.address);
         if let Ok(mut mapped) = lock(MAPPED.get())
             && mapped.get(&self.key).is_some_and(|found| found.strong_count() == 0)
         {

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use pageloom_hal::{Address, Result, Stream};
 
 use crate::AllocatorBackend;
-use crate::allocation::check_other_stream;
+use crate::allocator::allocation::check_other_stream;
 use crate::allocator::no_such_block;
+use crate::base::sync::{Mutex, MutexGuard, lock};
 use crate::resource::{MemoryResource, Resource, ResourceId};
-use crate::sync::{Mutex, MutexGuard, lock};
 
 /// It knows its blocks, so a free of any other is refused before it can upset a count. The upstream
 /// may be a user's code, and is called with no lock held.

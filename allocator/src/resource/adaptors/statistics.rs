@@ -8,8 +8,8 @@ use pageloom_hal::{Address, Result, Stream};
 
 use super::relay::Relay;
 use crate::AllocatorBackend;
+use crate::base::sync::Mutex;
 use crate::resource::MemoryResource;
-use crate::sync::Mutex;
 
 /// Counts the blocks that pass through it, in all and in [scopes](Self::scope). Clones share it.
 ///

@@ -3,11 +3,11 @@
 use pageloom_hal::{Address, Bytes, Error, ErrorKind, Reservation, Result, Stream};
 
 use super::WholeResource;
-use crate::allocation::check_other_stream;
+use crate::allocator::allocation::check_other_stream;
 use crate::allocator::no_such_block;
-use crate::loans::{Loan, Placement};
+use crate::page_pool::own_memory::{Loan, Placement};
 use crate::resource::MemoryResource;
-use crate::{AllocatorBackend, index};
+use crate::{AllocatorBackend, owners};
 
 impl<B: AllocatorBackend> WholeResource<B> {
     /// Maps the live block that starts at `block` once more, at `offset` in the caller's
@@ -89,7 +89,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
             return Err(Error::invalid(format!("the alias at {alias} has {whole}, not {len}")));
         }
         table.aliases.remove(&alias);
-        index::remove_block(alias);
+        owners::remove_block(alias);
         record.users.add(stream);
         for old in record.aliases.extract_if(.., |old| old.mapping.address() == alias) {
             record.users.give_back(Loan::Alias(old), self.0.id, self.0.accounts.loans());

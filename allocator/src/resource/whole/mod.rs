@@ -16,13 +16,13 @@ use pageloom_hal::{
 
 use super::users::Users;
 use super::{MemoryResource, ResourceId};
-use crate::allocation::{check_other_stream, is_being_dropped};
+use crate::allocator::allocation::{check_other_stream, is_being_dropped};
 use crate::allocator::no_such_block;
-use crate::index::{self, Owner};
+use crate::base::sync::{Mutex, MutexGuard, lock};
 use crate::lane::Request;
-use crate::loans::{Loan, Pending, Placement};
-use crate::marker::Marker;
-use crate::sync::{Mutex, MutexGuard, lock};
+use crate::order::point::Marker;
+use crate::owners::{self, Owner};
+use crate::page_pool::own_memory::{Loan, Pending, Placement};
 use crate::{Allocator, AllocatorBackend};
 
 /// Gives each block physical memory of its own, in one mapping. Clones share it.
@@ -124,7 +124,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
 
     fn add_to_index(&self, address: Address, len: usize) {
         let owner = Owner::of_pool(self.0.id, self.device(), self.kind());
-        index::add_block(owner.at(address.0 as usize, len));
+        owners::add_block(owner.at(address.0 as usize, len));
     }
 
     /// Makes `block` pending, if it was freed and has no alias left.
@@ -133,7 +133,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
             && found.get().is_freed
             && found.get().aliases.is_empty()
         {
-            index::remove_block(block);
+            owners::remove_block(block);
             let Record { home, users, .. } = found.remove();
             users.give_back(Loan::Whole(home), self.0.id, self.0.accounts.loans());
         }
@@ -224,7 +224,7 @@ impl<B: AllocatorBackend> Inner<B> {
         let Ok(peers) = self.accounts.peers() else { return std::mem::forget((home, aliases)) };
         let devices = peers.iter().chain([self.accounts.device()]);
         let markers: Vec<_> = devices.map(Marker::unfenced).collect();
-        aliases.iter().chain([&home]).for_each(|each| index::remove_block(each.mapping.address()));
+        aliases.iter().chain([&home]).for_each(|each| owners::remove_block(each.mapping.address()));
         for loan in aliases.into_iter().map(Loan::Alias).chain([Loan::Whole(home)]) {
             let pending = Pending { loan, owner: self.id, stream: None };
             self.accounts.loans().push(pending, markers.clone());

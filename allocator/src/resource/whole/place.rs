@@ -8,7 +8,7 @@ use pageloom_hal::{
 use super::WholeResource;
 use crate::AllocatorBackend;
 use crate::lane::Request;
-use crate::loans::{Loan, Pending, Placement};
+use crate::page_pool::own_memory::{Loan, Pending, Placement};
 use crate::resource::MemoryResource;
 use crate::segment::PageSource;
 

@@ -3,12 +3,12 @@
 use pageloom_hal::Result;
 
 use super::Pool;
-use super::addresses::Zone;
 use super::miss::{Miss, Step};
 use crate::AllocatorBackend;
+use crate::base::sync::{Mutex, lock};
 use crate::lane::{Class, Place, Placed};
-use crate::marker::Marker;
-use crate::sync::{Mutex, lock};
+use crate::mapper::Zone;
+use crate::order::point::Marker;
 
 impl<B: AllocatorBackend> Miss<'_, '_, B> {
     /// Puts the block at the end of a new page. Pages go up through the addresses, so that those of

@@ -5,7 +5,7 @@ use super::world::World;
 use super::{Errand, Tries};
 use crate::AllocatorBackend;
 use crate::lane::Locked;
-use crate::marker::Marker;
+use crate::order::point::Marker;
 
 /// A request waits this often for the oldest fence alone, which is the least that may do.
 const SHORT_WAITS: usize = 32;

@@ -6,9 +6,10 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Stream};
 
 use super::Allocator;
+use super::cache;
 use crate::AllocatorBackend;
 use crate::fit::UNIT;
-use crate::lane::{Behind, Lane, Request, block_size, cache};
+use crate::lane::{Behind, Lane, Request, block_size};
 
 /// One stream's lane of an allocator. It is no part of the crate's stable interface.
 #[doc(hidden)]

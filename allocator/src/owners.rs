@@ -10,7 +10,7 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard, Weak};
 
 use pageloom_hal::{Address, Backend, BackendId, Device, MemoryKind};
 
-use crate::per_process::PerProcess;
+use crate::base::per_process::PerProcess;
 use crate::resource::ResourceId;
 
 /// A live block, and where it came from.

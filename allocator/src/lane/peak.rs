@@ -46,14 +46,14 @@ impl Tally {
     }
 
     /// Goes on from `live_bytes`, and returns the peak since the last call. Every lane is locked.
-    pub(super) fn restart(&self, live_bytes: usize) -> usize {
+    pub(crate) fn restart(&self, live_bytes: usize) -> usize {
         let peak = self.peak_bytes.load(Relaxed);
         self.live_bytes.store(live_bytes, Relaxed);
         self.peak_bytes.store(0, Relaxed);
         peak
     }
 
-    pub(super) fn forget_clashes(&self) {
+    pub(crate) fn forget_clashes(&self) {
         self.clashes.store(0, Relaxed);
     }
 }

@@ -2,13 +2,13 @@
 
 use pageloom_hal::{ErrorKind, Result};
 
-use super::addresses::Zone;
 use super::miss::{Miss, Step};
 use super::survey::{Piece, Readiness, page_bytes, runs, span};
-use super::views::View;
 use crate::AllocatorBackend;
 use crate::fit::Page;
 use crate::lane::{Class, DomainKind, Place, Placed};
+use crate::mapper::Zone;
+use crate::plan::views::View;
 
 /// The first of `candidates` that come to `size` bytes, or all. The last is the smallest that is
 /// enough and needs no longer wait, since the rest of it is wasted.

@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use pageloom_hal::{Result, VirtualMemoryBackend};
 
-use super::addresses::{Addresses, Zone};
+use crate::mapper::{Addresses, Zone};
 
-pub(super) struct View {
+pub(crate) struct View {
     pub address: usize,
     pub size: usize,
     /// The home of each page, in the view's order.
@@ -18,7 +18,7 @@ pub(super) struct View {
 }
 
 #[derive(Default)]
-pub(super) struct Views {
+pub(crate) struct Views {
     /// Oldest first. A request takes the first that it can use, so a new view changes no choice
     /// that was made before it, and a job that repeats itself needs no further ones.
     views: Vec<View>,
@@ -26,11 +26,11 @@ pub(super) struct Views {
 }
 
 impl Views {
-    pub(super) fn iter(&self) -> impl Iterator<Item = &View> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &View> {
         self.views.iter()
     }
 
-    pub(super) fn mark_used(&mut self, address: usize) {
+    pub(crate) fn mark_used(&mut self, address: usize) {
         self.clock += 1;
         let clock = self.clock;
         self.views
@@ -40,7 +40,7 @@ impl Views {
     }
 
     /// Maps the pages at `homes` side by side, all or none.
-    pub(super) fn create<B: VirtualMemoryBackend>(
+    pub(crate) fn create<B: VirtualMemoryBackend>(
         &mut self,
         homes: Vec<Range<usize>>,
         addresses: &mut Addresses<B>,
@@ -63,7 +63,7 @@ impl Views {
     }
 
     /// Unmaps every spare mapping of the page at `home`, whose last use has passed.
-    pub(super) fn forget_page<B: VirtualMemoryBackend>(
+    pub(crate) fn forget_page<B: VirtualMemoryBackend>(
         &mut self,
         home: usize,
         addresses: &mut Addresses<B>,
@@ -77,7 +77,7 @@ impl Views {
     }
 
     /// Unmaps views that are not `in_use`, least recently used first, until `keep` mappings are left.
-    pub(super) fn evict<B: VirtualMemoryBackend>(
+    pub(crate) fn evict<B: VirtualMemoryBackend>(
         &mut self,
         keep: usize,
         in_use: impl Fn(usize) -> bool,

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 
-use super::Lane;
 use crate::AllocatorBackend;
+use crate::lane::Lane;
 
 const SLOT_BITS: u32 = 8;
 

@@ -14,7 +14,7 @@ use super::{Errand, Ledger};
 use crate::fit::Page;
 use crate::lane::Class;
 use crate::resource::{MemoryResource, Resource};
-use crate::{Allocation, AllocatorBackend, index};
+use crate::{Allocation, AllocatorBackend, owners};
 
 /// A stream keeps a whole page for any block in it, and a miss looks at each idle page.
 const PAGES_PER_CHUNK: usize = 256;
@@ -77,7 +77,7 @@ impl<B: AllocatorBackend> Chunks<B> {
     }
 
     pub(super) fn add(&mut self, chunk: Allocation<B>) {
-        let upstreams = index::locate(chunk.address().0 as usize);
+        let upstreams = owners::locate(chunk.address().0 as usize);
         self.depth = self.depth.max(upstreams.map_or(0, |(depth, _)| depth + 1));
         let group = (1..).find(|group| !self.all.contains_key(group)).unwrap_or_default();
         self.all.insert(group, chunk);

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use pageloom_hal::{Result, Stream, StreamBackend};
 
-use crate::marker::Marker;
+use crate::order::point::Marker;
 
 /// Oldest first.
 pub(crate) struct Deferred<T, B: StreamBackend>(VecDeque<Entry<T, B>>);

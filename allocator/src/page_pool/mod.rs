@@ -5,21 +5,18 @@
 //!
 //! The pool's lock comes before the lanes' locks, and only its holder takes more than one of those.
 
-mod addresses;
 #[cfg(feature = "audit")]
 mod audit;
 mod chunks;
 mod gather;
 mod grow;
 mod guard;
-mod ledger;
 mod miss;
-mod policy;
+pub(crate) mod own_memory;
 mod release;
 mod sleep;
 mod survey;
-mod tally;
-mod views;
+pub(crate) mod upstream_calls;
 mod waits;
 mod world;
 
@@ -27,18 +24,18 @@ use std::sync::Arc;
 
 use pageloom_hal::{Device, Error, PhysicalMemory, Result, Stream};
 
+use crate::allocator::builder::Settings;
+use crate::base::sync::Mutex;
 use crate::lane::{Domain, Lane, Placed, Request};
-use crate::marker::Marker;
-use crate::settings::Settings;
-use crate::sync::Mutex;
+pub(crate) use crate::mapper::ledger::Ledger;
+use crate::mapper::{Addresses, Zone};
+use crate::order::point::Marker;
+use crate::plan::policy::Policy;
+use crate::plan::views::Views;
 use crate::{Allocation, AllocatorBackend, Extent, Stats};
-use addresses::{Addresses, Zone};
 use chunks::Chunks;
 pub(crate) use chunks::{SMALLEST_PAGE, Upstream};
-pub(crate) use ledger::Ledger;
 use miss::Miss;
-use policy::Policy;
-use views::Views;
 use world::World;
 
 /// How far a call got under the pool's lock.

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use pageloom_hal::Result;
 
-use super::addresses::Zone;
 use super::miss::{Miss, Step};
 use super::survey::{Piece, page_bytes, runs, span};
 use crate::AllocatorBackend;
 use crate::fit::Page;
 use crate::lane::Class;
+use crate::mapper::Zone;
 
 /// Vacant addresses, and the free runs next to them that a block can also lie in.
 pub(super) struct Window<'p> {

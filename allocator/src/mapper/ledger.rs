@@ -7,9 +7,9 @@ use pageloom_hal::{
     Bytes, Device, Error, ErrorKind, MemoryOptions, PhysicalMemory, Result, VirtualMemoryBackend,
 };
 
-use super::tally::Tally;
+use crate::base::sync::{Mutex, lock};
+use crate::lane::peak::Tally;
 use crate::segment::PageSource;
-use crate::sync::{Mutex, lock};
 
 /// Every kind of pool counts its memory here. An allocator's is charged under the pool's lock, and
 /// may be refunded without it.
@@ -62,11 +62,11 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         self.held_bytes.load(Relaxed)
     }
 
-    pub(super) fn peak_held_bytes(&self) -> usize {
+    pub(crate) fn peak_held_bytes(&self) -> usize {
         self.peak_held_bytes.load(Relaxed)
     }
 
-    pub(super) fn page_count(&self) -> usize {
+    pub(crate) fn page_count(&self) -> usize {
         self.page_count.load(Relaxed)
     }
 
@@ -76,7 +76,7 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
     }
 
     /// How much more the cap and the headroom allow.
-    pub(super) fn room(&self) -> usize {
+    pub(crate) fn room(&self) -> usize {
         let held = self.held_bytes();
         let under_cap = self.cap_bytes().saturating_sub(held);
         if self.headroom_bytes == 0 {
@@ -87,17 +87,17 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         under_cap.min(free.saturating_sub(self.headroom_bytes))
     }
 
-    pub(super) fn reset_peak(&self) {
+    pub(crate) fn reset_peak(&self) {
         self.peak_held_bytes.store(self.held_bytes(), Relaxed);
     }
 
     /// How often memory was obtained, and how many bytes in all.
-    pub(super) fn created(&self) -> (u64, u64) {
+    pub(crate) fn created(&self) -> (u64, u64) {
         (self.created_count.load(Relaxed), self.created_bytes.load(Relaxed))
     }
 
     /// Notes that `size` bytes, which were charged, have been obtained.
-    pub(super) fn note_created(&self, size: usize) {
+    pub(crate) fn note_created(&self, size: usize) {
         self.created_count.fetch_add(1, Relaxed);
         self.created_bytes.fetch_add(size as u64, Relaxed);
         self.peak_held_bytes.fetch_max(self.held_bytes(), Relaxed);

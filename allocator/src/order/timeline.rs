@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pageloom_hal::{Fence, Result, Stream, StreamBackend};
 
-use crate::marker::Marker;
+use crate::order::point::Marker;
 
 /// A stream keeps at most this many fences.
 const MOST_MARKERS: usize = 128;
@@ -22,13 +22,13 @@ pub(crate) struct Timeline<B: StreamBackend> {
 }
 
 impl<B: StreamBackend> Timeline<B> {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { passed: 0, recorded: 0, markers: VecDeque::new(), unused: Vec::new() }
     }
 
     /// The epoch of the work that is queued now.
     #[inline]
-    pub(super) fn current(&self) -> u64 {
+    pub(crate) fn current(&self) -> u64 {
         self.recorded + 1
     }
 
@@ -44,7 +44,7 @@ impl<B: StreamBackend> Timeline<B> {
     }
 
     /// The newest marker, unless it has passed.
-    pub(super) fn last_marker(&self) -> Option<&Marker<B>> {
+    pub(crate) fn last_marker(&self) -> Option<&Marker<B>> {
         self.markers.back().map(|(_, marker)| marker)
     }
 
@@ -58,7 +58,7 @@ impl<B: StreamBackend> Timeline<B> {
     }
 
     /// Makes sure that a marker covers `epoch`, and a fence if `stream` may be used.
-    pub(super) fn close(&mut self, epoch: u64, stream: &Stream<B>, usable: bool) {
+    pub(crate) fn close(&mut self, epoch: u64, stream: &Stream<B>, usable: bool) {
         let unfenced = matches!(self.markers.back(), Some((_, Marker::Unfenced(..))));
         if epoch > self.recorded {
             let marker = if usable {
@@ -89,7 +89,7 @@ impl<B: StreamBackend> Timeline<B> {
     }
 
     /// Asks the driver how far the stream has come, with few queries.
-    pub(super) fn poll(&mut self) -> Result<()> {
+    pub(crate) fn poll(&mut self) -> Result<()> {
         let (mut passed, mut pending) = (0, self.markers.len());
         // An idle stream costs one query, and a stream that has not moved two.
         let mut guesses = [pending.saturating_sub(1), 0].into_iter();

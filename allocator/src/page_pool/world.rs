@@ -9,7 +9,7 @@ use super::Store;
 use super::survey::{Piece, Readiness};
 use crate::fit::Page;
 use crate::lane::{Class, Lane, Locked, Place, Placed, Request};
-use crate::{AllocatorBackend, index};
+use crate::{AllocatorBackend, owners};
 
 pub(super) struct World<'a, B: AllocatorBackend> {
     pub lanes: Vec<Locked<'a, B>>,
@@ -118,7 +118,7 @@ impl<'a, B: AllocatorBackend> World<'a, B> {
 
     /// Tells the index that blocks in `range` are the lane `own`'s.
     pub(super) fn assign(&self, own: usize, range: Range<usize>) {
-        index::assign_pages(self.store.chunks.depth, range, self.lanes[own].lane.this.clone());
+        owners::assign_pages(self.store.chunks.depth, range, self.lanes[own].lane.this.clone());
     }
 
     /// Hands the idle pages among `pieces` to the arena `class` of the lane `own`, whose stream

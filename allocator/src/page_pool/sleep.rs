@@ -7,12 +7,12 @@ use std::ops::Range;
 
 use pageloom_hal::Result;
 
-use super::policy::LARGEST_PAGE;
 use super::world::World;
 use super::{Attempt, Pool, Tries};
 use crate::AllocatorBackend;
 use crate::fit::Page;
 use crate::lane::{Class, Domain};
+use crate::plan::policy::LARGEST_PAGE;
 use crate::segment::{PageSource, runs};
 
 /// A wake makes pages of up to this part of a lane. Few large ones come back sooner than many small.

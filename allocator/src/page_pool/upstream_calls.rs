@@ -13,7 +13,7 @@ thread_local! {
     static LOWEST: Cell<u64> = const { Cell::new(u64::MAX) };
 }
 
-pub(super) struct Trips {
+pub(crate) struct Trips {
     /// Above that of every pool upstream, since those were made first. An upstream may call back
     /// into any pool, so a thread on a trip waits only for lower ranks: waits then form no cycle.
     rank: u64,
@@ -29,39 +29,39 @@ struct State {
 
 /// How many trips have ended.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Ended {
+pub(crate) struct Ended {
     pub growths: u64,
     pub releases: u64,
 }
 
 /// It ends when it is dropped.
-pub(super) struct Trip<'a> {
+pub(crate) struct Trip<'a> {
     trips: &'a Trips,
     is_a_release: bool,
     lowest_before: u64,
 }
 
 impl Trips {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let rank = ResourceId::unique().number();
         Self { rank, state: Mutex::default(), changed: Condvar::new() }
     }
 
     /// Call these two under the pool's lock, so that no request sees the bytes without the trip.
-    pub(super) fn begin_growth(&self) -> Trip<'_> {
+    pub(crate) fn begin_growth(&self) -> Trip<'_> {
         self.begin(false)
     }
 
-    pub(super) fn begin_release(&self) -> Trip<'_> {
+    pub(crate) fn begin_release(&self) -> Trip<'_> {
         self.begin(true)
     }
 
-    pub(super) fn ended(&self) -> Ended {
+    pub(crate) fn ended(&self) -> Ended {
         self.state().ended
     }
 
     /// Says whether a trip has ended since `seen`. If none has, it waits for one that is under way.
-    pub(super) fn wait_past(&self, seen: Ended) -> bool {
+    pub(crate) fn wait_past(&self, seen: Ended) -> bool {
         let may_wait = self.rank < LOWEST.get();
         let must_wait = |state: &mut State| may_wait && state.under_way > 0 && state.ended == seen;
         let state = self.changed.wait_while(self.state(), must_wait);

@@ -2,13 +2,13 @@
 
 use pageloom_hal::{Error, ErrorKind, Result};
 
-use super::addresses::Zone;
-use super::policy::Budget;
 use super::survey::{Piece, Readiness, runs, span};
 use super::world::World;
 use super::{Attempt, Errand, Tries};
 use crate::AllocatorBackend;
 use crate::lane::{Class, Placed, Request};
+use crate::mapper::Zone;
+use crate::plan::policy::Budget;
 
 /// A step either serves the request, or leaves it to the next.
 pub(super) type Step = Result<Option<Placed>>;

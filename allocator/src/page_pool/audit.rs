@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use pageloom_hal::Result;
 
-use super::addresses::Zone;
 use super::{Pool, Store};
 use crate::AllocatorBackend;
 use crate::fit::{Arena, Page};
+use crate::mapper::Zone;
 
 impl<B: AllocatorBackend> Pool<B> {
     pub(crate) fn audit(&mut self) -> Result<()> {

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use pageloom_hal::{Address, Mapping, PlainMemory, ProcessGuard, Reservation, Result};
 
 use crate::AllocatorBackend;
-use crate::deferred::Deferred;
-use crate::marker::Marker;
-use crate::pool::Ledger;
+use crate::base::sync::{Mutex, MutexGuard, lock};
+use crate::order::pending::Deferred;
+use crate::order::point::Marker;
+use crate::page_pool::Ledger;
 use crate::resource::ResourceId;
 use crate::segment::PageSource;
-use crate::sync::{Mutex, MutexGuard, lock};
 
 /// One mapping of a whole resource.
 pub(crate) struct Placement<B: AllocatorBackend> {

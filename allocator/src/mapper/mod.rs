@@ -1,17 +1,19 @@
 //! The pool's segments, seen as one space of absolute addresses.
 
+pub(crate) mod ledger;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use pageloom_hal::{Device, Error, ErrorKind, PhysicalMemory, Result, VirtualMemoryBackend};
 
-use super::Ledger;
 use crate::ExpandableSegment;
 use crate::segment::{Borrowed, PageSource, check_peer, default_capacity};
+use ledger::Ledger;
 
 /// What a segment is for. They are dropped in this order, so a page's own mapping goes last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Zone {
+pub(crate) enum Zone {
     /// Second addresses of pages.
     Views,
     /// The homes of pages that were created for small requests.
@@ -22,7 +24,7 @@ pub(super) enum Zone {
 
 const SMALL_SEGMENT_BYTES: usize = 1 << 30;
 
-pub(super) struct Addresses<B: VirtualMemoryBackend> {
+pub(crate) struct Addresses<B: VirtualMemoryBackend> {
     /// In order of zone, and then of age.
     segments: Vec<(Zone, ExpandableSegment<B>)>,
     peers: Vec<Device<B>>,
@@ -37,7 +39,7 @@ fn base<B: VirtualMemoryBackend>(segment: &ExpandableSegment<B>) -> usize {
 }
 
 impl<B: VirtualMemoryBackend> Addresses<B> {
-    pub(super) fn new(ledger: &Arc<Ledger<B>>, granule: usize) -> Self {
+    pub(crate) fn new(ledger: &Arc<Ledger<B>>, granule: usize) -> Self {
         let ledger = Arc::clone(ledger);
         Self { segments: Vec::new(), peers: Vec::new(), ledger, granule, are_scarce: false }
     }
@@ -46,21 +48,21 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
         self.segments.iter().filter(move |(of, _)| *of == zone).map(|(_, segment)| segment)
     }
 
-    pub(super) fn mapping_count(&self, zone: Zone) -> usize {
+    pub(crate) fn mapping_count(&self, zone: Zone) -> usize {
         self.in_zone(zone).map(|segment| segment.pages().len()).sum()
     }
 
-    pub(super) fn mapped_bytes(&self, zone: Zone) -> usize {
+    pub(crate) fn mapped_bytes(&self, zone: Zone) -> usize {
         self.in_zone(zone).map(ExpandableSegment::mapped_bytes).sum()
     }
 
-    pub(super) fn reserved_bytes(&self) -> usize {
+    pub(crate) fn reserved_bytes(&self) -> usize {
         self.segments.iter().map(|(_, segment)| segment.capacity_bytes()).sum()
     }
 
     /// The vacant runs of `zone`. A segment's last granule is never used, so that no block spans
     /// two reservations that happen to be neighbours.
-    pub(super) fn holes(&self, zone: Zone) -> impl Iterator<Item = Range<usize>> {
+    pub(crate) fn holes(&self, zone: Zone) -> impl Iterator<Item = Range<usize>> {
         self.in_zone(zone).flat_map(|segment| {
             let holes = segment.holes(segment.capacity_bytes() - self.granule);
             holes.into_iter().map(|hole| base(segment) + hole.start..base(segment) + hole.end)
@@ -68,7 +70,7 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
     }
 
     /// The first vacant run of `zone` with room for `size` bytes, in a new segment if need be.
-    pub(super) fn find_hole(&mut self, zone: Zone, size: usize) -> Result<Range<usize>> {
+    pub(crate) fn find_hole(&mut self, zone: Zone, size: usize) -> Result<Range<usize>> {
         let found = self.holes(zone).find(|hole| hole.len() >= size);
         found.map_or_else(|| self.add_segment(zone, size), Ok)
     }
@@ -107,13 +109,13 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
         Ok(hole)
     }
 
-    pub(super) fn retry_stuck(&mut self) {
+    pub(crate) fn retry_stuck(&mut self) {
         self.segments.iter_mut().for_each(|(_, segment)| segment.retry_stuck());
         // What the driver does not release stays counted.
         let _ = self.ledger.release_held_elsewhere();
     }
 
-    pub(super) fn free_empty_segments(&mut self) {
+    pub(crate) fn free_empty_segments(&mut self) {
         self.segments.retain(|(_, segment)| !segment.is_unused());
     }
 
@@ -128,7 +130,7 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
     }
 
     /// Creates a page at each of `slots`, which lie in one hole, or at none.
-    pub(super) fn fill(&mut self, slots: &[Range<usize>]) -> Result<()> {
+    pub(crate) fn fill(&mut self, slots: &[Range<usize>]) -> Result<()> {
         let Some(first) = slots.first() else { return Ok(()) };
         let (segment, _) = self.locate(first.start)?;
         let base = base(segment);
@@ -136,44 +138,44 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
             .fill(&slots.iter().map(|slot| slot.start - base..slot.end - base).collect::<Vec<_>>())
     }
 
-    pub(super) fn page_at(&mut self, address: usize) -> Result<PhysicalMemory<B>> {
+    pub(crate) fn page_at(&mut self, address: usize) -> Result<PhysicalMemory<B>> {
         let (segment, offset) = self.locate(address)?;
         segment.page_at(offset).cloned().ok_or_else(|| not_ours(address))
     }
 
     /// Maps `page` at `address`. If that fails at a home, the page is released.
-    pub(super) fn attach(&mut self, address: usize, page: PhysicalMemory<B>) -> Result<()> {
+    pub(crate) fn attach(&mut self, address: usize, page: PhysicalMemory<B>) -> Result<()> {
         self.locate(address).and_then(|(segment, offset)| segment.attach(offset, page))
     }
 
     /// Unmaps the page at `address`, and returns it. If that fails, it stays.
-    pub(super) fn detach(&mut self, address: usize) -> Result<PhysicalMemory<B>> {
+    pub(crate) fn detach(&mut self, address: usize) -> Result<PhysicalMemory<B>> {
         self.locate(address).and_then(|(segment, offset)| segment.detach(offset))
     }
 
     /// Takes out a page that was never used at `slot`.
-    pub(super) fn roll_back(&mut self, slot: Range<usize>) {
+    pub(crate) fn roll_back(&mut self, slot: Range<usize>) {
         if let Ok((segment, offset)) = self.locate(slot.start) {
             segment.roll_back(offset);
         }
     }
 
-    pub(super) fn has_page_at(&mut self, address: usize) -> bool {
+    pub(crate) fn has_page_at(&mut self, address: usize) -> bool {
         self.locate(address).is_ok_and(|(segment, offset)| segment.page_at(offset).is_some())
     }
 
     /// Keeps `slot` for a page that sleeps, or stops doing so.
-    pub(super) fn set_aside(&mut self, slot: Range<usize>, is_aside: bool) {
+    pub(crate) fn set_aside(&mut self, slot: Range<usize>, is_aside: bool) {
         if let Ok((segment, offset)) = self.locate(slot.start) {
             segment.set_aside(offset..offset + slot.len(), is_aside);
         }
     }
 
-    pub(super) fn peers(&self) -> &[Device<B>] {
+    pub(crate) fn peers(&self) -> &[Device<B>] {
         &self.peers
     }
 
-    pub(super) fn add_peer(&mut self, peer: &Device<B>) -> Result<()> {
+    pub(crate) fn add_peer(&mut self, peer: &Device<B>) -> Result<()> {
         if *peer == self.ledger.device || self.peers.contains(peer) {
             return Ok(());
         }
@@ -190,7 +192,7 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
 
     /// The addresses of each page's home, in order.
     #[cfg(feature = "audit")]
-    pub(super) fn homes(&self) -> Vec<Range<usize>> {
+    pub(crate) fn homes(&self) -> Vec<Range<usize>> {
         let segments = self.in_zone(Zone::Small).chain(self.in_zone(Zone::Large));
         let mut homes: Vec<_> = segments
             .flat_map(|s| s.pages().map(|page| base(s) + page.start..base(s) + page.end))
