@@ -108,6 +108,22 @@ fn miss_with_mebibytes(bencher: Bencher, size: usize) {
     bencher.counter(ItemsCount::new(4usize)).bench_local(|| streams.iter().for_each(turn));
 }
 
+/// A block whose four pages lie apart, and come back to their view each time, while `count` other
+/// pages are idle between live blocks.
+#[divan::bench(args = [80, 800, 8_000])]
+fn miss_with_idle_pages(bencher: Bencher, count: usize) {
+    let (default, stream) = host();
+    let allocator =
+        Allocator::builder(default.device()).page_bytes(2 * MIB).slack(0.0).build().unwrap();
+    let stream = stream();
+    let blocks: Vec<_> =
+        (0..2 * count).map(|_| allocator.allocate(2 * MIB, &stream).unwrap()).collect();
+    let _live: Vec<_> = blocks.into_iter().step_by(2).collect();
+    let miss = || drop(black_box(allocator.allocate(8 * MIB, &stream).unwrap()));
+    miss();
+    bencher.counter(ItemsCount::new(2usize)).bench_local(miss);
+}
+
 /// Not through `divan`, whose threads would not keep their streams from one sample to the next.
 fn threads() {
     const ROUNDS: usize = 1000;

@@ -6,11 +6,12 @@ use std::ops::Range;
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Bytes, CopyBackend, Device, Error, MemoryKind, Result, Stream};
 
-use crate::allocator::allocation::check_other_stream;
+use crate::allocator::Allocator;
+use crate::base::{AllocatorBackend, check_other_stream};
 use crate::owners::{self, Owner};
-use crate::page_pool::own_memory::{Loan, Pending, Placement};
+use crate::page_pool::{Freed, Memory, OwnMapping};
 use crate::resource::{ResourceId, Users};
-use crate::{Allocator, AllocatorBackend, ExpandableSegment};
+use crate::segment::ExpandableSegment;
 
 /// By default a full buffer has about this many pages, of at most this size.
 const PAGE_COUNT: usize = 512;
@@ -69,7 +70,7 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         let device = allocator.device();
         let builder = ExpandableSegment::builder(device).pages_from(allocator);
         let segment = builder.page_bytes(page_bytes).capacity_bytes(capacity.max(1)).build()?;
-        let segment = segment.with_peers(allocator.peer_group());
+        let segment = segment.with_peers(&allocator.pages().peers);
         let (id, users) = (ResourceId::unique(), Users::new(stream));
         let owner = Owner::of_pool(id, device, MemoryKind::Device);
         owners::add_block(owner.at(segment.address().0 as usize, capacity));
@@ -127,7 +128,9 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
     /// # Errors
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` passes the capacity, and
-    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room. Nothing has changed then.
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room. A page that was given back
+    /// behind another stream must be waited for, which is an `InvalidArgument` during a capture or
+    /// where waits are [forbidden](crate::AllocatorBuilder::waits). Nothing has changed then.
     pub fn commit(&mut self, range: Range<usize>) -> Result<()> {
         self.check(&range)?;
         let revived = self.revive(&range)?;
@@ -172,26 +175,26 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
     /// Takes back the pages in `range` that are on their way out, with no driver call. It waits for
     /// those that another stream may still use.
     fn revive(&mut self, range: &Range<usize>) -> Result<Vec<Range<usize>>> {
-        let (id, loans) = (self.id, self.allocator.loans());
+        let (id, own_memory) = (self.id, self.allocator.own_memory());
         let (start, end) = (self.address() + range.start, self.address() + range.end);
-        let is_needed = |pending: &Pending<B>| {
+        let is_needed = |freed: &Freed<B>| {
             let overlaps =
-                |page: &Placement<B>| page.range().start < end && start < page.range().end;
-            pending.owner == id && start < end && pending.placement().is_some_and(overlaps)
+                |page: &OwnMapping<B>| page.range().start < end && start < page.range().end;
+            freed.owner == id && start < end && freed.mapping().is_some_and(overlaps)
         };
-        loans.drain(|pending| is_needed(pending) && pending.stream.is_none())?;
-        let pages = loans.revive_pages(is_needed)?;
+        own_memory.drain_for("commit", |freed| is_needed(freed) && freed.stream.is_none())?;
+        let pages = own_memory.revive_all(is_needed)?;
         let bytes = pages.iter().map(|page| page.mapping.size()).sum();
         let revived = pages.into_iter().map(|page| self.segment.put_back(page.mapping)).collect();
-        self.allocator.renew_loan(bytes).map(|()| revived)
+        self.allocator.own_memory().count_live(bytes).map(|()| revived)
     }
 
     fn give_back(&mut self, pages: Vec<Range<usize>>) {
         let reservation = self.segment.reservation().clone();
         let mappings = pages.into_iter().filter_map(|page| self.segment.take_out(page.start));
-        let loans =
-            mappings.map(|each| Loan::Page(Placement::new(each, reservation.clone(), false)));
-        self.users.give_back_all(loans.collect(), self.id, self.allocator.loans());
+        let pages =
+            mappings.map(|each| Memory::Page(OwnMapping::new(each, reservation.clone(), false)));
+        self.users.free(pages.collect(), self.id, &self.allocator);
     }
 }
 

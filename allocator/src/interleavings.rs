@@ -104,3 +104,34 @@ fn lent_memory_comes_and_goes_beside_the_lanes() {
         });
     });
 }
+
+#[test]
+fn two_misses_at_the_cap_that_both_fit_both_succeed() {
+    explore(16, |allocator, [first, second]| {
+        // Every other page is idle, so each request needs pages that the other can take too.
+        let blocks = [(); 8].map(|()| allocator.allocate(2 * MIB, &first).unwrap());
+        let _kept: Vec<_> = blocks.into_iter().step_by(2).collect();
+        let (one, other) = thread::scope(|scope| {
+            let other = scope.spawn(|| marked(allocator.allocate(4 * MIB, &second).unwrap(), 2));
+            (marked(allocator.allocate(4 * MIB, &first).unwrap(), 1), other.join().unwrap())
+        });
+        check(&one, 1);
+        check(&other, 2);
+    });
+}
+
+#[test]
+fn a_block_that_hops_between_two_lanes_is_not_counted_twice() {
+    explore(8, |allocator, streams| {
+        let third = allocator.device().create_stream().unwrap();
+        drop(streams.each_ref().map(|stream| allocator.allocate(4 * MIB, stream).unwrap()));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                for stream in streams.iter().cycle().take(6) {
+                    check(&marked(allocator.allocate(4 * MIB, stream).unwrap(), 1), 1);
+                }
+            });
+            check(&marked(allocator.allocate(4 * MIB, &third).unwrap(), 2), 2);
+        });
+    });
+}

@@ -46,6 +46,8 @@
 //!
 //! Every type is generic over the backend, with [`AnyBackend`] as the default.
 
+// Each module imports only those before it in this order: fit, base, plan, order, owners, segment,
+// mapper, lane, page_pool, allocator, resource, growable, share.
 mod allocator;
 mod base;
 mod fit;
@@ -62,14 +64,13 @@ pub mod resource;
 mod segment;
 pub mod share;
 
+pub use allocator::{
+    Allocation, Allocator, AllocatorBuilder, Capture, Contents, FixedPool, KeepAwake, Tag,
+    check_settings,
+};
 #[doc(hidden)]
-pub use allocator::Shortcut;
-pub use allocator::allocation::Allocation;
-pub use allocator::builder::AllocatorBuilder;
-pub use allocator::conf::check_settings;
-pub use allocator::{Allocator, Capture, Contents, FixedPool, KeepAwake, Tag};
-pub use base::extent::Extent;
-pub use base::stats::Stats;
+pub use allocator::{LaneHandle, LaneHandle as Shortcut};
+pub use base::{AllocatorBackend, Extent, Stats};
 pub use growable::GrowableBuffer;
 pub use owners::{Owner, owner_of};
 pub use pageloom_backends as backends;
@@ -84,14 +85,6 @@ pub type Device<B = AnyBackend> = hal::Device<B>;
 
 /// A queue of work on a device. See [`hal::Stream`].
 pub type Stream<B = AnyBackend> = hal::Stream<B>;
-
-/// What an [`Allocator`] needs of a backend. Every type with these three traits has it.
-pub trait AllocatorBackend:
-    hal::VirtualMemoryBackend + hal::StreamBackend + hal::PlainBackend
-{
-}
-
-impl<B: hal::VirtualMemoryBackend + hal::StreamBackend + hal::PlainBackend> AllocatorBackend for B {}
 
 /// Opens a device of the backend that `PAGELOOM_BACKEND` names. By default that is the first GPU
 /// backend whose driver loads, or else the host's; [`Choice`] tells which, and why.

@@ -1,17 +1,16 @@
 //! Which block an address belongs to, among all pools of the process.
 //!
-//! The index has ranges of pages, and changes only when pages change hands. The lane that has a
+//! The table has ranges of pages, and changes only when pages change hands. The lane that has a
 //! range knows the blocks in it, so a hit does not come here.
 
 use std::any::Any;
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard, Weak};
 
 use pageloom_hal::{Address, Backend, BackendId, Device, MemoryKind};
+use rangemap::RangeMap;
 
-use crate::base::per_process::PerProcess;
-use crate::resource::ResourceId;
+use crate::base::{PerProcess, ResourceId};
 
 /// A live block, and where it came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,45 +64,57 @@ impl Owner {
 /// # Ok::<(), pageloom::Error>(())
 /// ```
 pub fn owner_of(address: Address) -> Option<Owner> {
-    locate(address.0 as usize).map(|(_, owner)| owner)
+    locate(address.0 as usize).map(|(_, owner, _)| owner)
 }
 
 /// What has pages, and knows the blocks in them.
-pub(crate) trait Blocks: Any + Send + Sync {
-    fn around(&self, address: usize) -> Option<Owner>;
+pub(crate) trait Holder: Any + Send + Sync {
+    fn block_around(&self, address: usize) -> Option<Owner>;
+
+    /// Sets whether the block that starts at `address` can be freed by its address. Says whether
+    /// that changed anything.
+    fn set_raw(&self, address: usize, raw: bool) -> bool;
 }
 
 #[derive(Clone)]
-enum Holder {
-    /// It may no longer have the range, and then finds no block there.
-    Pages(Weak<dyn Blocks>),
+enum Entry {
+    /// The holder may no longer have the range, and then finds no block there.
+    Pages(Weak<dyn Holder>),
     Block(Owner),
 }
 
-/// The end and the holder of each range, by its start. A pool's ranges are one layer deeper than
-/// those of its upstream.
-type Layer = BTreeMap<usize, (usize, Holder)>;
-
-static LAYERS: PerProcess<RwLock<Vec<Layer>>> = PerProcess::new();
-
-fn write() -> RwLockWriteGuard<'static, Vec<Layer>> {
-    LAYERS.get().write().unwrap_or_else(PoisonError::into_inner)
+impl PartialEq for Entry {
+    fn eq(&self, other: &Self) -> bool {
+        matches!((self, other), (Self::Pages(ours), Self::Pages(theirs)) if ours.ptr_eq(theirs))
+    }
 }
 
-/// Asks each holder of `address`, the deepest first. It holds no lock meanwhile.
+/// A pool's ranges are one layer deeper than those of its upstream.
+type Layers = Vec<RangeMap<usize, Entry>>;
+
+static LAYERS: PerProcess<RwLock<Layers>> = PerProcess::new();
+
+fn write(depth: usize) -> RwLockWriteGuard<'static, Layers> {
+    let mut layers = LAYERS.get().write().unwrap_or_else(PoisonError::into_inner);
+    let count = layers.len().max(depth + 1);
+    layers.resize_with(count, RangeMap::new);
+    layers
+}
+
+/// Asks each holder of `address`, the deepest first, with no lock held.
 #[inline]
 fn search<T>(
     address: usize,
-    mut ask: impl FnMut(usize, Result<Arc<dyn Blocks>, Owner>) -> Option<T>,
+    mut ask: impl FnMut(usize, Result<Arc<dyn Holder>, Owner>) -> Option<T>,
 ) -> Option<T> {
     let mut above = usize::MAX;
     loop {
         let layers = LAYERS.get().read().unwrap_or_else(PoisonError::into_inner);
         let (depth, holder) =
             layers.iter().enumerate().take(above).rev().find_map(|(depth, layer)| {
-                match layer.range(..=address).next_back().filter(|(_, (end, _))| address < *end)? {
-                    (_, (_, Holder::Pages(pages))) => Some((depth, Ok(pages.upgrade()?))),
-                    (_, (_, Holder::Block(owner))) => Some((depth, Err(*owner))),
+                match layer.get(&address)? {
+                    Entry::Pages(holder) => Some((depth, Ok(holder.upgrade()?))),
+                    Entry::Block(owner) => Some((depth, Err(*owner))),
                 }
             })?;
         drop(layers);
@@ -114,68 +125,50 @@ fn search<T>(
     }
 }
 
-/// The block around `address`, and its layer.
-pub(crate) fn locate(address: usize) -> Option<(usize, Owner)> {
+/// The innermost block around `address`, with its layer, and its holder if it has one.
+pub(crate) fn locate(address: usize) -> Option<(usize, Owner, Option<Arc<dyn Holder>>)> {
     search(address, |depth, holder| {
-        let owner = holder.map_or_else(Some, |pages| pages.around(address))?;
-        owner.range().contains(&address).then_some((depth, owner))
+        let owner =
+            holder.as_ref().map_or_else(|&owner| Some(owner), |h| h.block_around(address))?;
+        owner.range().contains(&address).then_some((depth, owner, holder.ok()))
     })
 }
 
-/// The holder of the pages at `address` that is a `T` and is `wanted`.
-pub(crate) fn holder<T: Blocks>(address: usize, wanted: impl Fn(&T) -> bool) -> Option<Arc<T>> {
+/// The innermost holder of the pages at `address` that is a `T` and is `wanted`.
+pub(crate) fn holder<T: Holder>(address: usize, wanted: impl Fn(&T) -> bool) -> Option<Arc<T>> {
     search(address, |_, holder| {
         let any: Arc<dyn Any + Send + Sync> = holder.ok()?;
         any.downcast().ok().filter(|found| wanted(found))
     })
 }
 
-pub(crate) fn assign_pages(depth: usize, range: Range<usize>, holder: Weak<dyn Blocks>) {
-    assign(depth, range, Holder::Pages(holder));
+pub(crate) fn add_pages(depth: usize, range: Range<usize>, holder: Weak<dyn Holder>) {
+    write(depth)[depth].insert(range, Entry::Pages(holder));
 }
 
-/// Enters a block that the driver gave as it is.
+/// Enters a block that has memory of its own.
 pub(crate) fn add_block(owner: Owner) {
-    assign(0, owner.range(), Holder::Block(owner));
+    write(0)[0].insert(owner.range(), Entry::Block(owner));
 }
 
-/// Call it before the addresses go back to the driver, and so perhaps to someone else.
+/// Call this, and `remove_block`, before the addresses go back and so perhaps to someone else.
+pub(crate) fn remove_pages(depth: usize, range: Range<usize>) {
+    write(depth)[depth].remove(range);
+}
+
 pub(crate) fn remove_block(base: Address) {
-    write().first_mut().map(|layer| layer.remove(&(base.0 as usize)));
+    let layer = &mut write(0)[0];
+    if let Some((range, Entry::Block(_))) = layer.get_key_value(&(base.0 as usize)) {
+        layer.remove(range.clone());
+    }
 }
 
 /// Drops the ranges of holders that are gone.
 pub(crate) fn sweep() {
-    let alive =
-        |holder: &Holder| !matches!(holder, Holder::Pages(gone) if gone.strong_count() == 0);
-    write().iter_mut().for_each(|layer| layer.retain(|_, (_, holder)| alive(holder)));
-}
-
-fn assign(depth: usize, Range { mut start, mut end }: Range<usize>, holder: Holder) {
-    let mut layers = write();
-    if layers.len() <= depth {
-        layers.resize_with(depth + 1, Layer::new);
+    for layer in write(0).iter_mut() {
+        let is_gone =
+            |entry: &Entry| matches!(entry, Entry::Pages(gone) if gone.strong_count() == 0);
+        let gone = layer.iter().filter(|(_, entry)| is_gone(entry)).map(|(range, _)| range.clone());
+        gone.collect::<Vec<_>>().into_iter().for_each(|range| layer.remove(range));
     }
-    let layer = &mut layers[depth];
-    let is_same = |other: &Holder| match (other, &holder) {
-        (Holder::Pages(a), Holder::Pages(b)) => a.ptr_eq(b),
-        _ => false,
-    };
-    // From the top down: neighbours with this holder are joined, and others keep what sticks out.
-    let mut below = end + 1;
-    while let Some((&from, (to, other))) = layer.range(..below).next_back()
-        && *to >= start
-    {
-        let (to, other) = (*to, other.clone());
-        below = from;
-        if is_same(&other) {
-            layer.remove(&from);
-            (start, end) = (start.min(from), end.max(to));
-        } else if from < end && to > start {
-            layer.remove(&from);
-            layer.extend((to > end).then(|| (end, (to, other.clone()))));
-            layer.extend((from < start).then_some((from, (start, other))));
-        }
-    }
-    layer.insert(start, (end, holder));
 }

@@ -64,6 +64,11 @@ impl<B: VirtualMemoryBackend> PeerGroup<B> {
         }
     }
 
+    /// The peers that it has now.
+    pub fn peers(&self) -> Result<Vec<Device<B>>> {
+        Ok(self.members()?.peers.clone())
+    }
+
     pub(crate) fn device(&self) -> &Device<B> {
         &self.0.device
     }

@@ -23,6 +23,7 @@ struct Inner<B: StreamBackend> {
 enum Tenure {
     Owned,
     Borrowed,
+    Transient,
     Static,
 }
 
@@ -51,6 +52,19 @@ impl<B: StreamBackend> Stream<B> {
     pub unsafe fn from_raw(device: &Device<B>, handle: StreamHandle) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { Self::wrap(device, handle, Tenure::Borrowed) }
+    }
+
+    /// Wraps a stream that the application may destroy at any time, while it has live blocks too. An
+    /// allocator touches it only in a call that passes it in, and never at a free. So other streams
+    /// get its freed memory only after its next miss, or after a wait for the whole device.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is a stream of `device`. It is alive whenever this value or a clone is passed to a
+    /// call other than a free, and whenever a block that was allocated on it is copied or exported.
+    pub unsafe fn from_raw_transient(device: &Device<B>, handle: StreamHandle) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::wrap(device, handle, Tenure::Transient) }
     }
 
     /// Wraps a stream that the application owns and never destroys, such as a default stream.
@@ -96,7 +110,13 @@ impl<B: StreamBackend> Stream<B> {
 
     /// Whether holding this value is enough to use the stream, at any time and on any thread.
     pub fn is_durable(&self) -> bool {
-        self.0.tenure != Tenure::Borrowed && self.0.thread.is_none()
+        matches!(self.0.tenure, Tenure::Owned | Tenure::Static) && self.0.thread.is_none()
+    }
+
+    /// Whether its owner may destroy it while it has live blocks.
+    #[inline]
+    pub fn is_transient(&self) -> bool {
+        self.0.tenure == Tenure::Transient
     }
 
     /// Whether only one thread can use it, as with CUDA's per-thread default stream.

@@ -13,6 +13,13 @@ CASES = [
     "an_older_struct_is_not_overrun",
     "threads_get_their_own_bytes",
     "a_buffer_grows_a_tag_sleeps_and_a_block_is_shared",
+    "only_its_pool_frees_a_chunk",
+    "every_keeper_keeps_every_kind_of_block",
+    "a_block_of_an_unknown_stream_waits_for_the_device",
+]
+NOT_FOR_VALGRIND = [
+    "a_forked_child_leaves_the_parent_alone",
+    "an_empty_tag_costs_little_more_than_its_name",
 ]
 
 
@@ -27,7 +34,7 @@ def test_the_example_runs(run, compile_c, static):
     assert "out of memory" in output and "200 MiB live" in output
 
 
-@pytest.mark.parametrize("name", [*CASES, "a_forked_child_leaves_the_parent_alone"])
+@pytest.mark.parametrize("name", [*CASES, *NOT_FOR_VALGRIND])
 def test_case(run, cases, name):
     complaints = run(cases, name).stderr.splitlines()
     assert len(complaints) == (4 if name == "a_wrong_free_changes_nothing" else 0)

@@ -1,17 +1,16 @@
 //! A live block.
 
-use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
-use pageloom_hal::{Address, CopyBackend, Device, Error, ErrorKind, Result, Stream};
+use pageloom_hal::{Address, CopyBackend, Error, Result, Stream};
 
-use crate::AllocatorBackend;
-use crate::lane::{Lane, Place, Placed, add_other};
-use crate::resource::{MemoryResource, Resource};
+use crate::base::{AllocatorBackend, add_other, check_other_stream};
+use crate::lane::{Lane, Place, Placed};
+use crate::order::Receipt;
+use crate::page_pool::PagePool;
 
 /// A block of device memory, with unspecified contents at first. Its address never changes.
 ///
@@ -33,24 +32,6 @@ enum Source<B: AllocatorBackend> {
     Resource(Box<Receipt<B>>),
 }
 
-/// What a resource must be told at the free.
-pub(crate) struct Receipt<B: AllocatorBackend> {
-    pub resource: Resource<B>,
-    pub stream: Stream<B>,
-    pub alignment: usize,
-}
-
-thread_local! {
-    /// The block whose `Allocation` this thread is dropping. It is not an argument of the free,
-    /// since that passes through adaptors, the user's own too.
-    static DROPPING: Cell<Option<Address>> = const { Cell::new(None) };
-}
-
-/// Whether the free of `block` comes from a drop, which cannot try again after a refusal.
-pub(crate) fn is_being_dropped(block: Address) -> bool {
-    DROPPING.get() == Some(block)
-}
-
 /// The address of the offsets `range` in a block of `len` bytes at `base`, if they are within it.
 pub(crate) fn address_within(base: Address, len: usize, range: Range<usize>) -> Result<Address> {
     if range.start > range.end || range.end > len {
@@ -59,18 +40,6 @@ pub(crate) fn address_within(base: Address, len: usize, range: Range<usize>) -> 
         )));
     }
     Ok(base + range.start)
-}
-
-/// Checks that a block of `device` can be used on `stream`.
-pub(crate) fn check_other_stream<B: AllocatorBackend>(
-    device: &Device<B>,
-    stream: &Stream<B>,
-) -> Result<()> {
-    let theirs = stream.device();
-    if device.shares_backend_with(theirs) {
-        return Ok(());
-    }
-    Err(Error::invalid(format!("a block of {device} cannot be used by another backend's {theirs}")))
 }
 
 impl<B: AllocatorBackend> Allocation<B> {
@@ -114,7 +83,7 @@ impl<B: AllocatorBackend> Allocation<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`] if the stream is another backend's.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the stream is another backend's.
     pub fn record_stream(&mut self, stream: &Stream<B>) -> Result<()> {
         check_other_stream(self.stream().device(), stream)?;
         let mut others = self.other_streams.take().unwrap_or_default();
@@ -138,7 +107,7 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`] if they do not fit.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if they do not fit.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         let address = self.address_of(offset..offset.saturating_add(bytes.len()))?;
         // SAFETY: the range is within the block, which is mapped while it is live.
@@ -149,7 +118,7 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`] if `range` does not fit.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` does not fit.
     pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
         let address = self.address_of(range.clone())?;
         // SAFETY: the range is within the block, which is mapped while it is live.
@@ -158,7 +127,7 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
 
     fn address_of(&self, range: Range<usize>) -> Result<Address> {
         if let Source::Lane(lane, _) = &self.source
-            && lane.process.check().and_then(|()| lane.lock())?.asleep
+            && lane.process.check().and_then(|()| lane.lock())?.is_asleep
         {
             return Err(Error::invalid("cannot copy a block that is asleep: wake its tag first"));
         }
@@ -174,35 +143,9 @@ impl<B: AllocatorBackend> Drop for Allocation<B> {
             Source::Lane(lane, place) => {
                 let placed = Placed { place: *place, address: self.address.0 as usize };
                 lane.free(placed, self.len, others);
+                PagePool::after_a_free(lane);
             }
             Source::Resource(receipt) => receipt.free(self.address, self.len, others),
-        }
-    }
-}
-
-impl<B: AllocatorBackend> Receipt<B> {
-    fn free(&self, address: Address, len: usize, others: &[Stream<B>]) {
-        let Self { resource, stream, alignment } = self;
-        let free = || {
-            // A resource takes one stream at a free. The block's own waits for any more.
-            let (last, rest) = others.split_last().unwrap_or((stream, &[]));
-            rest.iter().try_for_each(|other| match other.record() {
-                // CUDA's default stream takes no fence once a green context was in use.
-                Err(error) if error.kind() == ErrorKind::Unsupported => other.synchronize(),
-                fence => stream.wait(&fence?),
-            })?;
-            // SAFETY: these are the arguments that the block was allocated with, and its owner is
-            // being dropped.
-            unsafe { resource.deallocate_raw(address, len, *alignment, last) }
-        };
-        let outer = DROPPING.replace(Some(address));
-        let freed = catch_unwind(AssertUnwindSafe(free))
-            .unwrap_or_else(|_| Err(Error::invalid("its resource panicked")));
-        DROPPING.set(outer);
-        if let Err(error) = freed
-            && stream.device().process().check().is_ok()
-        {
-            tracing::warn!(%error, %address, "a block was leaked");
         }
     }
 }

@@ -1,63 +1,31 @@
-//! An allocator's settings.
+//! Chooses and checks an allocator's settings.
 
+use std::env::{self, VarError};
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pageloom_backends::AnyBackend;
-use pageloom_hal::{Bytes, Device, Error, MemoryKind, Result};
+use pageloom_hal::{Bytes, Device, Error, ErrorKind, MemoryKind, Result};
 
-use crate::resource::{PlainResource, Resource};
-use crate::{Allocator, AllocatorBackend};
+use super::Allocator;
+use super::conf::{Setting, parse_settings};
+use crate::base::{AllocatorBackend, Settings};
 
-#[derive(Clone, Debug)]
-pub(crate) struct Settings {
-    pub cap_bytes: usize,
-    pub headroom_bytes: usize,
-    pub slack: f64,
-    pub max_slack: f64,
-    pub page_bytes: Option<usize>,
-    pub aliasing: bool,
-    pub max_spare_mappings: usize,
-    pub waits: bool,
-    pub guard: bool,
-    /// The smallest page, of which every page is a multiple.
-    pub granule: usize,
-    /// Its memory comes from an upstream, and not from the driver's pages.
-    pub chunked: bool,
-    pub kind: MemoryKind,
-}
-
-impl Settings {
-    pub(crate) fn default_for<B: AllocatorBackend>(device: &Device<B>, kind: MemoryKind) -> Self {
-        Self {
-            // Only the driver knows how much of the host's memory it can pin.
-            cap_bytes: if kind == MemoryKind::Host { 1 << 46 } else { device.total_bytes() },
-            headroom_bytes: 0,
-            slack: 0.01,
-            max_slack: 0.1,
-            page_bytes: None,
-            aliasing: device.capabilities().aliasing,
-            max_spare_mappings: 16_384,
-            waits: true,
-            guard: false,
-            granule: device.granularity().recommended.max(2 << 20),
-            chunked: false,
-            kind,
-        }
-    }
-}
+const VARIABLE: &str = "PAGELOOM_CONF";
 
 /// The settings of an [`Allocator`].
 #[derive(Debug)]
 #[must_use]
 pub struct AllocatorBuilder<B: AllocatorBackend = AnyBackend> {
-    pub(crate) device: Device<B>,
+    device: Device<B>,
     settings: Settings,
 }
 
 impl<B: AllocatorBackend> AllocatorBuilder<B> {
     pub(crate) fn new(device: &Device<B>) -> Self {
-        Self { device: device.clone(), settings: Settings::default_for(device, MemoryKind::Device) }
+        let settings =
+            Settings { waits: Some(true), ..Settings::default_for(device, MemoryKind::Device) };
+        Self { device: device.clone(), settings }
     }
 
     /// The most physical memory that it may hold. The default, and the upper limit, is the
@@ -110,9 +78,10 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
 
     /// Whether a request that would run out of memory may wait for freed pages instead, on the
     /// device or on the host. The default is that it may. Forbid it if your kernels wait for each
-    /// other, since the extra wait could deadlock them.
+    /// other, since the extra wait could deadlock them. While an allocator forbids it, so do the
+    /// device's pools that have no such setting.
     pub fn waits(mut self, allowed: bool) -> Self {
-        self.settings.waits = allowed;
+        self.settings.waits = Some(allowed);
         self
     }
 
@@ -123,6 +92,47 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     pub fn guard(mut self, guard: bool) -> Self {
         self.settings.guard = guard;
         self
+    }
+
+    /// Applies settings such as `cap=20GiB,slack=2%`. Each key is one of this type's methods:
+    ///
+    /// | key | value |
+    /// |---|---|
+    /// | `cap` | a size, or a percentage of the device |
+    /// | `slack`, `max_slack` | a percentage, or a fraction |
+    /// | `headroom`, `page_size` | a size |
+    /// | `aliasing`, `waits`, `guard` | `true` or `false` |
+    /// | `max_spare_mappings` | a count |
+    ///
+    /// A size is bytes, or has a unit: `GiB` is binary and `GB` decimal.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) names the setting that is wrong.
+    pub fn configure(self, settings: &str) -> Result<Self> {
+        let total = self.device.total_bytes() as f64;
+        let apply = |builder: Self, setting| match setting {
+            Setting::Cap(bytes) => builder.cap_bytes(bytes),
+            Setting::CapFraction(fraction) => builder.cap_bytes((fraction * total) as usize),
+            Setting::Headroom(bytes) => builder.headroom_bytes(bytes),
+            Setting::Slack(slack) => builder.slack(slack),
+            Setting::MaxSlack(slack) => builder.max_slack(slack),
+            Setting::PageSize(bytes) => builder.page_bytes(bytes),
+            Setting::Aliasing(allowed) => builder.aliasing(allowed),
+            Setting::Guard(guard) => builder.guard(guard),
+            Setting::Waits(allowed) => builder.waits(allowed),
+            Setting::MaxSpareMappings(count) => builder.max_spare_mappings(count),
+        };
+        Ok(parse_settings(settings)?.into_iter().fold(self, apply))
+    }
+
+    /// [Applies](Self::configure) the settings in the variable `PAGELOOM_CONF`, if it is set.
+    pub fn configure_from_env(self) -> Result<Self> {
+        match env::var(VARIABLE) {
+            Ok(settings) => self.configure(&settings).map_err(|error| error.context(VARIABLE)),
+            Err(VarError::NotPresent) => Ok(self),
+            Err(error) => Err(Error::invalid(format!("{VARIABLE}: {error}"))),
+        }
     }
 
     /// Makes the allocator. It holds nothing until the first request.
@@ -159,12 +169,12 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
             return Err(Error::invalid(message));
         }
         if self.device.capabilities().virtual_memory {
-            return Ok(Allocator::assemble(self.device, self.settings, None));
+            return Ok(Allocator::assemble(&self.device, self.settings, None));
         }
         if self.settings.guard {
             let message =
                 format!("{} lacks the capability `virtual_memory`, for guards", self.device);
-            return Err(Error::new(crate::ErrorKind::Unsupported, message));
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
         static SAID: AtomicBool = AtomicBool::new(false);
         if !SAID.swap(true, Ordering::Relaxed) {
@@ -176,7 +186,6 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
                 self.device
             );
         }
-        let plain = Resource::new(PlainResource::new(&self.device, MemoryKind::Device));
-        Allocator::over(plain, self.settings)
+        Allocator::over_plain_memory(&self.device, self.settings)
     }
 }

@@ -4,12 +4,12 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 
-use crate::AllocatorBackend;
+use crate::base::AllocatorBackend;
 use crate::lane::Lane;
 
 const SLOT_BITS: u32 = 8;
 
-/// A domain's id, and a stream's.
+/// See `PoolId::lane_key`.
 pub(crate) type Key = (u64, u64);
 
 struct Cache {
@@ -24,9 +24,9 @@ thread_local! {
 }
 
 #[inline]
-fn slot_of((domain, stream): Key) -> usize {
+fn slot_of((pool, stream): Key) -> usize {
     // Multiplying by 2^64 over the golden ratio spreads counters and pointers alike.
-    (stream.wrapping_add(domain << 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOT_BITS))
+    (stream.wrapping_add(pool << 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOT_BITS))
         as usize
 }
 

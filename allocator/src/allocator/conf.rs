@@ -1,65 +1,18 @@
 //! Settings as text, for programs that are not written in Rust.
 
-use std::env::{self, VarError};
 use std::str::FromStr;
 
 use pageloom_hal::{Error, Result};
 
-use crate::{AllocatorBackend, AllocatorBuilder};
-
-const VARIABLE: &str = "PAGELOOM_CONF";
 const KEYS: &str =
     "cap, headroom, slack, max_slack, page_size, aliasing, max_spare_mappings, waits, guard";
 
-impl<B: AllocatorBackend> AllocatorBuilder<B> {
-    /// Applies settings such as `cap=20GiB,slack=2%`. Each key is one of this type's methods:
-    ///
-    /// | key | value |
-    /// |---|---|
-    /// | `cap` | a size, or a percentage of the device |
-    /// | `slack`, `max_slack` | a percentage, or a fraction |
-    /// | `headroom`, `page_size` | a size |
-    /// | `aliasing`, `waits`, `guard` | `true` or `false` |
-    /// | `max_spare_mappings` | a count |
-    ///
-    /// A size is bytes, or has a unit: `GiB` is binary and `GB` decimal.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) names the setting that is wrong.
-    pub fn configure(self, settings: &str) -> Result<Self> {
-        let total = self.device.total_bytes() as f64;
-        let apply = |builder: Self, setting| match setting {
-            Setting::Cap(bytes) => builder.cap_bytes(bytes),
-            Setting::CapFraction(fraction) => builder.cap_bytes((fraction * total) as usize),
-            Setting::Headroom(bytes) => builder.headroom_bytes(bytes),
-            Setting::Slack(slack) => builder.slack(slack),
-            Setting::MaxSlack(slack) => builder.max_slack(slack),
-            Setting::PageSize(bytes) => builder.page_bytes(bytes),
-            Setting::Aliasing(allowed) => builder.aliasing(allowed),
-            Setting::Guard(guard) => builder.guard(guard),
-            Setting::Waits(allowed) => builder.waits(allowed),
-            Setting::MaxSpareMappings(count) => builder.max_spare_mappings(count),
-        };
-        Ok(parse_settings(settings)?.into_iter().fold(self, apply))
-    }
-
-    /// [Applies](Self::configure) the settings in the variable `PAGELOOM_CONF`, if it is set.
-    pub fn configure_from_env(self) -> Result<Self> {
-        match env::var(VARIABLE) {
-            Ok(settings) => self.configure(&settings).map_err(|error| error.context(VARIABLE)),
-            Err(VarError::NotPresent) => Ok(self),
-            Err(error) => Err(Error::invalid(format!("{VARIABLE}: {error}"))),
-        }
-    }
-}
-
-/// Checks settings for [`AllocatorBuilder::configure`], as far as that needs no device.
+/// Checks settings for [`configure`](crate::AllocatorBuilder::configure), as far as that needs no device.
 pub fn check_settings(settings: &str) -> Result<()> {
     parse_settings(settings).map(drop)
 }
 
-enum Setting {
+pub(super) enum Setting {
     Cap(usize),
     CapFraction(f64),
     Headroom(usize),
@@ -72,7 +25,7 @@ enum Setting {
     MaxSpareMappings(usize),
 }
 
-fn parse_settings(settings: &str) -> Result<Vec<Setting>> {
+pub(super) fn parse_settings(settings: &str) -> Result<Vec<Setting>> {
     let parse_one = |setting: &str| {
         let (key, value) = setting.split_once('=').unwrap_or((setting, ""));
         let parsed = parse_setting(key.trim(), value.trim());

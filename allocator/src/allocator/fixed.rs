@@ -6,13 +6,12 @@ use std::sync::Arc;
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Device, Error, MemoryKind, Result, Stream};
 
-use super::Allocator;
-use super::open_pool::OpenDomain;
-use crate::allocator::builder::Settings;
+use super::pool::{OpenPool, Pool};
+use super::{Allocation, Allocator};
+use crate::base::{AllocatorBackend, MemoryResource, PoolKind, Request, ResourceId, Settings};
 use crate::fit::UNIT;
-use crate::lane::{Behind, DomainKind, Request};
-use crate::resource::{MemoryResource, Resource, ResourceId};
-use crate::{Allocation, AllocatorBackend};
+use crate::lane::Behind;
+use crate::order::{Announcement, StreamPoint};
 
 /// A pool, under an allocator's cap, whose pages stay where they are, idle or not. Clones share it.
 ///
@@ -32,54 +31,49 @@ use crate::{Allocation, AllocatorBackend};
 /// assert_eq!(pool.allocate(1 << 20, &stream)?.address(), address);
 /// # Ok::<(), pageloom::Error>(())
 /// ```
-pub struct FixedPool<B: AllocatorBackend = AnyBackend>(Arc<OpenDomain<B>>);
+pub struct FixedPool<B: AllocatorBackend = AnyBackend>(pub(super) Arc<Inner<B>>);
 
-/// While this lives, the allocator does nothing that would break the capture of a graph.
-#[must_use = "the capture is announced only until this is dropped"]
-#[derive(Debug)]
-pub struct Capture<B: AllocatorBackend = AnyBackend>(Allocator<B>);
+pub(super) struct Inner<B: AllocatorBackend> {
+    open: OpenPool<B>,
+    /// Passes when the pool is gone, and its device was synchronised after that.
+    pub end: StreamPoint<B>,
+}
 
-impl<B: AllocatorBackend> Allocator<B> {
-    /// Announces a capture. The allocator notices by itself only those on streams that it has
-    /// blocks on.
-    pub fn announce_capture(&self) -> Result<Capture<B>> {
-        self.pool()?.begin_capture();
-        Ok(Capture(self.clone()))
-    }
-
-    /// Blocks until all work on the device, and on its peers, has finished.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) during a capture that it knows of,
-    /// which the wait would break.
-    pub fn synchronize(&self) -> Result<()> {
-        self.pool()?.check_no_capture("wait for the device")?;
-        self.peers()?.iter().chain([self.device()]).try_for_each(Device::synchronize)
+impl<B: AllocatorBackend> Drop for Inner<B> {
+    fn drop(&mut self) {
+        self.end.reach();
     }
 }
 
-impl<B: AllocatorBackend> Drop for Capture<B> {
-    fn drop(&mut self) {
-        let _ = self.0.pool().and_then(|mut pool| pool.end_capture());
+/// While this lives, no pool of the allocator's device does anything that would break the capture of a graph.
+#[must_use = "the capture is announced only until this is dropped"]
+pub struct Capture<B: AllocatorBackend = AnyBackend> {
+    pub(super) allocator: Allocator<B>,
+    pub(super) _announcement: Announcement,
+}
+
+impl<B: AllocatorBackend> fmt::Debug for Capture<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Capture({:?})", self.allocator)
     }
 }
 
 impl<B: AllocatorBackend> FixedPool<B> {
     /// An empty pool that takes its pages from `allocator`.
     pub fn new(allocator: &Allocator<B>) -> Self {
-        Self(Arc::new(OpenDomain::new(allocator, DomainKind::Fixed)))
+        let end = StreamPoint::open(allocator.device());
+        Self(Arc::new(Inner { open: OpenPool::new(allocator, PoolKind::Fixed), end }))
     }
 
     /// An empty pool whose memory is large blocks of `upstream`, which it keeps while it lives.
     pub fn over(upstream: impl MemoryResource<B>) -> Result<Self> {
         let settings = Settings::default_for(upstream.device(), upstream.kind());
-        Ok(Self::new(&Allocator::over(Resource::new(upstream), settings)?))
+        Ok(Self::new(&Allocator::over(Arc::new(upstream), settings)?))
     }
 
     /// As [`Allocator::allocate`]. The stream may be capturing.
     pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
-        self.0.allocate(len, stream)
+        self.0.open.pool.allocate(len, UNIT, stream)
     }
 
     /// Makes a raw block live again where one of `stream` has been, to restore an earlier state.
@@ -88,12 +82,10 @@ impl<B: AllocatorBackend> FixedPool<B> {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless all of it is free here.
     pub fn allocate_raw_at(&self, address: Address, len: usize, stream: &Stream<B>) -> Result<()> {
-        let (OpenDomain { allocator, domain }, start) = (&*self.0, address.0 as usize);
-        allocator.check_stream(stream)?;
+        let (Pool { pages, id, .. }, start) = (&self.0.open.pool, address.0 as usize);
+        self.0.open.pool.check_stream(stream)?;
         let request = Request::new(len, UNIT, true)?;
-        if start.is_multiple_of(UNIT)
-            && allocator.pool()?.serve_at(request, start, (*domain, stream), &allocator.0.pool)?
-        {
+        if start.is_multiple_of(UNIT) && pages.serve_at(request, start, *id, stream)? {
             return Ok(());
         }
         Err(Error::invalid(format!(
@@ -101,33 +93,44 @@ impl<B: AllocatorBackend> FixedPool<B> {
         )))
     }
 
-    /// As [`Allocator::free_raw`], for any block of the allocator that this pool's graphs use. An
-    /// ordinary block is not reused until this pool is gone.
+    /// As [`Allocator::free_raw`], for a raw block of any allocator that this pool's graphs use.
+    /// A block of another pool is not reused until this one is gone and its device was synchronised.
     ///
     /// # Safety
     ///
     /// The block is the caller's to free, and only this pool's graphs use it afterwards.
     pub unsafe fn free_raw(&self, address: Address) -> Result<usize> {
-        self.0.allocator.free_behind(address, &Behind::Domain(self.id()))
+        self.0.open.pool.free_in(address, |_| true, &Behind::Keeper(self.id(), &self.0.end))
+    }
+
+    /// Lets go of the other pools' blocks that it keeps, though a clone may live on. It is no part
+    /// of the crate's stable interface.
+    ///
+    /// # Safety
+    ///
+    /// None of the pool's graphs is launched afterwards.
+    #[doc(hidden)]
+    pub unsafe fn end_graphs(&self) {
+        self.0.end.reach();
     }
 }
 
 // SAFETY: as for the allocator, whose lanes it uses.
 unsafe impl<B: AllocatorBackend> MemoryResource<B> for FixedPool<B> {
     fn id(&self) -> ResourceId {
-        self.0.domain.id
+        self.0.open.pool.id.id
     }
 
     fn device(&self) -> &Device<B> {
-        self.0.allocator.device()
+        self.0.open.allocator.device()
     }
 
     fn kind(&self) -> MemoryKind {
-        self.0.allocator.kind()
+        self.0.open.allocator.kind()
     }
 
     fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
-        self.0.allocator.allocate_raw_in(self.0.domain, len, alignment, stream)
+        self.0.open.pool.allocate_raw(len, alignment, stream)
     }
 
     unsafe fn deallocate_raw(
@@ -137,10 +140,10 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for FixedPool<B> {
         _alignment: usize,
         stream: &Stream<B>,
     ) -> Result<()> {
-        self.0.allocator.deallocate_raw_in(self.0.domain, address, len, stream)
+        self.0.open.pool.deallocate_raw(address, len, stream)
     }
 
-    /// It gives nothing back while it lives.
+    /// A fixed pool gives nothing back while it lives.
     fn drain(&self) -> Result<()> {
         Ok(())
     }

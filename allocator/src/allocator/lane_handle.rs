@@ -5,32 +5,26 @@ use std::sync::Arc;
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Stream};
 
-use super::Allocator;
-use super::cache;
-use crate::AllocatorBackend;
+use crate::base::{AllocatorBackend, Request, block_size};
 use crate::fit::UNIT;
-use crate::lane::{Behind, Lane, Request, block_size};
+use crate::lane::{Behind, Lane};
+use crate::page_pool::PagePool;
 
 /// One stream's lane of an allocator. It is no part of the crate's stable interface.
 #[doc(hidden)]
-pub struct Shortcut<B: AllocatorBackend = AnyBackend> {
+pub struct LaneHandle<B: AllocatorBackend = AnyBackend> {
     lane: Arc<Lane<B>>,
-    /// The pool forgets no lane whose stream has another clone.
+    /// Never read: while the stream has another clone, nobody takes its lane for abandoned.
     _stream: Stream<B>,
 }
 
-impl<B: AllocatorBackend> Allocator<B> {
-    /// The lane of `stream`, if this thread has just allocated there.
-    #[doc(hidden)]
-    pub fn shortcut(&self, stream: &Stream<B>) -> Option<Shortcut<B>> {
-        let lane = cache::get::<B>((self.0.domain.id.number(), stream.id()))?;
-        (lane.stream == *stream).then(|| Shortcut { _stream: lane.stream.clone(), lane })
+impl<B: AllocatorBackend> LaneHandle<B> {
+    pub(super) fn new(lane: Arc<Lane<B>>) -> Self {
+        Self { _stream: lane.stream.clone(), lane }
     }
-}
 
-impl<B: AllocatorBackend> Shortcut<B> {
-    /// A raw block, if a free block fits and the stream's handle still names that stream. No stream is
-    /// destroyed before its blocks are freed, so the driver is asked only if the lane has none.
+    /// A raw block, if a free block fits and the stream's handle still names that stream. Only a
+    /// transient stream is destroyed before its blocks are freed, so the driver is seldom asked.
     ///
     /// # Safety
     ///
@@ -39,9 +33,11 @@ impl<B: AllocatorBackend> Shortcut<B> {
     pub unsafe fn allocate(&self, len: usize) -> Option<Address> {
         self.lane.process.check().ok()?;
         let (request, stream) = (Request { len, alignment: UNIT, raw: true }, &self.lane.stream);
-        let placed = self.lane.hit_if(request, |lane| {
+        let placed = self.lane.hit_if(request, |has_blocks| {
             // SAFETY: the caller's promise.
-            lane.live_block_count > 0 || stream.is_durable() || !unsafe { stream.is_stale() }
+            (has_blocks && !stream.is_transient())
+                || stream.is_durable()
+                || !unsafe { stream.is_stale() }
         })?;
         Some(Address(placed.address as u64))
     }
@@ -50,10 +46,12 @@ impl<B: AllocatorBackend> Shortcut<B> {
     ///
     /// # Safety
     ///
-    /// As for [`Allocator::free_raw`].
+    /// As for [`Allocator::free_raw`](crate::Allocator::free_raw).
     #[inline]
     pub unsafe fn free(&self, address: Address, len: Option<usize>) -> Option<usize> {
         self.lane.process.check().ok()?;
-        self.lane.free_raw(address.0 as usize, len.map_or(0, block_size), &Behind::Nothing)
+        let freed =
+            self.lane.free_raw(address.0 as usize, len.map_or(0, block_size), &Behind::Nothing);
+        freed.inspect(|_| PagePool::after_a_free(&self.lane))
     }
 }

@@ -1,14 +1,12 @@
-//! The allocator's public face, and its hit path.
+//! The allocator's public types.
 
-pub(crate) mod allocation;
-pub(crate) mod builder;
+mod allocation;
+mod builder;
 mod cache;
-pub(crate) mod conf;
-mod errands;
+mod conf;
 mod fixed;
 mod lane_handle;
-mod open_pool;
-mod raw;
+mod pool;
 mod shared;
 mod tag;
 
@@ -16,21 +14,24 @@ use std::fmt;
 use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
-use pageloom_hal::{Device, Error, MemoryKind, PeerGroup, Result, Stream};
+use pageloom_hal::{Address, Device, Error, ErrorKind, MemoryKind, PhysicalMemory, Result, Stream};
 
-use crate::allocator::builder::Settings;
-use crate::base::sync::{Mutex, MutexGuard, lock};
+use crate::base::{
+    AllocatorBackend, Extent, MemoryResource, PoolId, PoolKind, ResourceId, Settings, Stats,
+    check_other_stream,
+};
 use crate::fit::UNIT;
-use crate::lane::{Domain, DomainKind, Request};
-use crate::order::point::Marker;
-use crate::page_pool::own_memory::Loans;
-use crate::page_pool::upstream_calls::Trips;
-use crate::page_pool::{Ledger, Pool, SMALLEST_PAGE, Served, Upstream};
-use crate::resource::{MemoryResource, Resource};
-use crate::{Allocation, AllocatorBackend, AllocatorBuilder, Extent, Stats};
+use crate::lane::{Behind, Lane};
+use crate::order::{Receipt, StreamPoint};
+use crate::page_pool::{Freed, Memory, OwnMemory, PagePool, SMALLEST_PAGE};
+use crate::segment::{PageSource, SegmentBuilder};
+pub use allocation::Allocation;
+pub(crate) use allocation::address_within;
+pub use builder::AllocatorBuilder;
+pub use conf::check_settings;
 pub use fixed::{Capture, FixedPool};
-pub use lane_handle::Shortcut;
-pub(crate) use raw::no_such_block;
+pub use lane_handle::LaneHandle;
+use pool::Pool;
 pub use tag::{Contents, KeepAwake, Tag};
 
 /// A stream-ordered allocator for one device. Clones share it, between threads too.
@@ -45,17 +46,9 @@ pub use tag::{Contents, KeepAwake, Tag};
 pub struct Allocator<B: AllocatorBackend = AnyBackend>(Arc<Shared<B>>);
 
 struct Shared<B: AllocatorBackend> {
-    /// That of its ordinary blocks.
-    domain: Domain,
-    device: Device<B>,
+    /// The pool of the ordinary blocks.
+    pool: Pool<B>,
     kind: MemoryKind,
-    ledger: Arc<Ledger<B>>,
-    loans: Loans<B>,
-    /// Has the mappings outside the pool: whole blocks, aliases, imports and growable buffers.
-    peer_group: PeerGroup<B>,
-    upstream: Option<Upstream<B>>,
-    trips: Trips,
-    pool: Arc<Mutex<Pool<B>>>,
 }
 
 impl<B: AllocatorBackend> Allocator<B> {
@@ -70,44 +63,35 @@ impl<B: AllocatorBackend> Allocator<B> {
     }
 
     pub(crate) fn assemble(
-        device: Device<B>,
+        device: &Device<B>,
         settings: Settings,
-        upstream: Option<Upstream<B>>,
+        upstream: Option<Receipt<B>>,
     ) -> Self {
-        let ledger = Arc::new(Ledger::new(&device, settings.cap_bytes, settings.headroom_bytes));
-        Self(Arc::new(Shared {
-            domain: Domain::new(DomainKind::Ordinary),
-            kind: settings.kind,
-            loans: Loans::new(&ledger),
-            peer_group: PeerGroup::new(&device),
-            pool: Arc::new(Mutex::new(Pool::new(&ledger, settings))),
-            device,
-            ledger,
-            upstream,
-            trips: Trips::new(),
-        }))
+        let (kind, pages) = (settings.kind, Arc::new(PagePool::new(device, settings, upstream)));
+        let pool = Pool { id: PoolId::new(PoolKind::Ordinary), device: device.clone(), pages };
+        Self(Arc::new(Shared { pool, kind }))
     }
 
     /// An allocator whose memory is blocks of `resource`.
-    pub(crate) fn over(resource: Resource<B>, settings: Settings) -> Result<Self> {
+    pub(crate) fn over(resource: Arc<dyn MemoryResource<B>>, settings: Settings) -> Result<Self> {
         let device = resource.device().clone();
         let granule = if settings.cap_bytes < 1 << 20 { UNIT } else { SMALLEST_PAGE };
         let settings = Settings { granule, chunked: true, aliasing: false, ..settings };
-        let upstream = Upstream { stream: device.create_stream()?, resource };
-        Ok(Self::assemble(device, settings, Some(upstream)))
+        let upstream = Receipt { resource, stream: device.create_stream()?, alignment: UNIT };
+        Ok(Self::assemble(&device, settings, Some(upstream)))
     }
 
     /// The device whose memory it hands out.
     pub fn device(&self) -> &Device<B> {
-        &self.0.device
+        &self.0.pool.device
     }
 
     /// Allocates `len` bytes, aligned to 512, for work that is queued on `stream` from now on.
     ///
     /// # Errors
     ///
-    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) when every idle page was tried, and
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the stream is another device's.
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) when every idle page was tried, and
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is another device's.
     /// No block has changed then, and the allocator can be used further.
     #[inline]
     pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
@@ -122,44 +106,64 @@ impl<B: AllocatorBackend> Allocator<B> {
         alignment: usize,
         stream: &Stream<B>,
     ) -> Result<Allocation<B>> {
-        let (lane, placed) =
-            self.serve(Request::new(len, alignment, false)?, self.0.domain, stream)?;
-        Ok(Allocation::in_lane(lane, placed, len))
+        self.0.pool.allocate(len, alignment, stream)
+    }
+
+    /// Frees a block from [`allocate_raw`](MemoryResource::allocate_raw), of this allocator or of
+    /// one of its [fixed pools](FixedPool), in the order of the stream that it was allocated on.
+    /// Returns its length.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] if no such block starts there.
+    ///
+    /// # Safety
+    ///
+    /// The block is the caller's to free, and no work on it is queued afterwards.
+    #[inline]
+    pub unsafe fn free_raw(&self, address: Address) -> Result<usize> {
+        self.0.pool.free_in(address, |lane| self.has(lane), &Behind::Nothing)
+    }
+
+    /// As [`Allocation::record_stream`], for a block that [`free_raw`](Self::free_raw) can free.
+    pub fn record_stream_raw(&self, address: Address, stream: &Stream<B>) -> Result<()> {
+        check_other_stream(self.device(), stream)?;
+        let record = |lane: &Lane<B>| lane.record_raw(address.0 as usize, stream);
+        self.0.pool.in_its_lane(address, |lane| self.has(lane), record)
     }
 
     #[inline]
-    fn serve(&self, request: Request, domain: Domain, stream: &Stream<B>) -> Result<Served<B>> {
-        self.device().process().check()?;
-        if stream.device() == self.device()
-            && let Some(lane) = cache::get::<B>((domain.id.number(), stream.id()))
-            && let Some(placed) = lane.hit(request)
-        {
-            return Ok((lane, placed));
-        }
-        self.miss(request, domain, stream)
+    fn has(&self, lane: &Lane<B>) -> bool {
+        std::ptr::addr_eq(Arc::as_ptr(&lane.page_pool), self.pages())
     }
 
-    #[cold]
-    fn miss(&self, request: Request, domain: Domain, stream: &Stream<B>) -> Result<Served<B>> {
-        self.check_stream(stream)?;
-        let (lane, placed) = self
-            .until_done(request.len, |pool, tries| {
-                pool.serve(request, (domain, stream), &self.0.pool, tries)
-            })
-            .inspect_err(|error| tracing::debug!(%error, "a request failed"))?;
-        cache::put((domain.id.number(), stream.id()), &lane);
-        Ok((lane, placed))
+    /// Drops `value`, which owns memory, behind all work that is queued on the device and its peers,
+    /// or behind the graphs of `keeper`. It is no part of the crate's stable interface.
+    #[doc(hidden)]
+    pub fn drop_behind_all_work(&self, value: impl Send + 'static, keeper: Option<&FixedPool<B>>) {
+        let Ok(mut points) = self.pages().points_of_devices() else {
+            return std::mem::forget(value);
+        };
+        points.extend(keeper.map(|keeper| keeper.0.end.clone()));
+        let memory = Memory::Value(Box::new(value));
+        self.own_memory().free(Freed { memory, owner: self.id(), stream: None }, points);
     }
 
-    /// Checks that blocks can be allocated on `stream`.
-    pub(crate) fn check_stream(&self, stream: &Stream<B>) -> Result<()> {
-        let (ours, theirs) = (self.device(), stream.device());
-        if ours == theirs {
-            return ours.process().check();
-        }
-        Err(Error::invalid(format!(
-            "an allocator of {ours} was given a stream of another, {theirs}"
-        )))
+    /// Announces a capture on the device, and returns when no call that could break it is under way.
+    /// The allocator notices by itself only captures on streams that it has blocks on.
+    pub fn announce_capture(&self) -> Result<Capture<B>> {
+        Ok(Capture { _announcement: self.pages().announce_capture()?, allocator: self.clone() })
+    }
+
+    /// Blocks until all work on the device, and on its peers, has finished. Freed memory that only
+    /// such a wait makes safe is available afterwards, even where waits are
+    /// [forbidden](AllocatorBuilder::waits).
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] during a capture that it knows of, on any of those devices.
+    pub fn synchronize(&self) -> Result<()> {
+        self.pages().synchronize()
     }
 
     /// Gives every idle page back to the driver, and returns their bytes.
@@ -167,18 +171,7 @@ impl<B: AllocatorBackend> Allocator<B> {
     /// It first waits for the work that was queued before their blocks were freed. Where waits
     /// are [forbidden](AllocatorBuilder::waits), or a graph is being captured, it leaves such pages.
     pub fn trim(&self) -> Result<usize> {
-        let markers = self.pool()?.markers_behind_frees()?;
-        markers.iter().try_for_each(Marker::wait)?;
-        let pending = self.0.loans.pending_bytes(|_| true);
-        if self.may_synchronize()? {
-            self.0.loans.drain(|_| true)?;
-        }
-        let finished = pending.saturating_sub(self.0.loans.pending_bytes(|_| true));
-        let mut pool = self.pool()?;
-        let (pages, chunks) = pool.trim()?;
-        let _trip = (!chunks.is_empty()).then(|| self.0.trips.begin_release());
-        drop(pool);
-        Ok(finished + pages + self.release_chunks(chunks)?)
+        self.pages().trim(&self.pages().gate)
     }
 
     /// Makes the pages of [fixed pools](crate::FixedPool) that were dropped idle, for any stream.
@@ -186,18 +179,16 @@ impl<B: AllocatorBackend> Allocator<B> {
     /// If there are any, it waits for the device, where a [trim](Self::trim) would. It releases no
     /// page, and waits for no other free.
     pub fn reclaim(&self) -> Result<()> {
-        let markers = self.pool()?.markers_behind_frees()?;
-        markers.iter().filter(|marker| marker.fence().is_none()).try_for_each(Marker::wait)
+        let mut points = self.pages().points_behind_frees()?;
+        points.retain(|point| point.fence().is_none());
+        StreamPoint::wait_for_all(&points, &self.pages().gate).map(drop)
     }
 
     /// Changes the most physical memory that it may hold, up to the device's size. If it holds
-    /// more, it [trims](Self::trim). Live blocks stay, whatever the cap.
+    /// more, it [trims](Self::trim). Live blocks stay, whatever the cap, and the pages of those that
+    /// are freed go back until the cap holds.
     pub fn set_cap_bytes(&self, bytes: usize) -> Result<()> {
-        self.0.ledger.set_cap_bytes(bytes.min(self.device().total_bytes()));
-        if self.0.ledger.held_bytes() > bytes {
-            self.trim()?;
-        }
-        Ok(())
+        self.pages().set_cap_bytes(bytes.min(self.device().total_bytes()))
     }
 
     /// Lets `peer` read and write every block, whether allocated before or after. That includes
@@ -205,65 +196,119 @@ impl<B: AllocatorBackend> Allocator<B> {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if `peer` cannot reach this device's memory,
+    /// [`Unsupported`](ErrorKind::Unsupported) if `peer` cannot reach this device's memory,
     /// or the device has no virtual memory.
     pub fn add_peer(&self, peer: &Device<B>) -> Result<()> {
-        if self.0.upstream.is_some() && peer != self.device() {
+        if self.pages().upstream.is_some() && peer != self.device() {
             let message = format!("{} has no virtual memory, which a peer needs", self.device());
-            return Err(Error::new(crate::ErrorKind::Unsupported, message));
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let (mut pool, group) = (self.pool()?, self.peer_group());
-        if group.add(peer)? {
-            pool.add_peer(peer).inspect_err(|_| group.remove(peer))?;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn peer_group(&self) -> &PeerGroup<B> {
-        &self.0.peer_group
+        self.pages().peers.add(peer).map(drop)
     }
 
     /// Its figures now. In a forked child, which has no blocks of its own, they are zero.
     pub fn stats(&self) -> Stats {
-        let mut stats = self.pool().and_then(|mut pool| pool.stats()).unwrap_or_default();
-        stats.deferred_bytes += self.0.loans.pending_bytes(|_| true);
-        stats
+        self.pages().stats().unwrap_or_default()
     }
 
     /// Where its pages and live blocks are now, those of its fixed pools too, in order of address.
     pub fn layout(&self) -> Result<Vec<Extent<B>>> {
-        let mut extents = self.pool()?.layout()?;
-        extents.sort_by_key(|extent| extent.address);
-        Ok(extents)
+        self.pages().layout()
     }
 
     /// Starts both peaks again from the present figures.
     pub fn reset_peaks(&self) {
         // It fails only where `stats` has nothing to show.
-        let _ = self.pool().and_then(|mut pool| pool.reset_peaks());
+        let _ = self.pages().reset_peaks();
     }
 
     /// Asserts the invariants of all its records.
     #[cfg(feature = "audit")]
     #[doc(hidden)]
     pub fn audit(&self) -> Result<()> {
-        self.pool()?.audit()
+        crate::page_pool::audit::audit(self.pages())
     }
 
-    fn pool(&self) -> Result<MutexGuard<'_, Pool<B>>> {
-        // In a forked child the lock may be held by a thread that is not there.
-        self.device().process().check()?;
-        lock(&self.0.pool)
+    /// The lane of `stream`, if this thread has just allocated there.
+    #[doc(hidden)]
+    pub fn shortcut(&self, stream: &Stream<B>) -> Option<LaneHandle<B>> {
+        self.0.pool.cached_lane(stream).map(LaneHandle::new)
+    }
+
+    pub(crate) fn check_stream(&self, stream: &Stream<B>) -> Result<()> {
+        self.0.pool.check_stream(stream)
+    }
+
+    pub(crate) fn pages(&self) -> &PagePool<B> {
+        &self.0.pool.pages
+    }
+
+    pub(crate) fn own_memory(&self) -> OwnMemory<'_, B> {
+        self.pages().own_memory()
+    }
+
+    pub(crate) fn add_first_chunk(&self, bytes: usize) -> Result<()> {
+        self.0.pool.pages.add_first_chunk(bytes)
+    }
+}
+
+// SAFETY: a lane hands out each of its addresses once, and reuses it only in stream order.
+unsafe impl<B: AllocatorBackend> MemoryResource<B> for Allocator<B> {
+    fn id(&self) -> ResourceId {
+        self.0.pool.id.id
+    }
+
+    fn device(&self) -> &Device<B> {
+        &self.0.pool.device
+    }
+
+    fn kind(&self) -> MemoryKind {
+        self.0.kind
+    }
+
+    #[inline]
+    fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
+        self.0.pool.allocate_raw(len, alignment, stream)
+    }
+
+    #[inline]
+    unsafe fn deallocate_raw(
+        &self,
+        address: Address,
+        len: usize,
+        _alignment: usize,
+        stream: &Stream<B>,
+    ) -> Result<()> {
+        self.0.pool.deallocate_raw(address, len, stream)
+    }
+
+    fn drain(&self) -> Result<()> {
+        self.trim().map(drop)
+    }
+}
+
+impl<B: AllocatorBackend> PageSource<B> for Allocator<B> {
+    fn take(&self, size: usize) -> Result<PhysicalMemory<B>> {
+        self.own_memory().take_page(size)
+    }
+
+    fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {
+        self.own_memory().count_freed(page.size());
+        self.pages().ledger.give_back(page)
+    }
+}
+
+impl<B: AllocatorBackend> SegmentBuilder<B> {
+    /// Takes pages from the pool of `allocator`, not from the driver. They count against its cap,
+    /// and its idle pages make way for them.
+    pub fn pages_from(self, allocator: &Allocator<B>) -> Self {
+        self.source(allocator.device(), Arc::new(allocator.clone()))
     }
 }
 
 impl<B: AllocatorBackend> Drop for Shared<B> {
     fn drop(&mut self) {
-        // The pool and its lanes hold each other. Blocks that are still live hold their lanes.
-        let pool = self.device.process().check().and_then(|()| lock(&self.pool));
-        let given_up = pool.map(|mut pool| pool.close());
-        // A lane waits for its work when it is dropped, so the lock is released by now.
-        drop(given_up);
+        self.pool.pages.close();
     }
 }
 

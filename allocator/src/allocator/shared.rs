@@ -6,9 +6,7 @@ use std::collections::HashMap;
 use pageloom_hal::{BackendId, Device, Error, Result};
 
 use super::Allocator;
-use crate::AllocatorBackend;
-use crate::base::per_process::PerProcess;
-use crate::base::sync::{Mutex, lock};
+use crate::base::{AllocatorBackend, Mutex, PerProcess, lock};
 
 /// A wrapper of a backend has the same id as that backend, and another type.
 type Key = (BackendId, u32);

@@ -8,12 +8,14 @@ use std::sync::{Arc, Weak};
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, CopyBackend, Device, Error, ErrorKind, MemoryKind, Result, Stream};
 
-use super::Allocator;
-use super::open_pool::OpenDomain;
-use crate::base::sync::{Mutex, MutexGuard, lock};
-use crate::lane::DomainKind;
-use crate::resource::{MemoryResource, ResourceId};
-use crate::{Allocation, AllocatorBackend};
+use super::pool::OpenPool;
+use super::{Allocation, Allocator};
+use crate::base::{
+    AllocatorBackend, MemoryResource, Mutex, MutexGuard, PoolKind, ResourceId, lock,
+};
+use crate::fit::UNIT;
+use crate::order::Wait;
+use crate::page_pool::TagPages;
 use saved::Saved;
 
 /// A set of an allocator's blocks that sleep and wake together. Clones share it.
@@ -41,8 +43,8 @@ use saved::Saved;
 pub struct Tag<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
 
 struct Inner<B: AllocatorBackend> {
-    open: OpenDomain<B>,
-    /// It is locked for all of a sleep or a wake, and the pool only for their steps.
+    open: OpenPool<B>,
+    /// A sleep or a wake holds this lock throughout, and the page pool's only for its steps.
     state: Mutex<State<B>>,
 }
 
@@ -65,19 +67,19 @@ pub enum Contents {
 /// While this lives, its tag refuses to sleep.
 #[derive(Debug)]
 #[must_use = "the tag is kept awake only until this is dropped"]
-pub struct KeepAwake(#[expect(dead_code, reason = "the tag has a weak reference")] Arc<str>);
+pub struct KeepAwake(#[expect(dead_code, reason = "the tag looks whether it exists")] Arc<str>);
 
 impl<B: AllocatorBackend> Tag<B> {
     /// An empty tag that takes its pages from `allocator`.
     pub fn new(allocator: &Allocator<B>) -> Self {
         let state = State { is_asleep: false, saved: Saved::new(), reasons: Vec::new() };
-        let open = OpenDomain::new(allocator, DomainKind::Tag);
+        let open = OpenPool::new(allocator, PoolKind::Tag);
         Self(Arc::new(Inner { open, state: Mutex::new(state) }))
     }
 
     /// As [`Allocator::allocate`]. A sleeping tag refuses.
     pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
-        self.0.open.allocate(len, stream)
+        self.0.open.pool.allocate(len, UNIT, stream)
     }
 
     /// Whether it was put to sleep, and not woken since.
@@ -121,7 +123,16 @@ impl<B: AllocatorBackend> Tag<B> {
         if let Some(reason) = state.reasons.iter().find_map(Weak::upgrade) {
             return Err(Error::invalid(format!("the tag cannot sleep: {reason}")));
         }
-        self.0.open.allocator.pool()?.check_no_capture("sleep")
+        self.check_no_capture("sleep")
+    }
+
+    fn check_no_capture(&self, verb: &str) -> Result<()> {
+        let refusal = || Error::invalid(format!("cannot {verb} while a graph is being captured"));
+        self.0.open.pool.pages.gate.enter_outside_captures().map(drop).ok_or_else(refusal)
+    }
+
+    fn pages(&self) -> TagPages<'_, B> {
+        self.0.open.pool.pages.pages_of(self.0.open.pool.id)
     }
 }
 
@@ -144,24 +155,22 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     /// From this call until a wake has succeeded, nothing reads or writes the tag's blocks, or blocks
     /// that a pool has cut from them. Work that was queued before is waited for.
     pub unsafe fn sleep(&self, contents: Contents) -> Result<()> {
-        let OpenDomain { allocator, domain } = &self.0.open;
         let mut state = self.state()?;
         self.refusal(&state)?;
         if !state.is_asleep {
-            allocator.pool()?.set_asleep(*domain, true)?;
+            self.pages().set_asleep(true)?;
             if let Err(error) = self.put_away(&mut state.saved, contents) {
-                return allocator.pool()?.set_asleep(*domain, false).and(Err(error));
+                return self.pages().set_asleep(false).and(Err(error));
             }
             state.is_asleep = true;
         }
-        allocator.pool()?.release_sleeping(*domain)
+        self.pages().release()
     }
 
     fn put_away(&self, saved: &mut Saved<B>, contents: Contents) -> Result<()> {
-        let OpenDomain { allocator, domain } = &self.0.open;
-        allocator.synchronize()?;
+        self.0.open.allocator.synchronize()?;
         let runs = match contents {
-            Contents::Save => allocator.pool()?.runs_in_use(*domain)?,
+            Contents::Save => self.pages().runs_in_use()?,
             Contents::Drop => Vec::new(),
         };
         // SAFETY: the pages of a sleeping tag stay mapped until it releases them.
@@ -176,32 +185,30 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     /// [`ErrorKind::OutOfMemory`] if there is no room. After any error the tag is wholly asleep and
     /// has what it saved, so the wake can be tried again.
     pub fn wake(&self) -> Result<()> {
-        let OpenDomain { allocator, domain } = &self.0.open;
         let mut state = self.state()?;
         if !state.is_asleep {
             return Ok(());
         }
-        allocator.pool()?.check_no_capture("wake")?;
-        let size = allocator.pool()?.missing_bytes(*domain)?;
-        allocator.until_done(size, |pool, tries| pool.refill(*domain, size, tries))?;
-        let runs = allocator.pool()?.runs_in_use(*domain)?;
+        self.check_no_capture("wake")?;
+        self.pages().refill()?;
+        let runs = self.pages().runs_in_use()?;
         // SAFETY: they were just mapped, and stay so while the tag counts as asleep.
         if let Err(error) = unsafe { state.saved.restore(self.device(), &runs) } {
             // A copy that may yet run needs its pages.
             if self.device().synchronize().is_ok() {
-                let _ = allocator.pool()?.release_sleeping(*domain);
+                let _ = self.pages().release();
             }
             return Err(error);
         }
         state.is_asleep = false;
-        allocator.pool()?.set_asleep(*domain, false)
+        self.pages().set_asleep(false)
     }
 }
 
 // SAFETY: as for the allocator, whose lanes it uses. Whoever puts it to sleep keeps work off it.
 unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
     fn id(&self) -> ResourceId {
-        self.0.open.domain.id
+        self.0.open.pool.id.id
     }
 
     fn device(&self) -> &Device<B> {
@@ -213,7 +220,7 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
     }
 
     fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
-        self.0.open.allocator.allocate_raw_in(self.0.open.domain, len, alignment, stream)
+        self.0.open.pool.allocate_raw(len, alignment, stream)
     }
 
     unsafe fn deallocate_raw(
@@ -223,14 +230,17 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
         _alignment: usize,
         stream: &Stream<B>,
     ) -> Result<()> {
-        self.0.open.allocator.deallocate_raw_in(self.0.open.domain, address, len, stream)
+        self.0.open.pool.deallocate_raw(address, len, stream)
     }
 
     /// Frees the host memory that it saves to, unless it is asleep. Its idle pages are the
     /// allocator's to give back.
     fn drain(&self) -> Result<()> {
         let mut state = self.state()?;
-        if !state.is_asleep && self.0.open.allocator.pool()?.check_no_capture("drain").is_ok() {
+        let gate = self.0.open.pool.pages.gate.with_waits(Some(true));
+        if !state.is_asleep
+            && let Some(_pass) = gate.enter_to_wait(Wait::Device)
+        {
             state.saved = Saved::new();
         }
         Ok(())

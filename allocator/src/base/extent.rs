@@ -3,8 +3,7 @@
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Stream};
 
-use crate::AllocatorBackend;
-use crate::resource::ResourceId;
+use super::{AllocatorBackend, ResourceId};
 
 /// A run of addresses that pages stand behind. Each held page of an allocator is in one extent.
 #[derive(Debug)]

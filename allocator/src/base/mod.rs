@@ -1,7 +1,25 @@
-//! The plain types and the locks that all other modules share.
+//! The plain types and the locks that the other modules share.
 
-pub(crate) mod extent;
-pub(crate) mod per_process;
-pub(crate) mod request;
-pub(crate) mod stats;
-pub(crate) mod sync;
+mod extent;
+mod per_process;
+mod request;
+mod resource;
+mod settings;
+mod stats;
+mod sync;
+
+use pageloom_hal::{PlainBackend, StreamBackend, VirtualMemoryBackend};
+
+pub use extent::Extent;
+pub(crate) use per_process::PerProcess;
+pub(crate) use request::{Class, Request, block_size};
+pub use resource::{MemoryResource, ResourceId};
+pub(crate) use resource::{PoolId, PoolKind, add_other, check_other_stream, no_such_block};
+pub(crate) use settings::Settings;
+pub use stats::Stats;
+pub(crate) use sync::{Mutex, MutexGuard, QuickGuard, QuickLock, lock, wait_until};
+
+/// What an [`Allocator`](crate::Allocator) needs of a backend. Every type with these three traits has it.
+pub trait AllocatorBackend: VirtualMemoryBackend + StreamBackend + PlainBackend {}
+
+impl<B: VirtualMemoryBackend + StreamBackend + PlainBackend> AllocatorBackend for B {}

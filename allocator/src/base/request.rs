@@ -1,13 +1,13 @@
-//! What a caller asked for, and where it was put.
+//! What a caller asked for.
 
 use pageloom_hal::{Error, Result};
 
-use crate::fit::{Block, UNIT};
+use crate::fit::UNIT;
 
 /// No device's page is larger, so no more can be useful.
 const LARGEST_ALIGNMENT: usize = 1 << 30;
 
-/// Which of a lane's two arenas serves a request.
+/// Which of a lane's two heaps serves a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
     Small,
@@ -15,6 +15,8 @@ pub(crate) enum Class {
 }
 
 impl Class {
+    pub(crate) const ALL: [Self; 2] = [Self::Small, Self::Large];
+
     pub(crate) fn other(self) -> Self {
         if self == Self::Small { Self::Large } else { Self::Small }
     }
@@ -58,19 +60,4 @@ impl Request {
 #[inline]
 pub(crate) fn block_size(len: usize) -> usize {
     len.max(1).saturating_add(UNIT - 1) & !(UNIT - 1)
-}
-
-/// What a lane needs, with its address, in order to free a block.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Place {
-    /// At its pages' home addresses.
-    Home(Class, Block),
-    /// At the start of a view of pages whose homes are apart.
-    View,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Placed {
-    pub place: Place,
-    pub address: usize,
 }

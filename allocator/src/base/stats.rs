@@ -8,7 +8,7 @@ pub struct Stats {
     /// allocations and whole mappings under its cap use.
     pub live_bytes: usize,
     /// The most that `live_bytes` has been. Once threads keep allocating at the same instant on
-    /// different streams, it is taken only at misses, and so can be a little low.
+    /// different streams, it is taken only at misses, and so can be a little off.
     pub peak_live_bytes: usize,
     /// How many blocks were not freed.
     pub live_block_count: usize,

@@ -24,7 +24,7 @@ fn poisoned() -> Error {
 }
 
 /// The lock of a hit. It takes one atomic exchange where a mutex takes two, which are a third of a
-/// hit's time. So nobody wakes a waiter: it spins behind a hit, and naps behind a miss.
+/// hit's time. So nobody wakes a waiter: it spins, and naps if the holder has lost its core.
 pub(crate) struct QuickLock<T>(SpinMutex<Guarded<T>>);
 
 struct Guarded<T> {
@@ -58,21 +58,23 @@ impl<T> QuickLock<T> {
 
     #[cold]
     fn wait(&self) -> SpinMutexGuard<'_, Guarded<T>> {
-        for turn in (0..SPINS + YIELDS).chain(std::iter::repeat(u32::MAX)) {
-            #[cfg(test)]
-            shuttle::thread::yield_now();
-            match turn {
-                _ if !self.0.is_locked() => {
-                    if let Some(guard) = self.0.try_lock() {
-                        return guard;
-                    }
-                }
-                ..SPINS => std::hint::spin_loop(),
-                u32::MAX => thread::sleep(NAP),
-                _ => thread::yield_now(),
-            }
+        wait_until(|| (!self.0.is_locked()).then(|| self.0.try_lock())?)
+    }
+}
+
+/// Asks until there is an answer: in a spin at first, and between naps if that takes long.
+pub(crate) fn wait_until<T>(mut answer: impl FnMut() -> Option<T>) -> T {
+    let mut turn = 0;
+    loop {
+        #[cfg(test)]
+        shuttle::thread::yield_now();
+        match answer() {
+            Some(answer) => return answer,
+            None if turn < SPINS => std::hint::spin_loop(),
+            None if turn < SPINS + YIELDS => thread::yield_now(),
+            None => thread::sleep(NAP),
         }
-        unreachable!("the turns never end")
+        turn = turn.saturating_add(1);
     }
 }
 

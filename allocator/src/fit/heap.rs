@@ -7,11 +7,26 @@ use std::iter::successors;
 use std::ops::Range;
 
 use super::size_class::{self, ClassSet};
-pub(crate) use live::Tenant;
+pub(crate) use live::LiveBlock;
 
 /// A block that is in use. Only the heap that made it can free it, and only once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Block(u32);
+
+/// A free block as it was at the last [`Heap::take_changes`].
+#[derive(Clone, Debug)]
+pub(crate) struct FreeBlock {
+    pub range: Range<usize>,
+    pub group: u32,
+    node: u32,
+}
+
+/// The starts of the free blocks that are no longer as they were reported, and the new ones.
+#[derive(Default)]
+pub(crate) struct Changes {
+    pub gone: Vec<usize>,
+    pub new: Vec<FreeBlock>,
+}
 
 /// Node 0 stands for "none". Writing to its links is harmless, which saves branches.
 const NONE: u32 = 0;
@@ -25,7 +40,7 @@ enum State {
     Used,
     /// Used, and in the table of live blocks.
     Owned,
-    /// The same, for a [raw](Tenant::raw) block.
+    /// The same, for a [raw](LiveBlock::raw) block.
     Raw,
     Free,
     /// Addresses that are not this heap's.
@@ -48,6 +63,8 @@ struct Node {
     /// The free list that it is in or, if it is live, the bytes that were not asked for.
     class: u16,
     state: State,
+    /// Whether the node is in `changed`.
+    is_changed: bool,
 }
 
 /// All addresses, as a chain of nodes. No two gaps, and no two free nodes of one group, are
@@ -59,7 +76,7 @@ struct Node {
 /// by class     lists[c] -----+-------------|------------+
 ///              lists[d] -------------------+
 /// ```
-pub(super) struct Heap {
+pub(crate) struct Heap {
     nodes: Vec<Node>,
     vacant: u32,
     lists: Box<[u32; size_class::COUNT]>,
@@ -71,10 +88,15 @@ pub(super) struct Heap {
     buckets: Vec<u32>,
     /// Bit `n` is set once a live block had level `n`.
     levels: u64,
+    /// The nodes that have entered a free list, left one or changed size since the last report.
+    changed: Vec<u32>,
+    /// The start that each node had in the last report, or 0 if it was not in that.
+    reported: Vec<usize>,
+    bytes: usize,
 }
 
 impl Heap {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let (below, above, previous, next) = (NONE, NONE, NONE, NONE);
         let gap = Node {
             start: 0,
@@ -86,6 +108,7 @@ impl Heap {
             group: 0,
             class: 0,
             state: State::Gap,
+            is_changed: false,
         };
         Self {
             nodes: vec![Node { state: State::Used, ..gap }, gap],
@@ -95,12 +118,15 @@ impl Heap {
             gaps: BTreeMap::from([(0, 1)]),
             buckets: vec![NONE],
             levels: 0,
+            changed: Vec::new(),
+            reported: vec![0; 2],
+            bytes: 0,
         }
     }
 
     /// Takes `size` bytes from the start of a free block that fits well, in constant time.
     #[inline(always)]
-    pub(super) fn allocate(&mut self, size: usize) -> Option<(Block, usize)> {
+    pub(crate) fn allocate(&mut self, size: usize) -> Option<(Block, usize)> {
         let free = self.find(size, SCAN)?;
         let Node { start, end, .. } = *self.node(free);
         if end - start == size {
@@ -115,7 +141,7 @@ impl Heap {
 
     /// As `allocate`, at a multiple of `alignment`. It passes over no block of `padded` bytes,
     /// which is enough for any position.
-    pub(super) fn allocate_aligned(
+    pub(crate) fn allocate_aligned(
         &mut self,
         size: usize,
         alignment: usize,
@@ -131,7 +157,7 @@ impl Heap {
 
     /// Frees `block`. Returns its addresses, and those of the free block that it is now part of.
     #[inline(always)]
-    pub(super) fn free(&mut self, Block(id): Block) -> (Range<usize>, Range<usize>) {
+    pub(crate) fn free(&mut self, Block(id): Block) -> (Range<usize>, Range<usize>) {
         let node = *self.node(id);
         debug_assert_eq!(node.state, State::Used);
         let is_free = |id| self.node(id).state == State::Free && self.node(id).group == node.group;
@@ -144,7 +170,7 @@ impl Heap {
             }
             (false, true) => {
                 self.node_mut(node.above).start = node.start;
-                self.remove(id);
+                self.unlink(id);
                 node.above
             }
             (true, above_is_free) => {
@@ -160,29 +186,39 @@ impl Heap {
         (node.start..node.end, self.range(merged))
     }
 
-    /// Marks the addresses `range` as used, if they are free.
-    pub(super) fn claim(&mut self, range: Range<usize>) -> Option<Block> {
-        Some(Block(self.carve_free(self.free_around(&range)?, range, State::Used)))
+    /// Marks the addresses `range` as used, if they are free. It looks at every larger free block.
+    pub(crate) fn claim(&mut self, range: Range<usize>) -> Option<Block> {
+        let covers =
+            |&id: &u32| self.node(id).start <= range.start && range.end <= self.node(id).end;
+        let free = self.free_nodes(range.len()).find(covers)?;
+        Some(Block(self.carve_free(free, range, State::Used)))
     }
 
-    /// Adds the addresses `range`, which are new to this heap, as free.
-    pub(super) fn give(&mut self, range: Range<usize>, group: u32) {
+    /// Marks the part `range` of a free block, which has not changed since its report, as used.
+    pub(crate) fn claim_in(&mut self, free: &FreeBlock, range: Range<usize>) -> Block {
+        assert!(self.node(free.node).state == State::Free && self.range(free.node) == free.range);
+        Block(self.carve_free(free.node, range, State::Used))
+    }
+
+    /// Adds the addresses `range`, which are new to this heap, as a block in use.
+    pub(crate) fn add(&mut self, range: Range<usize>, group: u32) -> Block {
         let (&start, &gap) =
             self.gaps.range(..=range.start).next_back().expect("address 0 is in a gap");
         debug_assert!(range.end <= self.node(gap).end, "{range:x?} is already in the heap");
         self.gaps.remove(&start);
+        self.bytes += range.len();
         let (front, id, back) = self.carve(gap, range, State::Used);
         for gap in [front, back].into_iter().flatten() {
             self.gaps.insert(self.node(gap).start, gap);
         }
         self.node_mut(id).group = group;
-        self.free(Block(id));
+        Block(id)
     }
 
-    /// Removes the free addresses `range` from this heap.
-    pub(super) fn take(&mut self, range: Range<usize>) {
-        let free = self.free_around(&range).expect("the caller found the range to be free");
-        let mut gap = self.carve_free(free, range, State::Gap);
+    /// Removes the addresses of a block from this heap.
+    pub(crate) fn remove(&mut self, Block(mut gap): Block) {
+        self.bytes -= self.range(gap).len();
+        self.node_mut(gap).state = State::Gap;
         let Node { below, above, .. } = *self.node(gap);
         if self.node(above).state == State::Gap {
             self.gaps.remove(&self.nodes[above as usize].start);
@@ -195,12 +231,43 @@ impl Heap {
         self.gaps.insert(self.node(gap).start, gap);
     }
 
-    /// Each free block of at least `size` bytes, and perhaps some a little smaller, with its group.
-    pub(super) fn free_ranges(&self, size: usize) -> impl Iterator<Item = (Range<usize>, u32)> {
-        self.free_nodes(size).map(|id| (self.range(id), self.node(id).group))
+    /// Reports what has become of the free blocks of at least `size` bytes since the last call.
+    pub(crate) fn take_changes(&mut self, size: usize) -> Changes {
+        let mut changes = Changes::default();
+        for id in self.changed.drain(..) {
+            let (node, reported) = (&mut self.nodes[id as usize], &mut self.reported[id as usize]);
+            node.is_changed = false;
+            changes.gone.extend(Some(std::mem::take(reported)).filter(|&start| start != 0));
+            if node.state == State::Free && node.end - node.start >= size {
+                *reported = node.start;
+                changes.new.push(FreeBlock {
+                    range: node.start..node.end,
+                    group: node.group,
+                    node: id,
+                });
+            }
+        }
+        changes
     }
 
-    pub(super) fn range_of(&self, Block(id): Block) -> Range<usize> {
+    /// The runs of addresses that are this heap's, in order.
+    pub(crate) fn runs(&self) -> impl Iterator<Item = Range<usize>> {
+        let ends = self.gaps.keys().skip(1);
+        self.gaps.values().zip(ends).map(|(&gap, &end)| self.node(gap).end..end)
+    }
+
+    pub(crate) fn has_all_of(&self, range: Range<usize>) -> bool {
+        self.gaps
+            .range(..range.end)
+            .next_back()
+            .is_none_or(|(_, &gap)| self.node(gap).end <= range.start)
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn range_of(&self, Block(id): Block) -> Range<usize> {
         self.range(id)
     }
 
@@ -208,12 +275,6 @@ impl Heap {
         let first = self.classes.first_from(size_class::of(size));
         successors(first, |class| self.classes.first_from(class + 1))
             .flat_map(|class| self.members(class))
-    }
-
-    fn free_around(&self, range: &Range<usize>) -> Option<u32> {
-        let covers =
-            |&id: &u32| self.node(id).start <= range.start && range.end <= self.node(id).end;
-        self.free_nodes(range.len()).find(covers)
     }
 
     #[inline(always)]
@@ -269,8 +330,9 @@ impl Heap {
             self.add_vacant_nodes();
         }
         let (front, node) = (self.vacant, *self.node(id));
-        self.vacant = self.node(front).next;
-        *self.node_mut(front) = Node { end: at, above: id, state, ..node };
+        let Node { next, is_changed, .. } = *self.node(front);
+        self.vacant = next;
+        *self.node_mut(front) = Node { end: at, above: id, state, is_changed, ..node };
         self.node_mut(node.below).above = front;
         let node = self.node_mut(id);
         (node.start, node.below) = (at, front);
@@ -283,6 +345,8 @@ impl Heap {
         let end = first.saturating_mul(2).max(64);
         self.nodes.extend((first..end).map(|id| Node { next: (id + 1) % end, ..template }));
         self.vacant = first;
+        self.reported.resize(self.nodes.len(), 0);
+        self.changed.reserve(self.nodes.len());
         self.rehash();
     }
 
@@ -290,16 +354,16 @@ impl Heap {
     fn absorb_above(&mut self, id: u32) {
         let above = self.node(id).above;
         self.node_mut(id).end = self.node(above).end;
-        self.remove(above);
+        self.unlink(above);
     }
 
     /// Takes a node out of the chain. A neighbour already covers its addresses.
     #[inline(always)]
-    fn remove(&mut self, id: u32) {
+    fn unlink(&mut self, id: u32) {
         let Node { below, above, .. } = *self.node(id);
         self.node_mut(below).above = above;
         self.node_mut(above).below = below;
-        self.node_mut(id).next = self.vacant;
+        (self.node_mut(id).next, self.node_mut(id).state) = (self.vacant, State::Used);
         self.vacant = id;
     }
 
@@ -311,10 +375,12 @@ impl Heap {
         let node = self.node_mut(id);
         (node.previous, node.next, node.class) = (NONE, next, class as u16);
         self.classes.insert(class);
+        self.note_change(id);
     }
 
     #[inline(always)]
     fn unlist(&mut self, id: u32) {
+        self.note_change(id);
         let Node { previous, next, class, .. } = *self.node(id);
         self.node_mut(next).previous = previous;
         if previous != NONE {
@@ -335,6 +401,20 @@ impl Heap {
             self.unlist(id);
             self.list(id);
         }
+        self.note_change(id);
+    }
+
+    #[inline(always)]
+    fn note_change(&mut self, id: u32) {
+        if !self.node(id).is_changed {
+            self.add_to_changed(id);
+        }
+    }
+
+    #[cold]
+    fn add_to_changed(&mut self, id: u32) {
+        self.node_mut(id).is_changed = true;
+        self.changed.push(id);
     }
 
     #[inline]
@@ -352,9 +432,9 @@ impl Heap {
         &mut self.nodes[id as usize]
     }
 
-    /// Asserts the type's invariants, and returns the runs of addresses that are the heap's.
+    /// Asserts the type's invariants, and returns its free blocks.
     #[cfg(any(test, feature = "audit"))]
-    pub(super) fn audit(&self) -> Vec<Range<usize>> {
+    pub(crate) fn audit(&self) -> Vec<Range<usize>> {
         let chain: Vec<_> = successors(Some(self.gaps[&0]), |&id| {
             Some(self.node(id).above).filter(|&id| id != NONE)
         })
@@ -374,11 +454,11 @@ impl Heap {
         assert_eq!(self.free_nodes(0).count(), in_state(State::Free).count());
         assert_eq!(self.gaps, in_state(State::Gap).map(|id| (self.node(id).start, id)).collect());
         for id in in_state(State::Owned).chain(in_state(State::Raw)) {
-            let found = self.tenant(self.node(id).end - 1).map(|(block, _)| block);
+            let found = self.live_block(self.node(id).end - 1).map(|(block, _)| block);
             assert_eq!(found, Some(Block(id)), "a live block is not in the table");
         }
-        let gaps: Vec<_> = in_state(State::Gap).map(|id| self.range(id)).collect();
-        gaps.windows(2).map(|pair| pair[0].end..pair[1].start).collect()
+        assert_eq!(self.bytes, self.runs().map(|run| run.len()).sum());
+        in_state(State::Free).map(|id| self.range(id)).collect()
     }
 }
 

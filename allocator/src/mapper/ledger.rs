@@ -7,23 +7,21 @@ use pageloom_hal::{
     Bytes, Device, Error, ErrorKind, MemoryOptions, PhysicalMemory, Result, VirtualMemoryBackend,
 };
 
-use crate::base::sync::{Mutex, lock};
-use crate::lane::peak::Tally;
+use crate::base::{Mutex, Stats, lock};
+use crate::plan::Counts;
 use crate::segment::PageSource;
 
-/// Every kind of pool counts its memory here. An allocator's is charged under the pool's lock, and
-/// may be refunded without it.
+/// Every kind of pool counts its memory here. Memory is charged under the mapper lock, and may be
+/// refunded without it.
 pub(crate) struct Ledger<B: VirtualMemoryBackend> {
     pub device: Device<B>,
-    pub tally: Tally,
     pub headroom_bytes: usize,
-    cap_bytes: AtomicUsize,
+    pub cap_bytes: AtomicUsize,
     held_bytes: AtomicUsize,
     peak_held_bytes: AtomicUsize,
-    page_count: AtomicUsize,
-    /// The part of the held bytes that is live outside the lanes: in segments, plain allocations
-    /// and whole mappings.
-    lent_bytes: AtomicUsize,
+    pub page_count: AtomicUsize,
+    /// The part of the held bytes that is live outside the lanes.
+    pub own_memory_bytes: AtomicUsize,
     /// Memory that was given back, and that an alias, a caller or a stuck mapping still holds.
     held_elsewhere: Mutex<Vec<PhysicalMemory<B>>>,
     created_count: AtomicU64,
@@ -32,68 +30,50 @@ pub(crate) struct Ledger<B: VirtualMemoryBackend> {
 
 impl<B: VirtualMemoryBackend> Ledger<B> {
     pub(crate) fn new(device: &Device<B>, cap_bytes: usize, headroom_bytes: usize) -> Self {
-        let [cap_bytes, held_bytes, peak_held_bytes, page_count, lent_bytes] =
-            [cap_bytes, 0, 0, 0, 0].map(AtomicUsize::new);
-        let (device, created_count, created_bytes) = (device.clone(), 0.into(), 0.into());
         Self {
-            device,
-            tally: Tally::default(),
-            held_elsewhere: Mutex::default(),
+            device: device.clone(),
             headroom_bytes,
-            cap_bytes,
-            held_bytes,
-            peak_held_bytes,
-            page_count,
-            lent_bytes,
-            created_count,
-            created_bytes,
+            cap_bytes: cap_bytes.into(),
+            held_bytes: 0.into(),
+            peak_held_bytes: 0.into(),
+            page_count: 0.into(),
+            own_memory_bytes: 0.into(),
+            held_elsewhere: Mutex::default(),
+            created_count: 0.into(),
+            created_bytes: 0.into(),
         }
-    }
-
-    pub(crate) fn cap_bytes(&self) -> usize {
-        self.cap_bytes.load(Relaxed)
-    }
-
-    pub(crate) fn set_cap_bytes(&self, bytes: usize) {
-        self.cap_bytes.store(bytes, Relaxed);
     }
 
     pub(crate) fn held_bytes(&self) -> usize {
         self.held_bytes.load(Relaxed)
     }
 
-    pub(crate) fn peak_held_bytes(&self) -> usize {
-        self.peak_held_bytes.load(Relaxed)
+    pub(crate) fn room_under_cap(&self) -> usize {
+        self.cap_bytes.load(Relaxed).saturating_sub(self.held_bytes())
     }
 
-    pub(crate) fn page_count(&self) -> usize {
-        self.page_count.load(Relaxed)
+    /// The counts for a plan, given the `room` that the mapper has found, if it was asked.
+    pub(crate) fn counts(&self, room: Option<usize>) -> Counts {
+        let (held, cap) = (self.held_bytes(), self.cap_bytes.load(Relaxed));
+        let room = room.unwrap_or(usize::MAX).min(cap.saturating_sub(held));
+        Counts { held, own_memory: self.own_memory_bytes.load(Relaxed), cap, room }
     }
 
-    #[inline]
-    pub(crate) fn lent_bytes(&self) -> usize {
-        self.lent_bytes.load(Relaxed)
-    }
-
-    /// How much more the cap and the headroom allow.
-    pub(crate) fn room(&self) -> usize {
-        let held = self.held_bytes();
-        let under_cap = self.cap_bytes().saturating_sub(held);
-        if self.headroom_bytes == 0 {
-            return under_cap;
+    /// `stats` with the ledger's figures.
+    pub(crate) fn add_to(&self, stats: Stats) -> Stats {
+        Stats {
+            held_bytes: self.held_bytes(),
+            peak_held_bytes: self.peak_held_bytes.load(Relaxed),
+            cap_bytes: self.cap_bytes.load(Relaxed),
+            page_count: self.page_count.load(Relaxed),
+            created_bytes: self.created_bytes.load(Relaxed),
+            created_count: self.created_count.load(Relaxed),
+            ..stats
         }
-        let not_held = self.device.total_bytes().saturating_sub(held);
-        let free = self.device.free_bytes().ok().flatten().unwrap_or(not_held);
-        under_cap.min(free.saturating_sub(self.headroom_bytes))
     }
 
     pub(crate) fn reset_peak(&self) {
         self.peak_held_bytes.store(self.held_bytes(), Relaxed);
-    }
-
-    /// How often memory was obtained, and how many bytes in all.
-    pub(crate) fn created(&self) -> (u64, u64) {
-        (self.created_count.load(Relaxed), self.created_bytes.load(Relaxed))
     }
 
     /// Notes that `size` bytes, which were charged, have been obtained.
@@ -104,7 +84,7 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
     }
 
     pub(crate) fn charge(&self, size: usize) -> Result<()> {
-        let cap = self.cap_bytes();
+        let cap = self.cap_bytes.load(Relaxed);
         let within = |held: usize| held.checked_add(size).filter(|&held| held <= cap);
         self.held_bytes.fetch_update(Relaxed, Relaxed, within).map(drop).map_err(|_| {
             let message = format!("{} more would pass the cap of {}", Bytes(size), Bytes(cap));
@@ -138,14 +118,6 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
             .map(|memory| self.give_back(memory))
             .fold(Ok(()), Result::and)
             .map(|()| any)
-    }
-
-    pub(crate) fn begin_loan(&self, size: usize) {
-        self.lent_bytes.fetch_add(size, Relaxed);
-    }
-
-    pub(crate) fn end_loan(&self, size: usize) {
-        self.lent_bytes.fetch_sub(size, Relaxed);
     }
 }
 

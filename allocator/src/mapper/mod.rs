@@ -1,112 +1,100 @@
-//! The pool's segments, seen as one space of absolute addresses.
+//! An allocator's segments, and the driver calls that put pages into them and take them out.
 
-pub(crate) mod ledger;
+mod ledger;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use pageloom_hal::{Device, Error, ErrorKind, PhysicalMemory, Result, VirtualMemoryBackend};
+use pageloom_hal::{Error, ErrorKind, PeerGroup, PhysicalMemory, Result, VirtualMemoryBackend};
 
-use crate::ExpandableSegment;
-use crate::segment::{Borrowed, PageSource, check_peer, default_capacity};
-use ledger::Ledger;
-
-/// What a segment is for. They are dropped in this order, so a page's own mapping goes last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Zone {
-    /// Second addresses of pages.
-    Views,
-    /// The homes of pages that were created for small requests.
-    Small,
-    /// The homes of all other pages.
-    Large,
-}
+use crate::plan::Zone;
+use crate::segment::{Borrowed, ExpandableSegment, PageSource, default_capacity};
+pub(crate) use ledger::Ledger;
 
 const SMALL_SEGMENT_BYTES: usize = 1 << 30;
 
-pub(crate) struct Addresses<B: VirtualMemoryBackend> {
+/// It takes absolute addresses, and finds their segments. The shelf knows which are vacant.
+pub(crate) struct Mapper<B: VirtualMemoryBackend> {
     /// In order of zone, and then of age.
     segments: Vec<(Zone, ExpandableSegment<B>)>,
-    peers: Vec<Device<B>>,
+    peers: PeerGroup<B>,
     ledger: Arc<Ledger<B>>,
     granule: usize,
-    /// The driver has too few addresses to spend any on views.
-    pub are_scarce: bool,
+    /// The driver has run out of memory before the cap did, so it is worth asking what it has.
+    pub device_is_tight: bool,
 }
 
 fn base<B: VirtualMemoryBackend>(segment: &ExpandableSegment<B>) -> usize {
     segment.address().0 as usize
 }
 
-impl<B: VirtualMemoryBackend> Addresses<B> {
-    pub(crate) fn new(ledger: &Arc<Ledger<B>>, granule: usize) -> Self {
-        let ledger = Arc::clone(ledger);
-        Self { segments: Vec::new(), peers: Vec::new(), ledger, granule, are_scarce: false }
+impl<B: VirtualMemoryBackend> Mapper<B> {
+    pub(crate) fn new(ledger: &Arc<Ledger<B>>, peers: &PeerGroup<B>, granule: usize) -> Self {
+        let (ledger, peers) = (Arc::clone(ledger), peers.clone());
+        Self { segments: Vec::new(), peers, ledger, granule, device_is_tight: false }
     }
 
-    fn in_zone(&self, zone: Zone) -> impl Iterator<Item = &ExpandableSegment<B>> {
-        self.segments.iter().filter(move |(of, _)| *of == zone).map(|(_, segment)| segment)
+    /// How many more bytes of pages the cap, the headroom and the device allow.
+    pub(crate) fn room(&self) -> usize {
+        let Ledger { device, headroom_bytes, .. } = &*self.ledger;
+        if *headroom_bytes == 0 && !self.device_is_tight {
+            return self.ledger.room_under_cap();
+        }
+        let not_held = device.total_bytes().saturating_sub(self.ledger.held_bytes());
+        let free = device.free_bytes().ok().flatten().unwrap_or(not_held);
+        self.ledger.room_under_cap().min(free.saturating_sub(*headroom_bytes))
     }
 
-    pub(crate) fn mapping_count(&self, zone: Zone) -> usize {
-        self.in_zone(zone).map(|segment| segment.pages().len()).sum()
+    /// The capacity that a new segment of `zone` asks for.
+    pub(crate) fn usual_capacity(&self, zone: Zone) -> usize {
+        let large = self.segments.iter().filter(|(of, _)| *of == Zone::Large);
+        let granted = large.map(|(_, segment)| segment.capacity_bytes()).max();
+        match (zone, default_capacity(&self.ledger.device)) {
+            (Zone::Views, default) => granted.unwrap_or(default),
+            (Zone::Small, default) => default.min(SMALL_SEGMENT_BYTES),
+            (Zone::Large, default) => default,
+        }
     }
 
-    pub(crate) fn mapped_bytes(&self, zone: Zone) -> usize {
-        self.in_zone(zone).map(ExpandableSegment::mapped_bytes).sum()
-    }
-
-    pub(crate) fn reserved_bytes(&self) -> usize {
-        self.segments.iter().map(|(_, segment)| segment.capacity_bytes()).sum()
-    }
-
-    /// The vacant runs of `zone`. A segment's last granule is never used, so that no block spans
-    /// two reservations that happen to be neighbours.
-    pub(crate) fn holes(&self, zone: Zone) -> impl Iterator<Item = Range<usize>> {
-        self.in_zone(zone).flat_map(|segment| {
-            let holes = segment.holes(segment.capacity_bytes() - self.granule);
-            holes.into_iter().map(|hole| base(segment) + hole.start..base(segment) + hole.end)
-        })
-    }
-
-    /// The first vacant run of `zone` with room for `size` bytes, in a new segment if need be.
-    pub(crate) fn find_hole(&mut self, zone: Zone, size: usize) -> Result<Range<usize>> {
-        let found = self.holes(zone).find(|hole| hole.len() >= size);
-        found.map_or_else(|| self.add_segment(zone, size), Ok)
-    }
-
-    /// Reserves a segment with room for `size` bytes. Where the driver refuses the usual
-    /// capacity, it asks for less.
-    fn add_segment(&mut self, zone: Zone, size: usize) -> Result<Range<usize>> {
-        let device = &self.ledger.device;
-        let granted = self.in_zone(Zone::Large).map(ExpandableSegment::capacity_bytes).max();
-        let (usual, source): (_, Arc<dyn PageSource<B>>) = match zone {
-            Zone::Views => (granted.unwrap_or(default_capacity(device)), Arc::new(Borrowed)),
-            Zone::Small => (SMALL_SEGMENT_BYTES.min(default_capacity(device)), self.ledger.clone()),
-            Zone::Large => (default_capacity(device), self.ledger.clone()),
-        };
+    /// Reserves a segment with room for `size` bytes, and returns its usable addresses. Its last
+    /// granule is not among them, so that no block spans two reservations that are neighbours.
+    pub(crate) fn reserve(&mut self, zone: Zone, size: usize) -> Result<Range<usize>> {
+        let source: Arc<dyn PageSource<B>> =
+            if zone == Zone::Views { Arc::new(Borrowed) } else { self.ledger.clone() };
         let least = size + self.granule;
-        let mut capacity = usual.max(least);
-        let mut segment = loop {
-            let builder = ExpandableSegment::builder(device).source(Arc::clone(&source));
+        let mut capacity = self.usual_capacity(zone).max(least);
+        let segment = loop {
+            let builder = ExpandableSegment::builder(&self.ledger.device);
+            let builder = builder.source(&self.ledger.device, Arc::clone(&source));
             match builder.page_bytes(self.granule).capacity_bytes(capacity).build() {
-                // That much was granted before, so the limit is on the sum. Homes need what is left.
+                // Pages need homes, so they settle for less than the usual capacity. Views do not.
                 Err(error)
-                    if error.kind() == ErrorKind::OutOfAddressSpace && zone == Zone::Views =>
+                    if error.kind() == ErrorKind::OutOfAddressSpace
+                        && zone != Zone::Views
+                        && capacity > least =>
                 {
-                    self.are_scarce = capacity == usual && self.in_zone(zone).next().is_none();
-                    return Err(error);
-                }
-                Err(error) if error.kind() == ErrorKind::OutOfAddressSpace && capacity > least => {
                     capacity = least.max(capacity / 2);
                 }
-                result => break result?,
+                result => break result?.with_peers(&self.peers),
             }
         };
-        self.peers.iter().try_for_each(|peer| segment.add_peer(peer))?;
-        let hole = base(&segment)..base(&segment) + segment.capacity_bytes() - self.granule;
+        let usable = base(&segment)..base(&segment) + segment.capacity_bytes() - self.granule;
         self.segments.insert(self.segments.partition_point(|(of, _)| *of <= zone), (zone, segment));
-        Ok(hole)
+        Ok(usable)
+    }
+
+    /// Whether nothing is mapped in the segment at `start`.
+    pub(crate) fn is_unused(&mut self, start: usize) -> bool {
+        self.locate(start).is_ok_and(|(segment, _)| segment.is_unused())
+    }
+
+    pub(crate) fn free_segment(&mut self, start: usize) {
+        self.segments.retain(|(_, segment)| base(segment) != start);
+    }
+
+    /// The addresses that a rollback could not unmap.
+    pub(crate) fn stuck(&self) -> impl Iterator<Item = Range<usize>> {
+        self.segments.iter().flat_map(|(_, segment)| segment.stuck_addresses())
     }
 
     pub(crate) fn retry_stuck(&mut self) {
@@ -115,32 +103,54 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
         let _ = self.ledger.release_held_elsewhere();
     }
 
-    pub(crate) fn free_empty_segments(&mut self) {
-        self.segments.retain(|(_, segment)| !segment.is_unused());
-    }
-
     /// The segment that has `address`, and the offset in it.
     fn locate(&mut self, address: usize) -> Result<(&mut ExpandableSegment<B>, usize)> {
-        let mut offsets = self
-            .segments
-            .iter_mut()
-            .map(|(_, segment)| (address.wrapping_sub(base(segment)), segment));
+        let segments = self.segments.iter_mut().map(|(_, segment)| segment);
+        let mut offsets = segments.map(|segment| (address.wrapping_sub(base(segment)), segment));
         let found = offsets.find(|(offset, segment)| *offset < segment.capacity_bytes());
         found.map(|(offset, segment)| (segment, offset)).ok_or_else(|| not_ours(address))
-    }
-
-    /// Creates a page at each of `slots`, which lie in one hole, or at none.
-    pub(crate) fn fill(&mut self, slots: &[Range<usize>]) -> Result<()> {
-        let Some(first) = slots.first() else { return Ok(()) };
-        let (segment, _) = self.locate(first.start)?;
-        let base = base(segment);
-        segment
-            .fill(&slots.iter().map(|slot| slot.start - base..slot.end - base).collect::<Vec<_>>())
     }
 
     pub(crate) fn page_at(&mut self, address: usize) -> Result<PhysicalMemory<B>> {
         let (segment, offset) = self.locate(address)?;
         segment.page_at(offset).cloned().ok_or_else(|| not_ours(address))
+    }
+
+    /// Creates a page at each of `homes`, or at none.
+    pub(crate) fn create(&mut self, homes: &[Range<usize>]) -> Result<()> {
+        self.attach_all(homes.iter().map(|home| (home.start, home)), |mapper, home| {
+            mapper.ledger.take(home.len())
+        })
+    }
+
+    /// Maps the pages at `homes` side by side from `address` on, all or none.
+    pub(crate) fn map_view(&mut self, mut address: usize, homes: &[Range<usize>]) -> Result<()> {
+        let slots = homes.iter().map(|home| {
+            address += home.len();
+            (address - home.len(), home)
+        });
+        self.attach_all(slots, |mapper, home| mapper.page_at(home.start))
+    }
+
+    fn attach_all<'a>(
+        &mut self,
+        slots: impl Iterator<Item = (usize, &'a Range<usize>)>,
+        page_of: impl Fn(&mut Self, &Range<usize>) -> Result<PhysicalMemory<B>>,
+    ) -> Result<()> {
+        let mut done = Vec::new();
+        for (address, home) in slots {
+            let attached = page_of(self, home).and_then(|page| self.attach(address, page));
+            attached.inspect_err(|_| self.roll_back(done.drain(..).rev()))?;
+            done.push(address);
+        }
+        Ok(())
+    }
+
+    /// Takes out the pages at `addresses`, which were never used there.
+    pub(crate) fn roll_back(&mut self, addresses: impl Iterator<Item = usize>) {
+        for address in addresses {
+            let _ = self.locate(address).map(|(segment, offset)| segment.roll_back(offset));
+        }
     }
 
     /// Maps `page` at `address`. If that fails at a home, the page is released.
@@ -153,52 +163,14 @@ impl<B: VirtualMemoryBackend> Addresses<B> {
         self.locate(address).and_then(|(segment, offset)| segment.detach(offset))
     }
 
-    /// Takes out a page that was never used at `slot`.
-    pub(crate) fn roll_back(&mut self, slot: Range<usize>) {
-        if let Ok((segment, offset)) = self.locate(slot.start) {
-            segment.roll_back(offset);
-        }
-    }
-
-    pub(crate) fn has_page_at(&mut self, address: usize) -> bool {
-        self.locate(address).is_ok_and(|(segment, offset)| segment.page_at(offset).is_some())
-    }
-
-    /// Keeps `slot` for a page that sleeps, or stops doing so.
-    pub(crate) fn set_aside(&mut self, slot: Range<usize>, is_aside: bool) {
-        if let Ok((segment, offset)) = self.locate(slot.start) {
-            segment.set_aside(offset..offset + slot.len(), is_aside);
-        }
-    }
-
-    pub(crate) fn peers(&self) -> &[Device<B>] {
-        &self.peers
-    }
-
-    pub(crate) fn add_peer(&mut self, peer: &Device<B>) -> Result<()> {
-        if *peer == self.ledger.device || self.peers.contains(peer) {
-            return Ok(());
-        }
-        check_peer(&self.ledger.device, peer)?;
-        for done in 0..self.segments.len() {
-            if let Err(error) = self.segments[done].1.add_peer(peer) {
-                self.segments[..done].iter_mut().for_each(|(_, segment)| segment.remove_peer(peer));
-                return Err(error);
-            }
-        }
-        self.peers.push(peer.clone());
-        Ok(())
-    }
-
-    /// The addresses of each page's home, in order.
+    /// The addresses of each mapping, with its zone.
     #[cfg(feature = "audit")]
-    pub(crate) fn homes(&self) -> Vec<Range<usize>> {
-        let segments = self.in_zone(Zone::Small).chain(self.in_zone(Zone::Large));
-        let mut homes: Vec<_> = segments
-            .flat_map(|s| s.pages().map(|page| base(s) + page.start..base(s) + page.end))
-            .collect();
-        homes.sort_by_key(|home| home.start);
-        homes
+    pub(crate) fn mappings(&self) -> impl Iterator<Item = (Zone, Range<usize>)> {
+        self.segments.iter().flat_map(|(zone, segment)| {
+            segment
+                .pages()
+                .map(|page| (*zone, base(segment) + page.start..base(segment) + page.end))
+        })
     }
 }
 

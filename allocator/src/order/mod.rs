@@ -1,5 +1,13 @@
-//! Stream order.
+//! Stream order: when freed memory is safe to reuse, and who may wait for it.
 
-pub(crate) mod pending;
-pub(crate) mod point;
-pub(crate) mod timeline;
+mod gate;
+mod pending;
+mod point;
+mod receipt;
+mod timeline;
+
+pub(crate) use gate::{Announcement, Capturing, Gate, Pass, Wait, Witness};
+pub(crate) use pending::Pending;
+pub(crate) use point::StreamPoint;
+pub(crate) use receipt::{Receipt, is_being_dropped};
+pub(crate) use timeline::Timeline;

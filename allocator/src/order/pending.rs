@@ -1,34 +1,38 @@
-//! The queue of frees that take effect when streams have passed them.
+//! Freed memory that must wait: for fences, for the device, or for the end of a graph's pool.
 
 use std::collections::VecDeque;
 
 use pageloom_hal::{Result, Stream, StreamBackend};
 
-use crate::order::point::Marker;
+use super::StreamPoint;
 
-/// Oldest first.
-pub(crate) struct Deferred<T, B: StreamBackend>(VecDeque<Entry<T, B>>);
+/// The oldest entry comes first, except that one without a fence can fall back.
+pub(crate) struct Pending<T, B: StreamBackend>(VecDeque<Entry<T, B>>);
 
 pub(crate) struct Entry<T, B: StreamBackend> {
     pub item: T,
-    /// One for each stream that has not been seen to pass the free.
-    pub markers: Vec<Marker<B>>,
+    /// Those that have not been seen to pass.
+    pub points: Vec<StreamPoint<B>>,
 }
 
 impl<T, B: StreamBackend> Entry<T, B> {
-    /// Afterwards the first marker, which a host waits for next, is one that had not passed.
     pub(crate) fn has_passed(&mut self) -> Result<bool> {
-        while let Some(marker) = self.markers.first() {
-            if !marker.has_passed()? {
+        while let Some(point) = self.points.first() {
+            if !point.has_passed()? {
                 return Ok(false);
             }
-            self.markers.swap_remove(0);
+            self.points.swap_remove(0);
         }
         Ok(true)
     }
+
+    /// Whether a stream can wait for the entry, on the device.
+    pub(crate) fn has_only_fences(&self) -> bool {
+        self.points.iter().all(|point| point.fence().is_some())
+    }
 }
 
-impl<T, B: StreamBackend> Deferred<T, B> {
+impl<T, B: StreamBackend> Pending<T, B> {
     pub(crate) fn new() -> Self {
         Self(VecDeque::new())
     }
@@ -42,17 +46,31 @@ impl<T, B: StreamBackend> Deferred<T, B> {
         self.0.iter()
     }
 
-    pub(crate) fn push(&mut self, item: T, markers: Vec<Marker<B>>) {
-        self.0.push_back(Entry { item, markers });
+    /// The points of the `wanted` entries, but not of those that wait for a pool's end.
+    pub(crate) fn points(&self, wanted: impl Fn(&T) -> bool) -> Vec<StreamPoint<B>> {
+        let entries = self.iter().filter(|entry| wanted(&entry.item));
+        let reached = entries.filter(|entry| !entry.points.iter().any(StreamPoint::is_open));
+        reached.flat_map(|entry| entry.points.iter().cloned()).collect()
     }
 
-    /// Takes the oldest if it has passed. A lost device shows elsewhere.
+    pub(crate) fn push(&mut self, item: T, points: Vec<StreamPoint<B>>) {
+        self.0.push_back(Entry { item, points });
+    }
+
+    /// Takes the first entry if it has passed. A lost device shows at the next miss.
     pub(crate) fn pop_passed(&mut self) -> Option<T> {
-        let passed = self.0.front_mut()?.has_passed().unwrap_or(false);
-        passed.then(|| self.0.pop_front()).flatten().map(|entry| entry.item)
+        let first = self.0.front_mut()?;
+        if first.has_passed().unwrap_or(false) {
+            return self.0.pop_front().map(|entry| entry.item);
+        }
+        if !first.has_only_fences() {
+            // The device may not be synchronised for hours, and fences would pile up behind it.
+            self.0.rotate_left(1);
+        }
+        None
     }
 
-    /// Takes the oldest that is `wanted`, passed or not.
+    /// Takes the first entry that is `wanted`, passed or not.
     pub(crate) fn take_first(
         &mut self,
         wanted: impl FnMut(&mut Entry<T, B>) -> bool,
@@ -61,34 +79,32 @@ impl<T, B: StreamBackend> Deferred<T, B> {
         self.0.remove(index)
     }
 
-    /// Takes all that are `wanted`, passed or not.
-    pub(crate) fn take_all(&mut self, wanted: impl Fn(&T) -> bool) -> Vec<T> {
-        let taken: VecDeque<_>;
-        (taken, self.0) = self.0.drain(..).partition(|entry| wanted(&entry.item));
-        taken.into_iter().map(|entry| entry.item).collect()
+    /// Takes all entries that are `wanted`, passed or not.
+    pub(crate) fn take_all(&mut self, mut wanted: impl FnMut(&mut Entry<T, B>) -> bool) -> Vec<T> {
+        let mut taken = Vec::new();
+        for _ in 0..self.0.len() {
+            match wanted(&mut self.0[0]) {
+                true => taken.extend(self.0.pop_front().map(|entry| entry.item)),
+                false => self.0.rotate_left(1),
+            }
+        }
+        taken
     }
 
-    /// Takes all that are `wanted` and have passed. After an error, it leaves the rest. `in_use` is
-    /// a stream that is known to be alive.
+    /// Takes all entries that are `wanted` and have passed. After an error, it leaves the rest.
+    /// `in_use` is a stream that the caller has passed in, and that is therefore alive.
     pub(crate) fn take_passed(
         &mut self,
         in_use: Option<&Stream<B>>,
         wanted: impl Fn(&T) -> bool,
     ) -> (Vec<T>, Result<()>) {
-        let (mut passed, mut result) = (Vec::new(), Ok(()));
-        for _ in 0..self.0.len() {
-            self.0[0].markers.iter_mut().for_each(|marker| marker.retry(in_use));
-            let has_passed = result.is_ok()
-                && wanted(&self.0[0].item)
-                && self.0[0].has_passed().unwrap_or_else(|error| {
-                    result = Err(error);
-                    false
-                });
-            match has_passed {
-                true => passed.extend(self.0.pop_front().map(|entry| entry.item)),
-                false => self.0.rotate_left(1),
-            }
-        }
+        let mut result = Ok(());
+        let passed = self.take_all(|entry| {
+            entry.points.iter_mut().for_each(|point| point.retry(in_use));
+            result.is_ok()
+                && wanted(&entry.item)
+                && entry.has_passed().map_err(|error| result = Err(error)).unwrap_or(false)
+        });
         (passed, result)
     }
 }

@@ -1,54 +1,90 @@
 //! A point in a stream that can be waited for without holding a lock.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use pageloom_hal::{Device, Error, Fence, Result, Stream, StreamBackend};
+use pageloom_hal::{Device, Fence, Result, Stream, StreamBackend};
 
-pub(crate) enum Marker<B: StreamBackend> {
+use super::gate::{Capturing, Gate, Wait, Witness};
+
+pub(crate) enum StreamPoint<B: StreamBackend> {
     Fence(Arc<Fence<B>>),
-    /// No fence could be recorded there, so it passes only when the device was synchronised.
-    Unfenced(Arc<Unfenced<B>>),
+    /// No fence covers the work, so only a synchronisation of the device passes the point.
+    Device(Arc<DevicePoint<B>>),
 }
 
-pub(crate) struct Unfenced<B: StreamBackend> {
+pub(crate) struct DevicePoint<B: StreamBackend> {
     device: Device<B>,
-    passed: AtomicBool,
-    /// The stream, if it refused the fence, and whether a capture that it had then may be under way.
-    refused_by: Option<(Stream<B>, AtomicBool)>,
+    gate: Gate,
+    /// The number of the first synchronisation that passes the point.
+    synchronization: AtomicU64,
+    /// The stream that could take no fence, and may take one later.
+    stream: Option<Stream<B>>,
+    ended_captures: u64,
 }
 
-impl<B: StreamBackend> Marker<B> {
-    /// Marks the end of `stream`, with `fence` if nobody else holds it. A free cannot fail, so
-    /// neither can this.
-    pub(crate) fn record(stream: &Stream<B>, mut fence: Option<Arc<Fence<B>>>) -> Self {
-        let recorded = match fence.as_mut().and_then(Arc::get_mut) {
-            Some(reused) => reused.record(stream).ok().and(fence),
+/// The synchronisation of a point that has not been reached.
+const OPEN: u64 = u64::MAX;
+
+impl<B: StreamBackend> StreamPoint<B> {
+    /// Marks the end of `stream`, which is alive, with the `spare` fence if nobody else holds that.
+    /// A free cannot fail, so neither can this.
+    pub(crate) fn record(stream: &Stream<B>, mut spare: Option<Arc<Fence<B>>>) -> Self {
+        let recorded = match spare.as_mut().and_then(Arc::get_mut) {
+            Some(reused) => reused.record(stream).ok().and(spare),
             None => stream.record().ok().map(Arc::new),
         };
-        let refusal = || Some((stream.clone(), stream.is_capturing().unwrap_or(false).into()));
-        recorded.map_or_else(|| Self::without_fence(stream.device(), refusal()), Self::Fence)
+        recorded.map(Self::Fence).unwrap_or_else(|| {
+            let point = DevicePoint::new(stream.device(), Some(stream));
+            if stream.is_capturing().unwrap_or(false) {
+                point.gate.add_witness(Arc::downgrade(&point) as _);
+            }
+            Self::Device(point)
+        })
+    }
+
+    /// Marks the end of a stream that a block was used on, at that block's free.
+    pub(crate) fn at_a_free(stream: &Stream<B>) -> Self {
+        match stream.is_transient() {
+            true => Self::Device(DevicePoint::new(stream.device(), Some(stream))),
+            false => Self::record(stream, None),
+        }
     }
 
     /// Marks the end of all work on `device`.
-    pub(crate) fn unfenced(device: &Device<B>) -> Self {
-        Self::without_fence(device, None)
+    pub(crate) fn of_device(device: &Device<B>) -> Self {
+        Self::Device(DevicePoint::new(device, None))
     }
 
-    fn without_fence(device: &Device<B>, refused_by: Option<(Stream<B>, AtomicBool)>) -> Self {
-        let (device, passed) = (device.clone(), AtomicBool::new(false));
-        Self::Unfenced(Arc::new(Unfenced { device, passed, refused_by }))
+    /// A point for work that can be queued until [`reach`](Self::reach) is called, such as a graph's.
+    pub(crate) fn open(device: &Device<B>) -> Self {
+        let point = DevicePoint::new(device, None);
+        point.synchronization.store(OPEN, Ordering::SeqCst);
+        Self::Device(point)
     }
 
-    /// Asks a stream that refused the fence once more, if it is durable or is the one `in_use`.
-    pub(crate) fn retry(&mut self, in_use: Option<&Stream<B>>) {
-        if let Self::Unfenced(unfenced) = self
-            && !unfenced.passed.load(Ordering::Acquire)
-            && let Some((stream, _)) = &unfenced.refused_by
-            && (stream.is_durable() || in_use == Some(stream))
-            && stream.is_capturing().is_ok_and(|is| !is)
-            && let Ok(fence) = stream.record()
-        {
+    pub(crate) fn reach(&self) {
+        if let Self::Device(point) = self {
+            point.synchronization.fetch_min(point.gate.next_synchronization(), Ordering::SeqCst);
+        }
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        matches!(self, Self::Device(point) if point.synchronization.load(Ordering::SeqCst) == OPEN)
+    }
+
+    /// Asks a stream that took no fence once more, if it is durable or is the caller's, `in_use`.
+    pub(super) fn retry(&mut self, in_use: Option<&Stream<B>>) {
+        let Self::Device(point) = self else { return };
+        let Some(stream) = point.stream.as_ref().filter(|_| !point.has_passed()) else { return };
+        let fence = match in_use.filter(|&in_use| in_use == stream) {
+            Some(in_use) => in_use.record().ok(),
+            None if stream.is_durable() => {
+                point.gate.enter().and_then(|_pass| stream.record().ok())
+            }
+            None => None,
+        };
+        if let Some(fence) = fence {
             *self = Self::Fence(Arc::new(fence));
         }
     }
@@ -56,60 +92,80 @@ impl<B: StreamBackend> Marker<B> {
     pub(crate) fn fence(&self) -> Option<&Fence<B>> {
         match self {
             Self::Fence(fence) => Some(fence),
-            Self::Unfenced(_) => None,
-        }
-    }
-
-    /// Whether it met a capture that is not known to have ended. To synchronise the device would
-    /// break that capture.
-    pub(crate) fn may_be_in_a_capture(&self) -> bool {
-        let Self::Unfenced(unfenced) = self else { return false };
-        unfenced.refused_by.as_ref().is_some_and(|(stream, was_capturing)| {
-            if stream.is_durable() {
-                stream.is_capturing().unwrap_or(false)
-            } else {
-                was_capturing.load(Ordering::Relaxed)
-            }
-        })
-    }
-
-    /// Takes the application's word that the capture which it met is over.
-    pub(crate) fn forget_capture(&self) {
-        if let Self::Unfenced(unfenced) = self
-            && let Some((_, was_capturing)) = &unfenced.refused_by
-        {
-            was_capturing.store(false, Ordering::Relaxed);
+            Self::Device(_) => None,
         }
     }
 
     pub(crate) fn has_passed(&self) -> Result<bool> {
         match self {
             Self::Fence(fence) => fence.has_passed(),
-            Self::Unfenced(unfenced) => Ok(unfenced.passed.load(Ordering::Acquire)),
+            Self::Device(point) => Ok(point.has_passed()),
         }
     }
 
-    /// Blocks until it has passed.
-    pub(crate) fn wait(&self) -> Result<()> {
-        match self {
-            Self::Fence(fence) => fence.wait(),
-            Self::Unfenced(_) if self.may_be_in_a_capture() => {
-                Err(Error::invalid("cannot wait for a stream that is capturing a graph"))
+    /// Blocks until the point has passed, if the caller's `gate` and that of the point's device let
+    /// it. Says whether the point has passed. The caller holds no lock.
+    pub(crate) fn wait(&self, gate: &Gate) -> Result<bool> {
+        if self.has_passed()? {
+            return Ok(true);
+        }
+        let Some(_pass) = gate.enter_to_wait(Wait::Fence).filter(|_| !self.is_open()) else {
+            return Ok(false);
+        };
+        let waited = match self {
+            Self::Fence(fence) => {
+                Gate::of(fence.device()).enter_to_wait(Wait::Fence).map(|_pass| fence.wait())
             }
-            Self::Unfenced(unfenced) => {
-                unfenced.device.synchronize()?;
-                unfenced.passed.store(true, Ordering::Release);
-                Ok(())
+            Self::Device(point) => {
+                point.gate.enter_to_wait(Wait::Device).map(|pass| pass.synchronize(&point.device))
             }
+        };
+        waited.transpose().map(|waited| waited.is_some())
+    }
+
+    /// Waits for each of `points` that can be waited for, and says whether all have passed.
+    pub(crate) fn wait_for_all(points: &[Self], gate: &Gate) -> Result<bool> {
+        points.iter().try_fold(true, |all, point| Ok(point.wait(gate)? && all))
+    }
+}
+
+impl<B: StreamBackend> DevicePoint<B> {
+    fn new(device: &Device<B>, stream: Option<&Stream<B>>) -> Arc<Self> {
+        let gate = Gate::of(device);
+        Arc::new(Self {
+            device: device.clone(),
+            synchronization: gate.next_synchronization().into(),
+            stream: stream.cloned(),
+            ended_captures: gate.ended_captures(),
+            gate,
+        })
+    }
+
+    fn has_passed(&self) -> bool {
+        self.gate.has_finished(self.synchronization.load(Ordering::SeqCst))
+    }
+}
+
+/// Only a point whose stream was capturing becomes a witness.
+impl<B: StreamBackend> Witness for DevicePoint<B> {
+    fn capturing(&self) -> Capturing {
+        match &self.stream {
+            _ if self.has_passed() => Capturing::No,
+            Some(stream) if stream.is_durable() => match stream.is_capturing() {
+                Ok(true) => Capturing::Yes,
+                _ => Capturing::No,
+            },
+            _ if self.gate.ended_captures() == self.ended_captures => Capturing::Perhaps,
+            _ => Capturing::No,
         }
     }
 }
 
-impl<B: StreamBackend> Clone for Marker<B> {
+impl<B: StreamBackend> Clone for StreamPoint<B> {
     fn clone(&self) -> Self {
         match self {
             Self::Fence(fence) => Self::Fence(Arc::clone(fence)),
-            Self::Unfenced(unfenced) => Self::Unfenced(Arc::clone(unfenced)),
+            Self::Device(point) => Self::Device(Arc::clone(point)),
         }
     }
 }

@@ -5,123 +5,125 @@ use std::sync::Arc;
 
 use pageloom_hal::{Fence, Result, Stream, StreamBackend};
 
-use crate::order::point::Marker;
+use super::StreamPoint;
 
 /// A stream keeps at most this many fences.
-const MOST_MARKERS: usize = 128;
+const MOST_POINTS: usize = 128;
 
-/// A stream's life, cut into epochs by its markers. Epoch `n` is the work before marker `n`, and
-/// epoch 0 is none. A later marker can stand in for an earlier one, so markers can be dropped.
+/// A stream's life, cut into epochs by its points. Epoch `n` is the work before point `n`, and
+/// epoch 0 is none. A later point can stand in for an earlier one, so points can be dropped.
 pub(crate) struct Timeline<B: StreamBackend> {
     passed: u64,
-    recorded: u64,
-    /// In order, and the last is that of `recorded`. Only the last can be unfenced, so if one has
+    ended: u64,
+    /// In order, and the last is that of `ended`. Only the last can lack a fence, so if one has
     /// passed, all before it have.
-    markers: VecDeque<(u64, Marker<B>)>,
-    unused: Vec<Arc<Fence<B>>>,
+    points: VecDeque<(u64, StreamPoint<B>)>,
+    spare_fences: Vec<Arc<Fence<B>>>,
 }
 
 impl<B: StreamBackend> Timeline<B> {
     pub(crate) fn new() -> Self {
-        Self { passed: 0, recorded: 0, markers: VecDeque::new(), unused: Vec::new() }
+        Self { passed: 0, ended: 0, points: VecDeque::new(), spare_fences: Vec::new() }
     }
 
     /// The epoch of the work that is queued now.
     #[inline]
     pub(crate) fn current(&self) -> u64 {
-        self.recorded + 1
+        self.ended + 1
     }
 
-    /// Whether `epoch` had passed at the last `poll`.
-    pub(crate) fn has_passed(&self, epoch: u64) -> bool {
-        epoch <= self.passed
+    /// The latest epoch that had passed at the last `poll`.
+    pub(crate) fn passed(&self) -> u64 {
+        self.passed
     }
 
-    /// The first marker that covers `epoch`, unless that has passed or not ended.
-    pub(crate) fn marker(&self, epoch: u64) -> Option<&Marker<B>> {
-        let index = self.markers.partition_point(|&(ends, _)| ends < epoch);
-        self.markers.get(index).filter(|_| !self.has_passed(epoch)).map(|(_, marker)| marker)
+    /// The latest epoch that has passed or has a fence behind it.
+    pub(crate) fn fenced(&self) -> u64 {
+        let last = self.points.iter().rfind(|(_, point)| point.fence().is_some());
+        last.map_or(self.passed, |&(epoch, _)| epoch)
     }
 
-    /// The newest marker, unless it has passed.
-    pub(crate) fn last_marker(&self) -> Option<&Marker<B>> {
-        self.markers.back().map(|(_, marker)| marker)
+    /// The first point that covers `epoch`, unless that epoch has passed or not ended.
+    pub(crate) fn point(&self, epoch: u64) -> Option<&StreamPoint<B>> {
+        let index = self.points.partition_point(|&(ends, _)| ends < epoch);
+        self.points.get(index).filter(|_| epoch > self.passed).map(|(_, point)| point)
     }
 
-    /// Ends the current epoch with a fence on `stream`, and returns that epoch.
-    pub(crate) fn record(&mut self, stream: &Stream<B>) -> u64 {
-        if self.markers.len() >= MOST_MARKERS {
+    /// Ends the current epoch, with a fence if `stream` is `usable`, and returns that epoch.
+    pub(crate) fn end_epoch(&mut self, stream: &Stream<B>, usable: bool) -> u64 {
+        if self.points.len() >= MOST_POINTS {
             self.make_room();
         }
-        let marker = Marker::record(stream, self.unused.pop());
-        self.push(marker)
+        let point = match usable {
+            true => StreamPoint::record(stream, self.spare_fences.pop()),
+            false => StreamPoint::of_device(stream.device()),
+        };
+        self.push(point)
     }
 
-    /// Makes sure that a marker covers `epoch`, and a fence if `stream` may be used.
-    pub(crate) fn close(&mut self, epoch: u64, stream: &Stream<B>, usable: bool) {
-        let unfenced = matches!(self.markers.back(), Some((_, Marker::Unfenced(..))));
-        if epoch > self.recorded {
-            let marker = if usable {
-                Marker::record(stream, self.unused.pop())
-            } else {
-                Marker::unfenced(stream.device())
-            };
-            self.push(marker);
-        } else if unfenced && usable {
-            // The marker stays if this fails too: someone may be synchronising the device for it.
-            if let fence @ Marker::Fence(_) = Marker::record(stream, self.unused.pop()) {
-                self.push(fence);
-            }
+    /// Makes sure that a point covers `epoch`, and a fence if `stream` is `usable`.
+    pub(crate) fn cover(&mut self, epoch: u64, stream: &Stream<B>, usable: bool) {
+        let is_waiting = |point: &StreamPoint<B>| {
+            point.fence().is_none() && !point.has_passed().unwrap_or(false)
+        };
+        if epoch > self.ended {
+            self.end_epoch(stream, usable);
+        } else if usable
+            && self.points.back().is_some_and(|(_, last)| is_waiting(last))
+            // The old point stays if this fails too: someone may be synchronising the device for it.
+            && let fence @ StreamPoint::Fence(_) = StreamPoint::record(stream, self.spare_fences.pop())
+        {
+            self.push(fence);
         }
     }
 
-    fn push(&mut self, marker: Marker<B>) -> u64 {
-        if let Some((epoch, last @ Marker::Unfenced(..))) = self.markers.back() {
+    fn push(&mut self, point: StreamPoint<B>) -> u64 {
+        if let Some((epoch, last @ StreamPoint::Device(_))) = self.points.back() {
             if last.has_passed().unwrap_or(false) {
                 self.passed = *epoch;
-                self.markers.clear();
+                self.points.clear();
             }
-            self.markers.pop_back();
+            self.points.pop_back();
         }
-        self.recorded += 1;
-        self.markers.push_back((self.recorded, marker));
-        self.recorded
+        self.ended += 1;
+        self.points.push_back((self.ended, point));
+        self.ended
     }
 
     /// Asks the driver how far the stream has come, with few queries.
     pub(crate) fn poll(&mut self) -> Result<()> {
-        let (mut passed, mut pending) = (0, self.markers.len());
+        let (mut passed, mut waiting) = (0, self.points.len());
         // An idle stream costs one query, and a stream that has not moved two.
-        let mut guesses = [pending.saturating_sub(1), 0].into_iter();
-        while passed < pending {
-            let index = guesses.next().unwrap_or((passed + pending) / 2);
-            if self.markers[index].1.has_passed()? {
+        let mut guesses = [waiting.saturating_sub(1), 0].into_iter();
+        while passed < waiting {
+            let index = guesses.next().unwrap_or((passed + waiting) / 2);
+            if self.points[index].1.has_passed()? {
                 passed = index + 1;
             } else {
-                pending = index;
+                waiting = index;
             }
         }
-        for (epoch, marker) in self.markers.drain(..passed) {
+        for (epoch, point) in self.points.drain(..passed) {
             self.passed = epoch;
-            if let Marker::Fence(fence) = marker {
-                self.unused.push(fence);
+            if let StreamPoint::Fence(fence) = point {
+                self.spare_fences.push(fence);
             }
         }
         Ok(())
     }
 
-    /// Forgets the markers that have passed and, if the host is far ahead, every other one.
+    /// Forgets the points that have passed and, if the host is far ahead, every other one.
     #[cold]
     fn make_room(&mut self) {
         // A lost device shows at the next miss.
         let _ = self.poll();
-        if self.markers.len() > MOST_MARKERS / 2 {
-            let mut keep = self.markers.len().is_multiple_of(2);
-            for entry in std::mem::take(&mut self.markers) {
+        if self.points.len() > MOST_POINTS / 2 {
+            let mut keep = self.points.len().is_multiple_of(2);
+            for entry in std::mem::take(&mut self.points) {
                 keep = !keep;
                 match entry {
-                    (_, Marker::Fence(fence)) if !keep => self.unused.push(fence),
-                    entry => self.markers.push_back(entry),
+                    (_, StreamPoint::Fence(fence)) if !keep => self.spare_fences.push(fence),
+                    entry => self.points.push_back(entry),
                 }
             }
         }

@@ -1,54 +1,53 @@
-//! The invariants of all the pool's records, for tests.
+//! The invariants of a page pool's records, for tests in which no other thread uses it.
 
 use std::ops::Range;
 
 use pageloom_hal::Result;
+use rangemap::RangeSet;
 
-use super::{Pool, Store};
-use crate::AllocatorBackend;
-use crate::fit::{Arena, Page};
-use crate::mapper::Zone;
+use super::PagePool;
+use crate::base::{AllocatorBackend, Class};
+use crate::plan::Zone;
 
-impl<B: AllocatorBackend> Pool<B> {
-    pub(crate) fn audit(&mut self) -> Result<()> {
-        self.with_world(|world| {
-            let arenas =
-                || world.lanes.iter().flat_map(|lane| lane.arenas()).map(|(_, arena)| arena);
-            arenas().for_each(Arena::audit);
-            let mut pages: Vec<_> = arenas().flat_map(Arena::pages).map(Page::range).collect();
-            pages.sort_by_key(|page| page.start);
-            let Store { addresses, chunks, views, stats, .. } = &*world.store;
-            let holes: Vec<_> = addresses.holes(Zone::Large).collect();
-            let is_offered =
-                |page: &Range<usize>| holes.iter().any(|hole| hole.contains(&page.start));
-            assert!(!pages.iter().any(is_offered), "a page's slot counts as vacant");
-            let homes = [addresses.homes(), chunks.homes()].concat();
-            let asleep =
-                world.lanes.iter().filter(|lane| lane.asleep).flat_map(|lane| lane.arenas());
-            let asleep: Vec<_> =
-                asleep.flat_map(|(_, arena)| arena.pages()).map(Page::range).collect();
-            pages.retain(|page| !asleep.contains(page) || homes.contains(page));
-            assert_eq!(pages, homes, "each page is in exactly one arena");
-            let spare: Vec<_> = views.iter().flat_map(|view| &view.homes).collect();
-            assert!(
-                spare.iter().all(|home| pages.contains(home)),
-                "a view shows a page that is gone"
+pub(crate) fn audit<B: AllocatorBackend>(pool: &PagePool<B>) -> Result<()> {
+    let (mover, mut lanes) = (pool.mover()?, pool.lanes()?);
+    let (mut runs, mut asleep, mut free) = (Vec::new(), RangeSet::new(), Vec::new());
+    let granule = lanes.policy.settings.granule;
+    lanes.each(|lane| {
+        for class in Class::ALL {
+            free.extend(
+                lane.blocks.heap(class).audit().into_iter().filter(|it| it.len() >= granule),
             );
-            assert_eq!(spare.len(), addresses.mapping_count(Zone::Views));
-            for lane in &world.lanes {
-                let extents = lane.extents();
-                assert_eq!(
-                    extents.iter().map(|extent| extent.size).sum::<usize>(),
-                    lane.page_bytes()
-                );
-                assert_eq!(
-                    extents.iter().map(|extent| extent.blocks.len()).sum::<usize>(),
-                    lane.live_block_count
-                );
-                assert_eq!(lane.tenants().map(|block| block.len).sum::<usize>(), lane.live_bytes);
-            }
-            assert!(world.live_bytes() <= stats.peak_live_bytes);
-            Ok(())
-        })
-    }
+        }
+        runs.extend(lane.blocks.runs());
+        asleep.extend(lane.blocks.runs().filter(|_| lane.is_asleep));
+        let (extents, live) = (lane.extents(), lane.blocks.live().count());
+        let page_bytes: usize = lane.blocks.runs().map(|run| run.len()).sum();
+        assert_eq!(extents.iter().map(|extent| extent.size).sum::<usize>(), page_bytes);
+        assert_eq!(extents.iter().map(|extent| extent.blocks.len()).sum::<usize>(), live);
+        Ok(())
+    })?;
+    let shelf = &lanes.shelf;
+    shelf.audit(free);
+    let mut pages: Vec<_> = runs.iter().flat_map(|run| shelf.pages_in(run.clone())).collect();
+    pages.sort_by_key(|page| page.start);
+    assert!(pages.iter().cloned().eq(shelf.pages_in(0..usize::MAX)), "each page is in one heap");
+    assert_eq!(pages.iter().map(Range::len).sum::<usize>(), shelf.sum(|lane| lane.page_bytes));
+
+    let (spare, homes): (Vec<_>, Vec<_>) =
+        mover.mapper.mappings().partition(|it| it.0 == Zone::Views);
+    let holes = [Zone::Views, Zone::Small, Zone::Large].map(|zone| shelf.space.holes(zone));
+    let holes: RangeSet<_> = holes.into_iter().flatten().collect();
+    assert!(!pages.iter().chain(spare.iter().map(|it| &it.1)).any(|page| holes.overlaps(page)));
+    let mut homes: Vec<_> = homes.into_iter().map(|(_, home)| home).collect();
+    homes.sort_by_key(|home| home.start);
+    let is_mapped =
+        |page: &Range<usize>| homes.binary_search_by_key(&page.start, |it| it.start).is_ok();
+    pages.retain(|page| pool.upstream.is_none() && (is_mapped(page) || !asleep.overlaps(page)));
+    assert_eq!(pages, homes, "the shelf has other pages than the segments");
+    let mut shown = shelf.views.iter().flat_map(|view| &view.homes);
+    assert!(shown.all(is_mapped), "a view shows a page that is gone");
+    assert_eq!(shelf.views.mapping_count(), spare.len());
+    assert!(lanes.live_bytes() <= lanes.stats.peak_live_bytes);
+    Ok(())
 }

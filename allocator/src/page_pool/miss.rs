@@ -1,270 +1,214 @@
-//! A request that no free block of its stream fits. The steps are in order of cost.
+//! Carries out the plans for a request that no free block of its lane fits.
 
-use pageloom_hal::{Error, ErrorKind, Result};
+use std::mem;
 
-use super::survey::{Piece, Readiness, runs, span};
-use super::world::World;
-use super::{Attempt, Errand, Tries};
-use crate::AllocatorBackend;
-use crate::lane::{Class, Placed, Request};
-use crate::mapper::Zone;
-use crate::plan::policy::Budget;
+use pageloom_hal::{ErrorKind, Result, Stream};
 
-/// A step either serves the request, or leaves it to the next.
-pub(super) type Step = Result<Option<Placed>>;
+use super::lanes::{Lanes, Taken};
+use super::mover::Mover;
+use super::{Attempt, Look, PagePool, Tries};
+use crate::base::{AllocatorBackend, Class, Request};
+use crate::lane::{Lane, Pause, Placed};
+use crate::owners;
+use crate::plan::{Ask, Placement, Shortage, Site, Step, plan};
 
-pub(super) struct Miss<'w, 'a, B: AllocatorBackend> {
-    pub world: &'w mut World<'a, B>,
-    /// The asking stream's lane.
-    pub own: usize,
+pub(super) struct Miss<'a, B: AllocatorBackend> {
+    pub pool: &'a PagePool<B>,
+    pub lane: &'a Lane<B>,
+    /// The caller's own handle of the lane's stream, which is therefore alive.
+    pub stream: &'a Stream<B>,
     pub request: Request,
-    class: Class,
-    tries: &'w Tries,
-    pub budget: Budget,
-    /// The driver's last word that it is out of memory or of addresses.
-    pub refusal: Option<Error>,
+    pub class: Class,
+    pub is_counted: bool,
 }
 
-/// Returns from the function if the step has served the request.
-macro_rules! done_if {
-    ($step:expr) => {
-        if let Some(placed) = $step {
+impl<'a, B: AllocatorBackend> Miss<'a, B> {
+    /// Takes steps until the request is served, or needs something that no lock may be held for.
+    pub(super) fn attempt(&mut self, tries: &Tries) -> Result<Attempt<'a, Placed, B>> {
+        let Self { pool, lane, request, class, .. } = *self;
+        let is_over_cap = pool.shared.has_pause(Pause::OverCap) && !lane.pool.is_fixed();
+        if lane.is_guarded || is_over_cap {
+            pool.release_idle(Some(self.stream), &pool.gate)?;
+        }
+        let may_wait =
+            pool.gate.allows_waits() && !lane.pool.is_fixed() && !self.stream.is_capturing()?;
+        let mut mover = tries.is_last_look.then(|| pool.mover()).transpose()?;
+        let (mut refusal, mut first_way) = (tries.refusal.clone(), 0);
+        loop {
+            let room = mover.as_ref().map(|mover| mover.mapper.room());
+            let mut look = pool.look(tries.is_last_look)?;
+            let (lanes, counts) = (&mut *look.1, pool.ledger.counts(room));
+            // The tag may have gone to sleep since the last look.
+            lane.lock()?.class_of_a_miss(request)?;
+            let full = |lanes: &Lanes<B>, refusal| {
+                Attempt::full(lanes, request.size(), Some(lane.id), &counts, refusal)
+            };
+            if is_over_cap {
+                lanes.each(|_| Ok(()))?;
+                if lanes.shelf.taken_bytes() + counts.own_memory + request.size() > counts.cap {
+                    return full(lanes, refusal);
+                }
+            }
+            if let Some(placed) = self.refresh_and_search(lanes)? {
+                return Ok(Attempt::Done(placed));
+            }
+            let shortage = refusal.as_ref().map(|error| match error.kind() {
+                ErrorKind::OutOfAddressSpace => Shortage::Addresses,
+                _ => Shortage::Memory,
+            });
+            let mut ask =
+                Ask { request, lane: lane.id, class, counts, may_wait, shortage, first_way };
+            let (way, step) = loop {
+                let (way, step) = plan(&ask, &lanes.shelf, &lanes.policy);
+                match step {
+                    Step::TryOtherHeap => {
+                        if let Some(placed) = self.search(lanes, class.other())? {
+                            return Ok(Attempt::Done(placed));
+                        }
+                    }
+                    Step::WaitOnDevice if !lanes.wait_for_a_pending_block(self.stream)? => {}
+                    step => break (way, step),
+                }
+                ask.first_way = way + 1;
+            };
+            let result = match (step, &mut mover) {
+                (Step::Full, _) => return full(lanes, refusal),
+                (Step::Place(placement), mover)
+                    if mover.is_some() || !placement.calls_the_driver() =>
+                {
+                    match self.place(&placement, look, mover.as_mut()) {
+                        Ok(placed) => return Ok(placed.map_or(Attempt::Overtaken, Attempt::Done)),
+                        Err(error) => Err(error),
+                    }
+                }
+                (Step::TryOtherHeap | Step::WaitOnDevice, _) => Ok(0),
+                (Step::AskUpstream { least, most }, Some(_)) => {
+                    let charged = pool.ledger.charge(most);
+                    return charged.map(|()| Attempt::Grow {
+                        least,
+                        most,
+                        call: pool.calls.begin_growth(),
+                    });
+                }
+                (Step::Reserve { zone, size }, Some(mover)) => {
+                    drop(look);
+                    mover.reserve(zone, size).map(|()| first_way)
+                }
+                (Step::ReleaseIdle, Some(mover)) => {
+                    drop(look);
+                    mover.release_idle().map(|_| way + 1)
+                }
+                (_, mover) => {
+                    // The mapper lock comes before the shelf lock, so the plan is made again.
+                    drop(look);
+                    *mover = Some(pool.mover()?);
+                    Ok(0)
+                }
+            };
+            first_way = match result {
+                // The driver has run out of something, and a later way may need less of it.
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::OutOfMemory | ErrorKind::OutOfAddressSpace
+                    ) =>
+                {
+                    let is_tight = error.kind() == ErrorKind::OutOfMemory;
+                    mover.iter_mut().for_each(|mover| mover.mapper.device_is_tight |= is_tight);
+                    refusal = Some(error);
+                    way + 1
+                }
+                result => result?,
+            };
+        }
+    }
+
+    /// Brings the shelf up to date, unless the lane turns out to have a block that fits.
+    fn refresh_and_search(&mut self, lanes: &mut Lanes<B>) -> Result<Option<Placed>> {
+        let (own, in_use) = (self.lane.id, Some(self.stream));
+        lanes.with(own, |lane| lane.refresh(in_use, None))??;
+        if let Some(placed) = self.search(lanes, self.class)? {
             return Ok(Some(placed));
         }
-    };
-}
-
-impl<'w, 'a, B: AllocatorBackend> Miss<'w, 'a, B> {
-    pub(super) fn new(
-        world: &'w mut World<'a, B>,
-        own: usize,
-        request: Request,
-        tries: &'w Tries,
-    ) -> Self {
-        let (class, budget) =
-            (world.lanes[own].class_of(request.padded()), Budget { total: 0, slack: 0 });
-        Self { world, own, request, class, tries, budget, refusal: tries.refusal.clone() }
-    }
-
-    pub(super) fn serve(mut self) -> Result<Attempt<Placed, B>> {
-        let len = self.request.len;
-        if self.request.padded() > self.world.store.ledger.cap_bytes() {
-            return Err(self.world.out_of_memory(len, None));
+        lanes.refresh(in_use, Some(own), true)?;
+        if !self.lane.pool.is_fixed()
+            && lanes.adopt_abandoned_pages(own)?
+            && let Some(placed) = self.search(lanes, self.class)?
+        {
+            return Ok(Some(placed));
         }
-        let is_guarded = self.world.lanes[self.own].lane.is_guarded;
-        let mut placed = match is_guarded {
-            true => self.unless_refused(Self::place_guarded)?,
-            false => self.place_at_once()?,
-        };
-        if placed.is_none() && !is_guarded {
-            if let Some(errand) = self.ask_upstream() {
-                return Ok(Attempt::Needs(errand));
-            }
-            placed = self.place_when_full()?;
-        }
-        if let Some(placed) = placed {
-            self.world.count_live(self.own, placed, self.request);
-            return Ok(Attempt::Done(placed));
-        }
-        let errand = self.could_fit().then(|| self.make_room()).flatten();
-        errand.map(Attempt::Needs).ok_or_else(|| self.world.out_of_memory(len, self.refusal))
-    }
-
-    fn place_at_once(&mut self) -> Step {
-        self.world.adopt_fresh_chunks(self.own);
-        done_if!(self.search());
-        self.world.refresh(Some(self.own))?;
-        self.adopt_abandoned_pages()?;
-        done_if!(self.search());
-
-        self.world.store.stats.miss_count += 1;
-        let others = self.world.lanes.iter_mut().enumerate().filter(|(lane, _)| *lane != self.own);
-        others.for_each(|(_, lane)| lane.expect_takers());
-        let in_use = self.world.bytes_in_use() + self.request.size();
-        self.budget = self.world.store.policy.budget(in_use);
-        self.place_on(Readiness::Ordered)
-    }
-
-    /// The cap, or the device, is full.
-    fn place_when_full(&mut self) -> Step {
-        done_if!(self.world.lanes[self.own].search(self.class.other(), self.request));
-        if self.could_fit() && self.world.may_wait_on_device(self.own, self.own) {
-            done_if!(self.place_on(Readiness::Fenced)?);
-            while self.wait_for_a_deferred_block()? {
-                done_if!(self.search());
-                done_if!(self.place_on(Readiness::Fenced)?);
-            }
-        }
-        if self.refusal.as_ref().is_some_and(|error| error.kind() == ErrorKind::OutOfAddressSpace) {
-            // Idle pages stand between the vacant addresses that are left.
-            self.world.release_idle_pages()?;
-            return self.place_on(Readiness::Ordered);
-        }
+        lanes.stats.miss_count += u64::from(!mem::replace(&mut self.is_counted, true));
         Ok(None)
     }
 
-    fn make_room(&mut self) -> Option<Errand<B>> {
-        self.world.release_chunks().or_else(|| self.world.wait_on_host(Some(self.own), self.tries))
+    fn search(&self, lanes: &mut Lanes<B>, class: Class) -> Result<Option<Placed>> {
+        let placed = lanes.with(self.lane.id, |lane| {
+            let placed =
+                (!self.lane.is_guarded).then(|| lane.blocks.search(class, self.request))??;
+            Some(lane.enter(placed, self.request))
+        })?;
+        Ok(placed.inspect(|_| lanes.take_peak()))
     }
 
-    /// Tries every way to serve the request with new pages and those that are at most `readiness`.
-    fn place_on(&mut self, readiness: Readiness) -> Step {
-        let survey = |miss: &Self| {
-            let mut pieces = miss.world.survey(Some(miss.own));
-            pieces.retain(|piece| piece.readiness <= readiness);
-            pieces
-        };
-        let mut pieces = survey(self);
-        if self.world.store.policy.settings.chunked {
-            return self.join(&pieces);
-        }
-        if self.class == Class::Small {
-            return self.place_small(&pieces);
-        }
-        // A few idle small pages are left alone if possible: they will be wanted again. And a fixed
-        // lane would pin all of a page that is far larger than it needs.
-        let small_bytes: usize =
-            pieces.iter().filter(|piece| piece.page.small).map(Piece::size).sum();
-        let largest = match self.is_fixed() {
-            true => 2 * self.request.size().max(self.world.lanes[self.own].page_bytes() / 8),
-            false => usize::MAX,
-        };
-        let is_spared = |piece: &Piece| {
-            (piece.page.small && small_bytes <= self.budget.slack)
-                || (piece.lane != self.own && piece.size() > largest)
-        };
-        if pieces.iter().any(is_spared) {
-            pieces.retain(|piece| !is_spared(piece));
-            done_if!(self.place_large(&pieces)?);
-            // A step that the driver refused may have moved pages.
-            pieces = survey(self);
-        }
-        self.place_large(&pieces)
-    }
-
-    pub(super) fn is_fixed(&self) -> bool {
-        self.world.lanes[self.own].lane.domain.is_fixed()
-    }
-
-    fn place_large(&mut self, pieces: &[Piece]) -> Step {
-        done_if!(self.unless_refused(|miss| miss.grow_rather_than_take(pieces))?);
-        done_if!(self.join(pieces)?);
-        done_if!(self.reuse_view(pieces)?);
-        done_if!(self.unless_refused(|miss| miss.grow_if_cheap(pieces))?);
-        if self.world.store.policy.settings.aliasing && !self.world.store.addresses.are_scarce {
-            done_if!(self.unless_refused(|miss| miss.stitch(pieces))?);
-        }
-        self.unless_refused(|miss| miss.move_pages(pieces))
-    }
-
-    /// Any one page holds a small request. A large one is taken only if small ones are not few,
-    /// since a small block would pin all of it.
-    fn place_small(&mut self, pieces: &[Piece]) -> Step {
-        let pages = pieces.iter().filter(|piece| piece.is_page);
-        let best = pages.min_by_key(|piece| {
-            (!piece.page.small, piece.readiness > Readiness::Ordered, piece.size())
-        });
-        let store = &self.world.store;
-        let affordable = || {
-            self.is_within_budget(store.policy.settings.granule)
-                || store.addresses.mapped_bytes(Zone::Small) < self.budget.slack
-        };
-        let is_another_lanes = best.is_some_and(|piece| piece.page.small && piece.lane != self.own);
-        if best.is_none_or(|piece| !piece.page.small && affordable())
-            || (is_another_lanes && self.small_pages_keep_hopping())
-        {
-            done_if!(self.unless_refused(Self::grow_small)?);
-        }
-        best.map_or(Ok(None), |piece| self.take_over(std::slice::from_ref(piece)))
-    }
-
-    /// Notes that a small page is about to change lanes. Streams that take turns would pass one round
-    /// for ever, at a miss each, so now and then a lane gets one of its own instead.
-    fn small_pages_keep_hopping(&mut self) -> bool {
-        let (lane_count, store) = (self.world.lanes.len(), &mut *self.world.store);
-        store.policy.note_small_hop(lane_count, store.addresses.mapped_bytes(Zone::Small))
-    }
-
-    /// Takes over a run of idle pages that is long enough where it lies.
-    fn join(&mut self, pieces: &[Piece]) -> Step {
-        let size = self.request.padded();
-        let Some(run) = runs(pieces).filter(|run| span(run) >= size).min_by_key(|run| span(run))
-        else {
-            return Ok(None);
-        };
-        let end = run[0].page.start + size;
-        self.take_over(&run[..run.partition_point(|piece| piece.page.start < end)])
-    }
-
-    /// Moves `pieces` to the request's arena, where they make a free block that fits.
-    pub(super) fn take_over(&mut self, pieces: &[Piece]) -> Step {
-        self.world.hand_over(pieces, self.own, self.class)?;
-        Ok(self.search())
-    }
-
-    pub(super) fn search(&mut self) -> Option<Placed> {
-        self.world.lanes[self.own].search(self.class, self.request)
-    }
-
-    /// Empties the lanes of streams that are gone, so that they can be forgotten.
-    fn adopt_abandoned_pages(&mut self) -> Result<()> {
-        let abandoned = |lane| lane != self.own && self.world.is_abandoned(lane);
-        let abandoned: Vec<_> =
-            (0..self.world.lanes.len()).filter(|&lane| abandoned(lane)).collect();
-        if abandoned.is_empty() || self.is_fixed() {
-            return Ok(());
-        }
-        let mut pieces = self.world.survey(None);
-        pieces.retain(|piece| {
-            abandoned.contains(&piece.lane) && piece.readiness == Readiness::Passed
-        });
-        let (small, large): (Vec<_>, Vec<_>) =
-            pieces.into_iter().partition(|piece| piece.page.small);
-
-        self.world.hand_over(&small, self.own, Class::Small)?;
-        self.world.hand_over(&large, self.own, Class::Large)
-    }
-
-    fn wait_for_a_deferred_block(&mut self) -> Result<bool> {
-        for lane in 0..self.world.lanes.len() {
-            let has_any = self.world.lanes[lane].deferred_markers().next().is_some();
-            if has_any
-                && self.world.may_wait_on_device(lane, self.own)
-                && self.world.lanes[lane].wait_for_a_deferred_block()?
-            {
-                self.world.store.stats.device_wait_count += 1;
-                return Ok(true);
+    /// Gets the pages of `placement`, and puts the block there, unless a hit was faster.
+    fn place(
+        &self,
+        placement: &Placement,
+        mut look: Look<'a, B>,
+        mover: Option<&mut Mover<B>>,
+    ) -> Result<Option<Placed>> {
+        let (to, mut hand, mut moving) = ((self.lane.id, self.class), Vec::new(), Vec::new());
+        let mut result = look.1.hand_over(&placement.take, to, &mut hand);
+        for (page, _) in placement.moves.iter().rev() {
+            if let Ok(true) = result {
+                let taken = look.1.take(&[*page], None);
+                result = taken.map(|taken| taken.map(|taken| moving.push(taken)).is_some());
             }
         }
-        Ok(false)
-    }
-
-    /// Whether the request would fit if all that is not live were free. If not, no wait helps.
-    fn could_fit(&self) -> bool {
-        let own = &self.world.lanes[self.own];
-        let own_idle = if own.is_pinned() { own.page_bytes() - own.live_bytes } else { 0 };
-        self.world.could_fit(self.request.size().saturating_sub(own_idle))
-    }
-
-    pub(super) fn is_within_budget(&self, new_bytes: usize) -> bool {
-        let pages: usize = self.world.lanes.iter().map(|lane| lane.awake_page_bytes()).sum();
-        pages + self.world.store.ledger.lent_bytes() + new_bytes <= self.budget.total
-    }
-
-    /// Runs a step. If the driver runs out of something, a later step may need less of it.
-    fn unless_refused(&mut self, step: impl FnOnce(&mut Self) -> Step) -> Step {
-        match step(self) {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::OutOfMemory | ErrorKind::OutOfAddressSpace
-                ) =>
-            {
-                self.world.store.device_is_tight |= error.kind() == ErrorKind::OutOfMemory;
-                self.refusal = Some(error);
-                Ok(None)
-            }
-            result => result,
+        if let (Ok(true), Some(mover)) = (&result, mover.filter(|_| placement.calls_the_driver())) {
+            drop(look);
+            result = mover.carry_out(placement, to, &mut moving, &mut hand).map(|()| true);
+            look = self.pool.look(false)?;
         }
+        match result {
+            Ok(true) => self.land(&mut look.1, placement, hand),
+            _ => look.1.put_back(hand.into_iter().chain(moving)).and(result).map(|_| None),
+        }
+    }
+
+    /// Puts the block on the pages in `hand`, which are in its heap.
+    fn land(
+        &self,
+        lanes: &mut Lanes<B>,
+        placement: &Placement,
+        hand: Vec<Taken>,
+    ) -> Result<Option<Placed>> {
+        let Self { lane: Lane { id, this, .. }, class, request, .. } = *self;
+        lanes.policy.small_hops += usize::from(placement.is_small_hop);
+        match placement.site {
+            Site::OldView(address) | Site::NewView(address) => {
+                lanes.shelf.views.enter(address, *id);
+                owners::add_pages(0, address..address + request.size(), this.clone());
+            }
+            Site::At(_) => lanes.policy.last_guarded = hand[0].range.end,
+            Site::Heap => {}
+        }
+        let homes = hand.into_iter().map(|taken| taken.block);
+        let placed = lanes.with(*id, |lane| {
+            let placed = match placement.site {
+                Site::OldView(at) | Site::NewView(at) => {
+                    lane.blocks.enter_view(at, homes.collect())
+                }
+                site => {
+                    homes.for_each(|home| _ = lane.blocks.heap(class).free(home));
+                    match site {
+                        Site::At(address) => lane.blocks.claim(address, request),
+                        _ => lane.blocks.search(class, request),
+                    }?
+                }
+            };
+            Some(lane.enter(placed, request))
+        })?;
+        Ok(placed.inspect(|_| lanes.take_peak()))
     }
 }

@@ -1,313 +1,376 @@
-//! The pages of one device, shared by all lanes, and all that happens on a miss.
+//! The pages of one allocator, and all that happens between its lanes, its shelf and its mapper.
 //!
-//! Each page has a *home*: one address, in one lane's arena. Homes lie side by side whichever lane
-//! has them, so a page passes between streams with no driver call.
-//!
-//! The pool's lock comes before the lanes' locks, and only its holder takes more than one of those.
+//! The locks are taken in the order mapper, shelf, lane, and nobody holds two lanes. Only the mapper
+//! lock is held across a driver's memory call. None is held across a wait on the host, or across a
+//! call to an upstream, which may be a user's code.
 
 #[cfg(feature = "audit")]
-mod audit;
+pub(crate) mod audit;
 mod chunks;
-mod gather;
-mod grow;
-mod guard;
+mod lanes;
 mod miss;
-pub(crate) mod own_memory;
-mod release;
+mod mover;
+mod own_memory;
+mod retry;
 mod sleep;
-mod survey;
-pub(crate) mod upstream_calls;
-mod waits;
-mod world;
+mod upstream_calls;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use pageloom_hal::{Device, Error, PhysicalMemory, Result, Stream};
+use pageloom_hal::{Device, Error, PeerGroup, Result, Stream};
 
-use crate::allocator::builder::Settings;
-use crate::base::sync::Mutex;
-use crate::lane::{Domain, Lane, Placed, Request};
-pub(crate) use crate::mapper::ledger::Ledger;
-use crate::mapper::{Addresses, Zone};
-use crate::order::point::Marker;
-use crate::plan::policy::Policy;
-use crate::plan::views::Views;
-use crate::{Allocation, AllocatorBackend, Extent, Stats};
-use chunks::Chunks;
-pub(crate) use chunks::{SMALLEST_PAGE, Upstream};
+use crate::base::{
+    AllocatorBackend, Extent, Mutex, MutexGuard, PoolId, PoolKind, Request, Settings, Stats, lock,
+};
+use crate::lane::{Lane, Placed, Shared};
+use crate::mapper::{Ledger, Mapper};
+use crate::order::{Announcement, Gate, Pending, Receipt, StreamPoint, Wait};
+use crate::owners;
+pub(crate) use chunks::SMALLEST_PAGE;
+use chunks::{Chunk, Chunks};
+use lanes::{Lanes, Paused};
 use miss::Miss;
-use world::World;
-
-/// How far a call got under the pool's lock.
-pub(crate) enum Attempt<T, B: AllocatorBackend> {
-    Done(T),
-    /// Do this without the lock, and try again.
-    Needs(Errand<B>),
-}
-
-pub(crate) enum Errand<B: AllocatorBackend> {
-    Wait(Vec<Marker<B>>),
-    /// Get a chunk of one of these sizes from the upstream.
-    Grow {
-        least: usize,
-        most: usize,
-    },
-    /// Give these chunks back to the upstream.
-    Release(Vec<Allocation<B>>),
-}
-
-/// What the earlier attempts of one call came to.
-#[derive(Default)]
-pub(crate) struct Tries {
-    pub wait_count: usize,
-    /// The upstream's last word that it is out of memory.
-    pub refusal: Option<Error>,
-}
+use mover::Mover;
+pub(crate) use own_memory::{Freed, Memory, OwnMapping, OwnMemory};
+use retry::{Attempt, Tries, retry};
+pub(crate) use sleep::TagPages;
+use upstream_calls::UpstreamCalls;
 
 /// A block, and the lane that it is in.
 pub(crate) type Served<B> = (Arc<Lane<B>>, Placed);
 
-pub(crate) struct Pool<B: AllocatorBackend> {
-    lanes: Vec<Arc<Lane<B>>>,
-    store: Store<B>,
+type Look<'a, B> = (Option<Paused<'a>>, MutexGuard<'a, Lanes<B>>);
+
+pub(crate) struct PagePool<B: AllocatorBackend> {
+    mapper: Mutex<Mapper<B>>,
+    /// Its lock comes between the mapper lock and the shelf lock.
+    chunks: Mutex<Chunks<B>>,
+    lanes: Mutex<Lanes<B>>,
+    pending: Mutex<Pending<Freed<B>, B>>,
+    /// False only if nothing is pending that should go as soon as it has passed.
+    has_prompt_frees: AtomicBool,
+    /// Chunks outlive the streams that first asked for them, so it has a stream of its own.
+    pub upstream: Option<Arc<Receipt<B>>>,
+    calls: UpstreamCalls,
+    pub ledger: Arc<Ledger<B>>,
+    shared: Arc<Shared>,
+    pub gate: Gate,
+    /// Every mapping under the cap joins this, and so does every import.
+    pub peers: PeerGroup<B>,
 }
 
-/// All of the pool but its lanes.
-struct Store<B: AllocatorBackend> {
-    ledger: Arc<Ledger<B>>,
-    addresses: Addresses<B>,
-    chunks: Chunks<B>,
-    views: Views,
-    policy: Policy,
-    /// The peak of live bytes, and the counts of events.
-    stats: Stats,
-    /// The driver has run out of memory before the cap did, so it is worth asking what it has.
-    device_is_tight: bool,
-    /// How many captures the application has announced.
-    capture_count: usize,
-    /// The tags that are asleep.
-    sleeping: Vec<Domain>,
-    /// Where the debug mode looks for vacant addresses first.
-    next_guarded: usize,
-}
-
-impl<B: AllocatorBackend> Pool<B> {
-    pub(crate) fn new(ledger: &Arc<Ledger<B>>, settings: Settings) -> Self {
-        let store = Store {
-            ledger: Arc::clone(ledger),
-            addresses: Addresses::new(ledger, settings.granule),
-            chunks: Chunks::new(),
-            views: Views::default(),
-            policy: Policy::new(settings),
-            stats: Stats::default(),
-            device_is_tight: false,
-            capture_count: 0,
-            sleeping: Vec::new(),
-            next_guarded: 0,
-        };
-        Self { lanes: Vec::new(), store }
-    }
-
-    /// Runs `action` with every lane locked, and then forgets the lanes that it has emptied.
-    fn with_world<T>(&mut self, action: impl FnOnce(&mut World<'_, B>) -> Result<T>) -> Result<T> {
-        let mut world = World::lock(&self.lanes, &mut self.store)?;
-        let result = action(&mut world);
-        for index in world.into_spent_lanes().into_iter().rev() {
-            self.lanes.remove(index);
+impl<B: AllocatorBackend> PagePool<B> {
+    pub(crate) fn new(
+        device: &Device<B>,
+        settings: Settings,
+        upstream: Option<Receipt<B>>,
+    ) -> Self {
+        let ledger = Arc::new(Ledger::new(device, settings.cap_bytes, settings.headroom_bytes));
+        let (shared, gate) =
+            (Arc::<Shared>::default(), Gate::of(device).with_waits(settings.waits));
+        let peers = PeerGroup::new(device);
+        Self {
+            mapper: Mutex::new(Mapper::new(&ledger, &peers, settings.granule)),
+            chunks: Mutex::new(Chunks(BTreeMap::new())),
+            lanes: Mutex::new(Lanes::new(settings, ledger.clone(), shared.clone(), gate.clone())),
+            pending: Mutex::new(Pending::new()),
+            has_prompt_frees: AtomicBool::new(false),
+            upstream: upstream.map(Arc::new),
+            calls: UpstreamCalls::new(),
+            ledger,
+            shared,
+            gate,
+            peers,
         }
-        result
     }
 
-    /// The number of the lane for `stream` in `domain`. `this` is the pool's own lock.
-    fn lane_for(&mut self, domain: Domain, stream: &Stream<B>, this: &Arc<Mutex<Self>>) -> usize {
-        let is_it = |lane: &Arc<Lane<B>>| lane.domain == domain && lane.stream.id() == stream.id();
-        self.lanes.iter().position(is_it).unwrap_or_else(|| {
-            self.lanes.push(Lane::new(
-                stream,
-                domain,
-                this,
-                &self.store.ledger,
-                &self.store.policy.settings,
-            ));
-            self.lanes.len() - 1
-        })
+    /// In a forked child, a lock may be held by a thread that is not there.
+    fn lanes(&self) -> Result<MutexGuard<'_, Lanes<B>>> {
+        self.ledger.device.process().check().and_then(|()| lock(&self.lanes))
     }
 
-    /// Serves a request that the hit path could not.
+    /// The shelf lock, and with `pause` a pause of all hits. They could otherwise take pages from
+    /// under a plan, or make one lane's freed block count beside the next lane's new one.
+    fn look(&self, pause: bool) -> Result<Look<'_, B>> {
+        self.lanes().map(|lanes| (pause.then(|| Paused::new(&self.shared)), lanes))
+    }
+
+    fn mover(&self) -> Result<Mover<'_, B>> {
+        self.ledger.device.process().check()?;
+        Ok(Mover { pool: self, mapper: lock(&self.mapper)? })
+    }
+
+    pub(crate) fn own_memory(&self) -> OwnMemory<'_, B> {
+        OwnMemory { pool: self, gate: self.gate.clone() }
+    }
+
+    pub(crate) fn pages_of(&self, tag: PoolId) -> TagPages<'_, B> {
+        TagPages { pool: self, tag }
+    }
+
+    /// The lane of `stream` in `pool`. It is not forgotten while the caller holds it.
+    fn lane_for(self: &Arc<Self>, pool: PoolId, stream: &Stream<B>) -> Result<Arc<Lane<B>>> {
+        let mut lanes = self.lanes()?;
+        let key = pool.lane_key(stream);
+        if let Some(lane) = lanes.all.values().find(|lane| lane.pool.lane_key(&lane.stream) == key)
+        {
+            return Ok(Arc::clone(lane));
+        }
+        lanes.last_id += 1;
+        let (id, is_asleep) = (lanes.last_id, lanes.sleeping.contains(&pool));
+        let lane =
+            Lane::new((id, pool, stream), &lanes.policy.settings, &self.shared, self.clone());
+        lanes.all.insert(id, Arc::clone(&lane));
+        lanes.with(id, |lane| lane.is_asleep = is_asleep).map(|()| lane)
+    }
+
+    /// Serves a request that this thread's cache of lanes could not.
     pub(crate) fn serve(
-        &mut self,
+        self: &Arc<Self>,
         request: Request,
-        (domain, stream): (Domain, &Stream<B>),
-        this: &Arc<Mutex<Self>>,
-        tries: &Tries,
-    ) -> Result<Attempt<Served<B>, B>> {
-        if self.store.sleeping.contains(&domain) {
-            return Err(Error::invalid(
-                "cannot allocate under a tag that is asleep: wake it first",
-            ));
-        }
-        let own = self.lane_for(domain, stream, this);
-        let lane = Arc::clone(&self.lanes[own]);
+        pool: PoolId,
+        stream: &Stream<B>,
+    ) -> Result<Served<B>> {
+        let lane = self.lane_for(pool, stream)?;
         if let Some(placed) = lane.hit(request) {
-            return Ok(Attempt::Done((lane, placed)));
+            return Ok((lane, placed));
         }
-        Ok(match self.with_world(|world| Miss::new(world, own, request, tries).serve())? {
-            Attempt::Done(placed) => Attempt::Done((lane, placed)),
-            Attempt::Needs(errand) => Attempt::Needs(errand),
-        })
+        let class = lane.lock()?.class_of_a_miss(request)?;
+        if request.padded() > self.ledger.counts(None).cap {
+            return Err(retry::out_of_memory(self, request.len, None));
+        }
+        let mut miss = Miss { pool: self, lane: &lane, stream, request, class, is_counted: false };
+        let placed = retry(self, request.len, Some((&lane, stream)), |tries| miss.attempt(tries))?;
+        Ok((lane, placed))
     }
 
-    /// Serves `request` at `address`, if that is free in the lane for `stream` in `domain`.
+    /// Serves `request` at `address`, and says whether that was free in the lane of `stream`.
     pub(crate) fn serve_at(
-        &mut self,
+        self: &Arc<Self>,
         request: Request,
         address: usize,
-        (domain, stream): (Domain, &Stream<B>),
-        this: &Arc<Mutex<Self>>,
+        pool: PoolId,
+        stream: &Stream<B>,
     ) -> Result<bool> {
-        let own = self.lane_for(domain, stream, this);
-        self.with_world(|world| {
-            world.lanes[own].refresh(Some(stream))?;
-            Ok(world.claim(own, address, request))
-        })
+        let lane = self.lane_for(pool, stream)?;
+        self.lanes()?.with(lane.id, |lane| {
+            lane.refresh(Some(stream), None)?;
+            Ok(lane.blocks.claim(address, request).map(|it| lane.enter(it, request)).is_some())
+        })?
     }
 
-    pub(crate) fn layout(&mut self) -> Result<Vec<Extent<B>>> {
-        self.with_world(|world| Ok(world.lanes.iter().flat_map(|lane| lane.extents()).collect()))
+    /// Gets a chunk from the upstream for `lane`. The ledger was charged `most`.
+    fn grow(&self, lane: &Lane<B>, least: usize, most: usize) -> Result<()> {
+        let Some(upstream) = &self.upstream else { return Ok(()) };
+        let chunk = Chunk::new(upstream, least, most);
+        self.ledger.refund(most - chunk.as_ref().map_or(0, |chunk| chunk.range.len()));
+        let chunk = chunk.inspect(|chunk| self.ledger.note_created(chunk.range.len()))?;
+        lock(&self.chunks)?.add(chunk, &mut *self.lanes()?, lane.id)
     }
 
-    pub(crate) fn close_domain(&mut self, domain: Domain) -> Result<()> {
-        self.store.sleeping.retain(|sleeping| *sleeping != domain);
-        for lane in &self.lanes {
-            let mut locked = lane.lock()?;
-            locked.stop_keeping(domain.id);
-            if lane.domain == domain {
-                locked.close();
+    /// Gets a chunk before any request. Its lane is closed, so the first miss adopts all of it.
+    pub(crate) fn add_first_chunk(self: &Arc<Self>, bytes: usize) -> Result<()> {
+        let Some(upstream) = &self.upstream else { return Ok(()) };
+        let lane = self.lane_for(PoolId::new(PoolKind::Ordinary), &upstream.stream)?;
+        lane.lock()?.close();
+        self.ledger.charge(bytes).and_then(|()| self.grow(&lane, bytes, bytes))
+    }
+
+    /// Gives the upstream the chunks that are wholly idle, and returns their bytes. The upstream may
+    /// hand them to the driver, whose free waits for the whole device.
+    fn release_chunks(&self, gate: &Gate, drains: bool) -> Result<usize> {
+        let may_wait = |_: &_| gate.enter_to_wait(Wait::Device).is_some();
+        let Some(upstream) = self.upstream.as_ref().filter(may_wait) else { return Ok(0) };
+        let mover = self.mover()?;
+        let chunks = lock(&self.chunks)?.take_idle(&mut *self.lanes()?)?;
+        if chunks.is_empty() {
+            return Ok(0);
+        }
+        let (bytes, _call) =
+            (chunks.iter().map(|it| it.range.len()).sum(), self.calls.begin_release());
+        drop((mover, chunks));
+        self.ledger.refund(bytes);
+        if drains { upstream.resource.drain().map(|()| bytes) } else { Ok(bytes) }
+    }
+
+    /// Gives back the idle pages and chunks that have passed, and returns their bytes. `in_use` is
+    /// the stream of a request that asks for this.
+    fn release_idle(&self, in_use: Option<&Stream<B>>, gate: &Gate) -> Result<usize> {
+        let mut mover = self.mover()?;
+        self.lanes()?.refresh(in_use, None, in_use.is_some())?;
+        let pages = mover.release_idle();
+        drop(mover);
+        let chunks = self.release_chunks(gate, true);
+        self.mover()?.check_the_cap();
+        Ok(pages? + chunks?)
+    }
+
+    /// The points behind every free so far.
+    pub(crate) fn points_behind_frees(&self) -> Result<Vec<StreamPoint<B>>> {
+        let (mut lanes, mut points) = (self.lanes()?, Vec::new());
+        lanes.refresh(None, None, false)?;
+        for lane in lanes.all.values() {
+            points.extend(lane.lock()?.points_behind_frees());
+        }
+        Ok(points)
+    }
+
+    /// Waits for the work before every free so far, as far as `gate` lets it. Says whether it did.
+    fn wait_for_frees(&self, gate: &Gate) -> Result<bool> {
+        self.points_behind_frees()?.iter().try_fold(false, |any, it| Ok(it.wait(gate)? || any))
+    }
+
+    /// Gives back all that is idle or freed, after the waits that `gate` lets pass. Returns its bytes.
+    pub(crate) fn trim(&self, gate: &Gate) -> Result<usize> {
+        let own = OwnMemory { pool: self, gate: gate.clone() };
+        // A value frees its memory only now, so values go first.
+        own.drain(Freed::is_a_value)?;
+        self.wait_for_frees(gate)?;
+        let pending = own.pending_bytes(|_| true);
+        own.drain(|_| true)?;
+        let released =
+            pending.saturating_sub(own.pending_bytes(|_| true)) + self.release_idle(None, gate)?;
+        let mut lanes = self.lanes()?;
+        lanes.policy.restart();
+        lanes.take_peak();
+        Ok(released)
+    }
+
+    /// Gives back the pages of a block that was freed in `lane`, if the debug mode guards that. What
+    /// cannot be waited for now, as during a capture, goes with a later request or free.
+    #[inline(always)]
+    pub(crate) fn after_a_free(lane: &Lane<B>) {
+        #[cold]
+        fn unmap<B: AllocatorBackend>(pool: &PagePool<B>) {
+            let waited = pool.wait_for_frees(&pool.gate);
+            if let Err(error) = waited.and_then(|_| pool.release_idle(None, &pool.gate))
+                && pool.ledger.device.process().check().is_ok()
+            {
+                tracing::warn!(%error, "a freed block is still mapped");
             }
+        }
+        if lane.is_guarded {
+            lane.page_pool.downcast_ref::<Self>().into_iter().for_each(unmap);
+        }
+    }
+
+    pub(crate) fn set_cap_bytes(&self, bytes: usize) -> Result<()> {
+        let mover = self.mover()?;
+        self.ledger.cap_bytes.store(bytes, Ordering::Relaxed);
+        mover.check_the_cap();
+        drop(mover);
+        if self.ledger.held_bytes() > bytes { self.trim(&self.gate).map(drop) } else { Ok(()) }
+    }
+
+    /// No miss can put a fence on another stream during the capture, so each gets one before it, and
+    /// fences its own frees from then on.
+    pub(crate) fn announce_capture(&self) -> Result<Announcement> {
+        self.lanes()?.refresh(None, None, true)?;
+        Ok(self.gate.announce())
+    }
+
+    /// Waits for all work on the device and its peers, and gives back what was waiting for that.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        let devices = self.devices()?;
+        let gates: Vec<_> = devices.iter().map(Gate::of).collect();
+        let mut passes = Vec::new();
+        for (gate, device) in gates.iter().zip(&devices) {
+            let refusal = || format!("cannot wait for {device} while a graph is being captured");
+            passes.push(gate.enter_outside_captures().ok_or_else(|| Error::invalid(refusal()))?);
+        }
+        passes.into_iter().zip(&devices).try_for_each(|(pass, device)| pass.synchronize(device))?;
+        // A whole mapping stays, since a request may revive it.
+        let can_go = |freed: &Freed<B>| !matches!(freed.memory, Memory::Whole(_));
+        if let Err(error) = self.own_memory().asked().release_passed(can_go) {
+            tracing::warn!(%error, "freed memory was not given back");
         }
         Ok(())
     }
 
-    pub(crate) fn begin_capture(&mut self) {
-        self.store.capture_count += 1;
+    /// The peers, and then the pool's own device.
+    pub(crate) fn devices(&self) -> Result<Vec<Device<B>>> {
+        Ok(self.peers.peers()?.into_iter().chain([self.ledger.device.clone()]).collect())
     }
 
-    pub(crate) fn end_capture(&mut self) -> Result<()> {
-        self.store.capture_count -= 1;
-        self.with_world(|world| {
-            if !world.knows_of_a_capture(None) {
-                world.forget_captures();
-            }
-            Ok(())
-        })
+    /// The points behind all work that any stream may have queued on the pool's memory.
+    pub(crate) fn points_of_devices(&self) -> Result<Vec<StreamPoint<B>>> {
+        Ok(self.devices()?.iter().map(StreamPoint::of_device).collect())
     }
 
-    pub(crate) fn add_chunk(&mut self, chunk: Allocation<B>) {
-        self.store.chunks.add(chunk);
+    pub(crate) fn layout(&self) -> Result<Vec<Extent<B>>> {
+        // With the mapper lock, no page is between two lanes.
+        let (_mover, lanes, mut extents) = (self.mover()?, self.lanes()?, Vec::new());
+        for lane in lanes.all.values() {
+            extents.extend(lane.lock()?.extents());
+        }
+        extents.sort_by_key(|extent| extent.address);
+        Ok(extents)
     }
 
-    /// A page for a segment.
-    pub(crate) fn lend_page(
-        &mut self,
-        size: usize,
-        tries: &Tries,
-    ) -> Result<Attempt<PhysicalMemory<B>, B>> {
-        self.with_world(|world| world.lend_page(size, tries))
+    pub(crate) fn stats(&self) -> Result<Stats> {
+        let mut lanes = self.lanes()?;
+        lanes.each(|_| Ok(()))?;
+        let (shelf, granule) = (&lanes.shelf, lanes.policy.settings.granule);
+        Ok(self.ledger.add_to(Stats {
+            live_bytes: lanes.live_bytes(),
+            live_block_count: shelf.sum(|lane| lane.live_block_count),
+            deferred_bytes: shelf.sum(|lane| lane.pending_bytes)
+                + self.own_memory().pending_bytes(|_| true),
+            sleeping_bytes: shelf.sleeping_bytes(),
+            reserved_bytes: shelf.space.segments().map(|(_, usable)| usable.len() + granule).sum(),
+            spare_mapping_count: shelf.views.mapping_count(),
+            ..lanes.stats
+        }))
     }
 
-    /// Makes room for `size` bytes outside the lanes, which `create` then charges to the ledger.
-    pub(crate) fn lend<T>(
-        &mut self,
-        size: usize,
-        tries: &Tries,
-        create: impl Fn(&Ledger<B>) -> Result<T>,
-    ) -> Result<Attempt<T, B>> {
-        self.with_world(|world| world.lend(size, tries, create))
+    pub(crate) fn reset_peaks(&self) -> Result<()> {
+        let mut lanes = self.lanes()?;
+        self.shared.peak.forget_clashes();
+        lanes.each(|_| Ok(()))?;
+        lanes.stats.peak_live_bytes = lanes.live_bytes();
+        self.ledger.reset_peak();
+        Ok(())
     }
 
-    /// Counts bytes that are held already as live outside the lanes.
-    pub(crate) fn count_loan(&mut self, size: usize) -> Result<()> {
-        self.with_world(|world| {
-            world.count_loan(size);
-            Ok(())
-        })
+    /// Nobody will allocate in `pool` again.
+    pub(crate) fn close_pool(&self, pool: PoolId) -> Result<()> {
+        let mut lanes = self.lanes()?;
+        lanes.sleeping.retain(|sleeping| *sleeping != pool);
+        let mut its_lanes = lanes.all.values().filter(|lane| lane.pool == pool);
+        its_lanes.try_for_each(|lane| lane.lock().map(|mut lane| lane.close()))
     }
 
-    /// Whether the host may wait for the whole device, as a driver's free does.
-    pub(crate) fn may_synchronize(&mut self) -> Result<bool> {
-        self.with_world(|world| Ok(world.may_synchronize(None)))
-    }
-
-    /// Checks for a call that the application makes only outside its captures.
-    pub(crate) fn check_no_capture(&mut self, verb: &str) -> Result<()> {
-        self.with_world(|world| match world.knows_of_a_capture(None) {
-            true => Err(Error::invalid(format!("cannot {verb} while a graph is being captured"))),
-            false => Ok(()),
-        })
-    }
-
-    /// What a trim must wait for if it is to release every page that is idle now.
-    pub(crate) fn markers_behind_frees(&mut self) -> Result<Vec<Marker<B>>> {
-        self.with_world(|world| world.refresh(None).map(|()| world.markers_behind_frees(None)))
-    }
-
-    /// Releases the idle pages, and returns their bytes and the idle chunks.
-    pub(crate) fn trim(&mut self) -> Result<(usize, Vec<Allocation<B>>)> {
-        self.with_world(|world| {
-            world.store.policy.restart();
-            world.refresh(None)?;
-            Ok((world.release_idle_pages()?, world.take_idle_chunks()))
-        })
-    }
-
-    /// Gives up the lanes, and the memory that blocks which outlive the allocator do not need.
-    pub(crate) fn close(&mut self) -> (Vec<Arc<Lane<B>>>, Vec<Allocation<B>>) {
+    /// Gives up the lanes, and the memory that blocks which outlive the allocator do not need. The
+    /// lanes hold this pool, and live blocks hold their lanes.
+    pub(crate) fn close(&self) {
+        let own = self.own_memory().asked();
+        let drained = own.drain(Freed::is_a_value).and_then(|_| own.drain(|_| true));
+        let Ok(mut lanes) = self.lanes() else { return };
+        let refreshed = lanes.refresh(None, None, false);
+        drop(lanes);
         // What is not released now is when the last lane goes.
-        let chunks = self.trim().map(|(_, chunks)| chunks).unwrap_or_default();
-        for lane in &self.lanes {
-            if lane.lock().is_ok_and(|lane| lane.tenants().any(|tenant| tenant.raw)) {
+        let _ = refreshed.and_then(|()| self.mover()?.release_idle());
+        let _ = self.release_chunks(&own.gate, false);
+        if let Ok(mut pending) = own.pending()
+            && !pending.is_empty()
+        {
+            tracing::warn!(?drained, "freed memory was leaked: work may still use it");
+            std::mem::forget(std::mem::replace(&mut *pending, Pending::new()));
+        }
+        let all = self.lanes().map(|mut lanes| std::mem::take(&mut lanes.all)).unwrap_or_default();
+        for lane in all.into_values() {
+            if lane.lock().is_ok_and(|lane| lane.blocks.live().any(|block| block.raw)) {
                 tracing::warn!("an allocator was dropped before its raw blocks, which are leaked");
-                std::mem::forget(Arc::clone(lane));
+                std::mem::forget(lane);
             }
         }
-        (std::mem::take(&mut self.lanes), chunks)
     }
+}
 
-    pub(crate) fn add_peer(&mut self, peer: &Device<B>) -> Result<()> {
-        self.store.addresses.add_peer(peer)
-    }
-
-    pub(crate) fn peers(&self) -> &[Device<B>] {
-        self.store.addresses.peers()
-    }
-
-    pub(crate) fn stats(&mut self) -> Result<Stats> {
-        self.with_world(|world| {
-            let Store { ledger, addresses, stats, .. } = &*world.store;
-            Ok(Stats {
-                live_bytes: world.live_bytes(),
-                live_block_count: world.lanes.iter().map(|lane| lane.live_block_count).sum(),
-                deferred_bytes: world.deferred_bytes(),
-                sleeping_bytes: world.sleeping_bytes(),
-                held_bytes: ledger.held_bytes(),
-                peak_held_bytes: ledger.peak_held_bytes(),
-                cap_bytes: ledger.cap_bytes(),
-                page_count: ledger.page_count(),
-                created_bytes: ledger.created().1,
-                created_count: ledger.created().0,
-                reserved_bytes: addresses.reserved_bytes(),
-                spare_mapping_count: addresses.mapping_count(Zone::Views),
-                ..*stats
-            })
-        })
-    }
-
-    pub(crate) fn reset_peaks(&mut self) -> Result<()> {
-        self.with_world(|world| {
-            world.store.ledger.tally.forget_clashes();
-            world.store.stats.peak_live_bytes = world.live_bytes();
-            world.store.ledger.reset_peak();
-            Ok(())
-        })
+impl<B: AllocatorBackend> Drop for PagePool<B> {
+    fn drop(&mut self) {
+        owners::sweep();
     }
 }

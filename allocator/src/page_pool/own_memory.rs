@@ -1,21 +1,23 @@
-//! Memory that was lent and is freed, until its streams have passed the free.
+//! Memory that is under an allocator's cap and in no lane: whole mappings, plain allocations, and
+//! the pages of segments and growable buffers.
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering::Relaxed;
 
-use pageloom_hal::{Address, Mapping, PlainMemory, ProcessGuard, Reservation, Result};
+use pageloom_hal::{Address, Mapping, PhysicalMemory, PlainMemory, Reservation, Result};
 
-use crate::AllocatorBackend;
-use crate::base::sync::{Mutex, MutexGuard, lock};
-use crate::order::pending::Deferred;
-use crate::order::point::Marker;
-use crate::page_pool::Ledger;
-use crate::resource::ResourceId;
+use super::mover::Mover;
+use super::{Attempt, PagePool, retry};
+use crate::base::{AllocatorBackend, MutexGuard, ResourceId, lock};
+use crate::mapper::Ledger;
+use crate::order::{Gate, Pending, StreamPoint, Wait};
 use crate::segment::PageSource;
 
-/// One mapping of a whole resource.
-pub(crate) struct Placement<B: AllocatorBackend> {
+/// A page for a segment is looked for among so many idle ones, before one is made in their place.
+const PAGES_IN_SIGHT: usize = 64;
+
+/// Memory that is mapped as one piece.
+pub(crate) struct OwnMapping<B: AllocatorBackend> {
     pub mapping: Mapping<B>,
     pub reservation: Reservation<B>,
     /// The reservation was made for this mapping, and is not a caller's.
@@ -24,7 +26,7 @@ pub(crate) struct Placement<B: AllocatorBackend> {
     pub is_exposed: bool,
 }
 
-impl<B: AllocatorBackend> Placement<B> {
+impl<B: AllocatorBackend> OwnMapping<B> {
     pub(crate) fn new(mapping: Mapping<B>, reservation: Reservation<B>, is_own: bool) -> Self {
         Self { mapping, reservation, is_own, is_exposed: false }
     }
@@ -39,222 +41,251 @@ impl<B: AllocatorBackend> Placement<B> {
     }
 }
 
-pub(crate) enum Loan<B: AllocatorBackend> {
+pub(crate) enum Memory<B: AllocatorBackend> {
     Plain(PlainMemory<B>),
-    Whole(Placement<B>),
-    /// A page of a growable buffer. Nobody counts on reviving it, so it goes as soon as it can.
-    Page(Placement<B>),
+    Whole(OwnMapping<B>),
+    /// A growable buffer's page. It is released as soon as its fences have passed.
+    Page(OwnMapping<B>),
     /// A second address of memory that is counted where its first is.
-    Alias(Placement<B>),
+    Alias(OwnMapping<B>),
+    /// Something that frees its memory when it is dropped, and counts as live until then.
+    Value(#[expect(dead_code, reason = "it is only dropped")] Box<dyn Send>),
 }
 
-pub(crate) struct Pending<B: AllocatorBackend> {
-    pub loan: Loan<B>,
+pub(crate) struct Freed<B: AllocatorBackend> {
+    pub memory: Memory<B>,
     pub owner: ResourceId,
-    /// The id of the stream that all its markers are on, if there is only one.
+    /// The id of the stream that all its points are on, if there is only one.
     pub stream: Option<u64>,
 }
 
-impl<B: AllocatorBackend> Pending<B> {
-    pub(crate) fn placement(&self) -> Option<&Placement<B>> {
-        match &self.loan {
-            Loan::Plain(_) => None,
-            Loan::Whole(placement) | Loan::Page(placement) | Loan::Alias(placement) => {
-                Some(placement)
-            }
+impl<B: AllocatorBackend> Freed<B> {
+    pub(crate) fn mapping(&self) -> Option<&OwnMapping<B>> {
+        match &self.memory {
+            Memory::Whole(it) | Memory::Page(it) | Memory::Alias(it) => Some(it),
+            Memory::Plain(_) | Memory::Value(_) => None,
         }
     }
 
-    pub(crate) fn is_plain(&self) -> bool {
-        matches!(self.loan, Loan::Plain(_))
-    }
-
-    fn is_page(&self) -> bool {
-        matches!(self.loan, Loan::Page(_))
+    pub(super) fn is_a_value(&self) -> bool {
+        matches!(self.memory, Memory::Value(_))
     }
 
     pub(crate) fn size(&self) -> usize {
-        match &self.loan {
-            Loan::Plain(memory) => memory.size(),
-            Loan::Whole(placement) | Loan::Page(placement) => placement.mapping.size(),
-            Loan::Alias(_) => 0,
+        match &self.memory {
+            Memory::Plain(memory) => memory.size(),
+            Memory::Whole(own) | Memory::Page(own) => own.mapping.size(),
+            Memory::Alias(_) | Memory::Value(_) => 0,
         }
     }
 }
 
-/// An allocator has one, for all resources under its cap.
-pub(crate) struct Loans<B: AllocatorBackend> {
-    queue: Mutex<Queue<B>>,
-    ledger: Arc<Ledger<B>>,
-    process: ProcessGuard,
-    /// False only if the queue has no `Loan::Page`.
-    may_have_pages: AtomicBool,
+/// A page pool's own memory, with the gate that its waits pass.
+pub(crate) struct OwnMemory<'a, B: AllocatorBackend> {
+    pub(super) pool: &'a PagePool<B>,
+    pub(super) gate: Gate,
 }
 
-type Queue<B> = Deferred<Pending<B>, B>;
-
-impl<B: AllocatorBackend> Loans<B> {
-    pub(crate) fn new(ledger: &Arc<Ledger<B>>) -> Self {
-        let queue = Mutex::new(Deferred::new());
-        let (process, may_have_pages) = (ledger.device.process(), AtomicBool::new(false));
-        Self { queue, ledger: Arc::clone(ledger), process, may_have_pages }
+impl<B: AllocatorBackend> OwnMemory<'_, B> {
+    /// The same, for a call in which the user asks for a wait.
+    pub(crate) fn asked(self) -> Self {
+        Self { gate: self.gate.with_waits(Some(true)), ..self }
     }
 
-    fn queue(&self) -> Result<MutexGuard<'_, Queue<B>>> {
-        self.process.check()?;
-        lock(&self.queue)
+    /// The lock comes after every other, so that a free can take it.
+    pub(crate) fn pending(&self) -> Result<MutexGuard<'_, Pending<Freed<B>, B>>> {
+        self.pool.ledger.device.process().check()?;
+        lock(&self.pool.pending)
     }
 
-    /// Takes over what was lent, and live until now.
-    pub(crate) fn push(&self, pending: Pending<B>, markers: Vec<Marker<B>>) {
-        match self.queue() {
-            Ok(mut queue) => {
-                self.ledger.end_loan(pending.size());
-                self.may_have_pages.fetch_or(pending.is_page(), Ordering::Relaxed);
-                queue.push(pending, markers);
-            }
-            Err(_) => std::mem::forget(pending),
-        }
-    }
-
-    /// Takes back the oldest that `fits` and that the stream `id` can use at once. One that was
-    /// freed on that stream comes first, since it needs no question to the driver.
-    pub(crate) fn revive(
+    /// Makes room for `size` bytes, which `create` charges to the ledger, and counts them as live.
+    pub(crate) fn create<T>(
         &self,
-        id: u64,
-        fits: impl Fn(&Pending<B>) -> bool,
-    ) -> Result<Option<Loan<B>>> {
-        let queue = &mut self.queue()?;
-        let found = queue
-            .take_first(|entry| entry.item.stream == Some(id) && fits(&entry.item))
-            .or_else(|| {
-                queue.take_first(|entry| fits(&entry.item) && entry.has_passed().unwrap_or(false))
-            });
-        Ok(found.map(|entry| entry.item.loan))
+        size: usize,
+        create: impl Fn(&Ledger<B>) -> Result<T>,
+    ) -> Result<T> {
+        retry(self.pool, size, None, |_| self.create_in(&mut self.pool.mover()?, size, &create))
     }
 
-    /// Takes back a removed alias that `fits`, passed or not.
-    pub(crate) fn revive_alias(
+    fn create_in<T>(
         &self,
-        fits: impl Fn(&Placement<B>) -> bool,
-    ) -> Result<Option<Placement<B>>> {
-        let found = self
-            .queue()?
-            .take_first(|entry| matches!(&entry.item.loan, Loan::Alias(old) if fits(old)));
-        Ok(match found.map(|entry| entry.item.loan) {
-            Some(Loan::Alias(alias)) => Some(alias),
-            _ => None,
+        mover: &mut Mover<B>,
+        size: usize,
+        create: impl Fn(&Ledger<B>) -> Result<T>,
+    ) -> Result<Attempt<'static, T, B>> {
+        mover.with_room(size, |_| {
+            create(&self.pool.ledger).and_then(|it| self.count_live(size).map(|()| it))
         })
     }
 
-    /// Takes back the pages that are `wanted`, passed or not.
-    pub(crate) fn revive_pages(
-        &self,
-        wanted: impl Fn(&Pending<B>) -> bool,
-    ) -> Result<Vec<Placement<B>>> {
-        let pages = self.queue()?.take_all(|pending| pending.is_page() && wanted(pending));
-        let placement = |pending: Pending<B>| match pending.loan {
-            Loan::Page(placement) => Some(placement),
-            _ => None,
-        };
-        Ok(pages.into_iter().filter_map(placement).collect())
+    /// A page of `size` bytes for a segment: an idle one, or a new one in place of idle ones.
+    pub(crate) fn take_page(&self, size: usize) -> Result<PhysicalMemory<B>> {
+        retry(self.pool, size, None, |_| {
+            let mut mover = self.pool.mover()?;
+            let (mut lanes, counts) = (self.pool.lanes()?, self.pool.ledger.counts(None));
+            lanes.refresh(None, None, false)?;
+            let in_sight = if counts.held > counts.cap { 0 } else { PAGES_IN_SIGHT };
+            let page = lanes.releasable().take(in_sight).find(|page| page.size() == size);
+            let page = lanes.take_each(Vec::from_iter(page))?.pop();
+            drop(lanes);
+            let Some(page) = page else {
+                return self.create_in(&mut mover, size, |ledger| ledger.take(size));
+            };
+            let page = mover.unmap(page)?;
+            self.count_live(size).map(|()| Attempt::Done(page))
+        })
     }
 
-    /// Gives back the pages whose streams have passed, so that new memory takes their place.
-    #[inline]
-    pub(crate) fn finish_ready_pages(&self) -> Result<()> {
-        if self.may_have_pages.load(Ordering::Relaxed) {
-            if let Err(error) = self.finish_ready(Pending::is_page) {
-                // The request that asked may well be served without them.
-                tracing::warn!(%error, "a growable buffer's page was not given back");
-            }
-            let queue = self.queue()?;
-            let any = queue.iter().any(|entry| entry.item.is_page());
-            self.may_have_pages.store(any, Ordering::Relaxed);
-        }
+    /// Counts `size` bytes, which are held already, as live.
+    pub(crate) fn count_live(&self, size: usize) -> Result<()> {
+        let mut lanes = self.pool.lanes()?;
+        self.pool.ledger.own_memory_bytes.fetch_add(size, Relaxed);
+        // Every lane joins the peak counter first.
+        lanes.each(|_| Ok(()))?;
+        self.pool.shared.peak.add(size);
+        lanes.take_peak();
         Ok(())
     }
 
-    pub(crate) fn pending_bytes(&self, wanted: impl Fn(&Pending<B>) -> bool) -> usize {
-        let sizes = |queue: MutexGuard<'_, Queue<B>>| {
-            queue
-                .iter()
-                .map(|entry| &entry.item)
-                .filter(|item| wanted(item))
-                .map(Pending::size)
-                .sum()
-        };
-        self.queue().map_or(0, sizes)
+    pub(crate) fn count_freed(&self, size: usize) {
+        self.pool.shared.peak.remove(size);
+        self.pool.ledger.own_memory_bytes.fetch_sub(size, Relaxed);
     }
 
-    /// Gives back all that is `wanted` and that its streams have passed, and says whether there was
-    /// any. What the driver refuses stays counted as held, and does not keep the rest. A mapping is
-    /// tried again the next time.
-    pub(crate) fn finish_ready(&self, wanted: impl Fn(&Pending<B>) -> bool) -> Result<bool> {
-        let mut queue = self.queue()?;
-        let (passed, mut result) = queue.take_passed(None, wanted);
-        let (any, mut plain) = (!passed.is_empty(), Vec::new());
-        for pending in passed {
-            let is_counted = pending.size() > 0;
-            let (placement, again): (_, fn(_) -> _) = match pending.loan {
-                Loan::Plain(memory) => {
-                    plain.push(memory);
-                    continue;
-                }
-                Loan::Whole(placement) => (placement, Loan::Whole),
-                Loan::Page(placement) => (placement, Loan::Page),
-                Loan::Alias(placement) => (placement, Loan::Alias),
-            };
-            let memory = is_counted.then(|| placement.mapping.memory().clone());
-            result = result.and(match placement.mapping.try_unmap() {
-                Ok(()) => memory.map_or(Ok(()), |memory| self.ledger.give_back(memory)),
-                Err((mapping, error)) => {
-                    let loan = again(Placement { mapping, ..placement });
-                    queue.push(Pending { loan, ..pending }, Vec::new());
-                    Err(error)
-                }
-            });
+    /// Takes over memory that was live until now, and that goes back when `points` have passed.
+    pub(crate) fn free(&self, freed: Freed<B>, points: Vec<StreamPoint<B>>) {
+        let Ok(mut pending) = self.pending() else { return std::mem::forget(freed) };
+        self.count_freed(freed.size());
+        self.pool.has_prompt_frees.fetch_or(is_prompt(&freed), Relaxed);
+        pending.push(freed, points);
+    }
+
+    /// Takes back the oldest freed memory that `fits` and that the stream `id` can use at once. What
+    /// was freed on that stream comes first, since it needs no question to the driver.
+    pub(crate) fn revive(
+        &self,
+        id: u64,
+        fits: impl Fn(&Freed<B>) -> bool,
+    ) -> Result<Option<Memory<B>>> {
+        let pending = &mut self.pending()?;
+        let own = pending.take_first(|entry| entry.item.stream == Some(id) && fits(&entry.item));
+        let passed = || pending.take_first(|it| fits(&it.item) && it.has_passed().unwrap_or(false));
+        Ok(own.or_else(passed).map(|entry| entry.item.memory))
+    }
+
+    /// Takes back the mappings that are `wanted`, passed or not.
+    pub(crate) fn revive_all(
+        &self,
+        wanted: impl Fn(&Freed<B>) -> bool,
+    ) -> Result<Vec<OwnMapping<B>>> {
+        let all = self.pending()?.take_all(|it| it.item.mapping().is_some() && wanted(&it.item));
+        let own = |freed: Freed<B>| match freed.memory {
+            Memory::Whole(it) | Memory::Page(it) | Memory::Alias(it) => Some(it),
+            Memory::Plain(_) | Memory::Value(_) => None,
+        };
+        Ok(all.into_iter().filter_map(own).collect())
+    }
+
+    pub(crate) fn pending_bytes(&self, wanted: impl Fn(&Freed<B>) -> bool) -> usize {
+        let Ok(pending) = self.pending() else { return 0 };
+        pending.iter().filter(|entry| wanted(&entry.item)).map(|entry| entry.item.size()).sum()
+    }
+
+    /// Gives back what nobody counts on reviving, so that new memory takes its place.
+    pub(super) fn release_prompt_frees(&self) -> Result<()> {
+        if let Err(error) = self.release_passed(is_prompt) {
+            // The request that asked may well be served without it.
+            tracing::warn!(%error, "a growable buffer's page was not given back");
         }
-        // The driver's free may wait for the whole device.
-        drop(queue);
+        let pending = self.pending()?;
+        self.pool.has_prompt_frees.store(pending.iter().any(|it| is_prompt(&it.item)), Relaxed);
+        Ok(())
+    }
+
+    /// Gives back all that is `wanted` and has passed, and says whether there was any. What the
+    /// driver refuses stays counted as held, and does not keep the rest. A mapping is tried again
+    /// the next time.
+    pub(crate) fn release_passed(&self, wanted: impl Fn(&Freed<B>) -> bool) -> Result<bool> {
+        let is_plain = |freed: &Freed<B>| matches!(freed.memory, Memory::Plain(_));
+        let has_plain = self.pending()?.iter().any(|it| is_plain(&it.item) && wanted(&it.item));
+        // The driver's free of plain memory may wait for the whole device.
+        let pass = has_plain.then(|| self.gate.enter_to_wait(Wait::Device)).flatten();
+        // Under the mapper lock, nobody sees a mapping that is neither pending nor unmapped.
+        let (mover, ledger) = (self.pool.mover()?, &self.pool.ledger);
+        let can_go = |freed: &Freed<B>| wanted(freed) && (pass.is_some() || !is_plain(freed));
+        let (passed, mut result) = self.pending()?.take_passed(None, can_go);
+        let (any, mut plain, mut values) = (!passed.is_empty(), Vec::new(), Vec::new());
+        for freed in passed {
+            match freed.memory {
+                Memory::Plain(memory) => plain.push(memory),
+                Memory::Value(_) => values.push(freed),
+                _ => result = result.and(self.unmap(freed)),
+            }
+        }
+        let elsewhere = ledger.release_held_elsewhere();
+        let _call = (any || matches!(elsewhere, Ok(true))).then(|| self.pool.calls.begin_release());
+        drop(mover);
         for memory in plain {
             let size = memory.size();
-            result = result.and(memory.free().map(|()| self.ledger.refund(size)));
+            result = result.and(memory.free().map(|()| ledger.refund(size)));
         }
-        let released = self.ledger.release_held_elsewhere();
-        result.and(released).map(|released| any || released)
+        drop((pass, values));
+        result.and(elsewhere).map(|elsewhere| any || elsewhere)
     }
 
-    /// Waits for the oldest that is `wanted`, with no lock held, and gives back what is ready then.
-    /// Says whether there was one.
-    pub(crate) fn finish_oldest(&self, wanted: impl Fn(&Pending<B>) -> bool) -> Result<bool> {
-        let queue = self.queue()?;
-        let oldest = queue.iter().find(|entry| wanted(&entry.item));
-        let Some(markers) = oldest.map(|entry| entry.markers.clone()) else { return Ok(false) };
-        drop(queue);
-        markers.iter().try_for_each(Marker::wait)?;
-        self.finish_ready(wanted).map(|_| true)
+    fn unmap(&self, freed: Freed<B>) -> Result<()> {
+        let is_counted = freed.size() > 0;
+        let (own, again): (_, fn(_) -> _) = match freed.memory {
+            Memory::Whole(own) => (own, Memory::Whole),
+            Memory::Page(own) => (own, Memory::Page),
+            Memory::Alias(own) => (own, Memory::Alias),
+            Memory::Plain(_) | Memory::Value(_) => return Ok(()),
+        };
+        let memory = is_counted.then(|| own.mapping.memory().clone());
+        match own.mapping.try_unmap() {
+            Ok(()) => memory.map_or(Ok(()), |memory| self.pool.ledger.give_back(memory)),
+            Err((mapping, error)) => {
+                let memory = again(OwnMapping { mapping, ..own });
+                self.pending()?.push(Freed { memory, ..freed }, Vec::new());
+                Err(error)
+            }
+        }
     }
 
-    /// Waits for all that is `wanted`, and gives it back.
-    pub(crate) fn drain(&self, wanted: impl Fn(&Pending<B>) -> bool) -> Result<()> {
-        let queue = self.queue()?;
-        let entries = queue.iter().filter(|entry| wanted(&entry.item));
-        let markers: Vec<_> = entries.flat_map(|entry| entry.markers.clone()).collect();
-        drop(queue);
-        markers.iter().try_for_each(Marker::wait)?;
-        self.finish_ready(wanted).map(drop)
+    /// Waits for the oldest that is `wanted`, if the gate lets it, and gives back what has passed
+    /// then. Says whether that was anything.
+    pub(crate) fn release_oldest(&self, wanted: impl Fn(&Freed<B>) -> bool) -> Result<bool> {
+        let pending = self.pending()?;
+        let mut reached = pending.iter().filter(|it| !it.points.iter().any(StreamPoint::is_open));
+        let Some(oldest) = reached.find(|entry| wanted(&entry.item)) else { return Ok(false) };
+        let points = oldest.points.clone();
+        drop(reached);
+        drop(pending);
+        Ok(StreamPoint::wait_for_all(&points, &self.gate)? && self.release_passed(wanted)?)
+    }
+
+    /// Waits for all that is `wanted`, and gives it back. Says whether the gate let every wait pass.
+    pub(crate) fn drain(&self, wanted: impl Fn(&Freed<B>) -> bool) -> Result<bool> {
+        let points = self.pending()?.points(&wanted);
+        let passed = StreamPoint::wait_for_all(&points, &self.gate)?;
+        self.release_passed(wanted).map(|_| passed)
+    }
+
+    /// As `drain`, where what is left would be in the way of `purpose`.
+    pub(crate) fn drain_for(
+        &self,
+        purpose: &str,
+        wanted: impl Fn(&Freed<B>) -> bool,
+    ) -> Result<()> {
+        let why = match self.gate.allows_waits() {
+            true => "a graph is being captured",
+            false => "the setting `waits` forbids that",
+        };
+        let refusal = || format!("cannot {purpose}: it must wait for queued work, and {why}");
+        self.drain(wanted)?.then_some(()).ok_or_else(|| pageloom_hal::Error::invalid(refusal()))
     }
 }
 
-impl<B: AllocatorBackend> Drop for Loans<B> {
-    fn drop(&mut self) {
-        let Err(error) = self.drain(|_| true) else { return };
-        // Work may still use what is left.
-        let queue = self.queue.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);
-        std::mem::forget(std::mem::replace(queue, Deferred::new()));
-        if self.process.check().is_ok() {
-            tracing::warn!(%error, "freed memory was leaked");
-        }
-    }
+fn is_prompt<B: AllocatorBackend>(freed: &Freed<B>) -> bool {
+    matches!(freed.memory, Memory::Page(_) | Memory::Value(_))
 }

@@ -1,8 +1,7 @@
 //! When to create pages rather than move them, and how large. It goes by counts, never by clocks,
 //! so a replay always gives the same result.
 
-use crate::allocator::builder::Settings;
-use crate::lane::Class;
+use crate::base::{Class, Settings};
 
 /// A page that a block only begins or ends in is partly wasted, and each page costs driver calls.
 /// So pages grow with the job: about 1/512 of it, but up to `STARTING_PAGE` as much as 1/64.
@@ -11,18 +10,19 @@ const FOOTPRINT_PER_STARTING_PAGE: usize = 64;
 const STARTING_PAGE: usize = 12 << 20;
 pub(crate) const LARGEST_PAGE: usize = 128 << 20;
 
-/// A job may need all of its cap, and then every wasted part counts. One that has reached the last
-/// quarter is likely to, and gets pages of half that size.
+/// A job may need all of its cap, and then every wasted part counts, so the cap limits the size of
+/// pages too. A job that has reached the cap's last quarter gets pages of half that limit.
 const CAP_PER_PAGE: usize = 1024;
 const SMALLEST_PAGE_FOR_A_CAP: usize = 8 << 20;
 
-/// The same for the pages of small requests, and their own footprint.
+/// The pages of small requests grow in the same way, with their own footprint.
 const FOOTPRINT_PER_SMALL_PAGE: usize = 64;
 
 /// The slack grows each time that every page was moved this often, on average.
 const MOVES_PER_PAGE: usize = 16;
 
-/// One in so many small pages that would change lanes is created instead, up to so many a lane.
+/// Streams that take turns would pass one small page round for ever, at a miss each. So one in this
+/// many pages that would change lanes is created instead, up to this many a lane.
 const HOPS_PER_SMALL_PAGE: usize = 64;
 const SMALL_PAGES_PER_LANE: usize = 4;
 
@@ -32,16 +32,19 @@ pub(crate) struct Policy {
     /// The most bytes that were in use at a miss since the last trim.
     peak_bytes: usize,
     recent_moves: usize,
-    small_hops: usize,
+    pub small_hops: usize,
+    /// The end of the debug mode's latest page.
+    pub last_guarded: usize,
 }
 
 impl Policy {
     pub(crate) fn new(settings: Settings) -> Self {
-        Self { slack: settings.slack, settings, peak_bytes: 0, recent_moves: 0, small_hops: 0 }
+        let slack = settings.slack;
+        Self { settings, slack, peak_bytes: 0, recent_moves: 0, small_hops: 0, last_guarded: 0 }
     }
 
     pub(crate) fn restart(&mut self) {
-        *self = Self::new(self.settings.clone());
+        *self = Self { last_guarded: self.last_guarded, ..Self::new(self.settings.clone()) };
     }
 
     pub(crate) fn note_in_use(&mut self, bytes: usize) {
@@ -57,10 +60,9 @@ impl Policy {
         }
     }
 
-    /// Says whether to create a small page rather than take another lane's.
-    pub(crate) fn note_small_hop(&mut self, lane_count: usize, small_bytes: usize) -> bool {
-        self.small_hops += 1;
-        self.small_hops.is_multiple_of(HOPS_PER_SMALL_PAGE)
+    /// Whether to create a small page rather than take another lane's.
+    pub(crate) fn ends_small_hops(&self, lane_count: usize, small_bytes: usize) -> bool {
+        (self.small_hops + 1).is_multiple_of(HOPS_PER_SMALL_PAGE)
             && small_bytes < lane_count * SMALL_PAGES_PER_LANE * self.settings.granule
     }
 

@@ -3,116 +3,91 @@
 //! A block in a view always starts in its first page, so it uses a prefix of the view. Therefore
 //! once a page's last use has passed, so has that of the view's addresses from this page on.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use pageloom_hal::{Result, VirtualMemoryBackend};
-
-use crate::mapper::{Addresses, Zone};
+use super::space::side_by_side;
+use super::{LaneFacts, LaneId};
 
 pub(crate) struct View {
     pub address: usize,
-    pub size: usize,
     /// The home of each page, in the view's order.
     pub homes: Vec<Range<usize>>,
-    last_used: u64,
+    /// How much of the view a request may have: nothing while the view is being unmapped.
+    pub usable_bytes: usize,
+    /// The lane and the epoch of its last use. That epoch has no end while a block lies there.
+    last_use: (LaneId, u64),
+    last_entered: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct Views {
     /// Oldest first. A request takes the first that it can use, so a new view changes no choice
     /// that was made before it, and a job that repeats itself needs no further ones.
-    views: Vec<View>,
+    all: Vec<View>,
+    mapping_count: usize,
     clock: u64,
 }
 
 impl Views {
     pub(crate) fn iter(&self) -> impl Iterator<Item = &View> {
-        self.views.iter()
+        self.all.iter()
     }
 
-    pub(crate) fn mark_used(&mut self, address: usize) {
+    fn get_mut(&mut self, address: usize) -> Option<&mut View> {
+        self.all.iter_mut().find(|view| view.address == address)
+    }
+
+    pub(crate) fn mapping_count(&self) -> usize {
+        self.mapping_count
+    }
+
+    pub(crate) fn add(&mut self, address: usize, homes: Vec<Range<usize>>) {
+        let usable_bytes = homes.iter().map(Range::len).sum();
+        self.mapping_count += homes.len();
+        self.all.push(View { address, homes, usable_bytes, last_use: (0, 0), last_entered: 0 });
+    }
+
+    pub(crate) fn enter(&mut self, address: usize, lane: LaneId) {
         self.clock += 1;
         let clock = self.clock;
-        self.views
-            .iter_mut()
-            .filter(|view| view.address == address)
-            .for_each(|view| view.last_used = clock);
-    }
-
-    /// Maps the pages at `homes` side by side, all or none.
-    pub(crate) fn create<B: VirtualMemoryBackend>(
-        &mut self,
-        homes: Vec<Range<usize>>,
-        addresses: &mut Addresses<B>,
-    ) -> Result<usize> {
-        let size = homes.iter().map(Range::len).sum();
-        let address = addresses.find_hole(Zone::Views, size)?.start;
-        let mut slots: Vec<Range<usize>> = Vec::new();
-        for home in &homes {
-            let start = slots.last().map_or(address, |slot| slot.end);
-            if let Err(error) =
-                addresses.page_at(home.start).and_then(|page| addresses.attach(start, page))
-            {
-                slots.into_iter().for_each(|slot| addresses.roll_back(slot));
-                return Err(error);
-            }
-            slots.push(start..start + home.len());
+        if let Some(view) = self.get_mut(address) {
+            (view.last_use, view.last_entered) = ((lane, u64::MAX), clock);
         }
-        self.views.push(View { address, size, homes, last_used: self.clock });
-        Ok(address)
     }
 
-    /// Unmaps every spare mapping of the page at `home`, whose last use has passed.
-    pub(crate) fn forget_page<B: VirtualMemoryBackend>(
-        &mut self,
-        home: usize,
-        addresses: &mut Addresses<B>,
-    ) -> Result<()> {
-        let shortened = self.views.iter_mut().try_for_each(|view| {
-            let index = view.homes.iter().position(|page| page.start == home);
-            index.map_or(Ok(()), |index| view.truncate(index, addresses))
-        });
-        self.views.retain(|view| !view.homes.is_empty());
-        shortened
+    pub(crate) fn leave(&mut self, address: usize, epoch: u64) {
+        self.get_mut(address).into_iter().for_each(|view| view.last_use.1 = epoch);
     }
 
-    /// Unmaps views that are not `in_use`, least recently used first, until `keep` mappings are left.
-    pub(crate) fn evict<B: VirtualMemoryBackend>(
-        &mut self,
-        keep: usize,
-        in_use: impl Fn(usize) -> bool,
-        addresses: &mut Addresses<B>,
-    ) -> Result<()> {
-        if addresses.mapping_count(Zone::Views) <= keep {
-            return Ok(());
-        }
-        let mut unused: Vec<_> =
-            self.views.iter_mut().filter(|view| !in_use(view.address)).collect();
-        unused.sort_by_key(|view| view.last_used);
-        let evicted = unused.into_iter().try_for_each(|view| {
-            if addresses.mapping_count(Zone::Views) <= keep {
-                Ok(())
-            } else {
-                view.truncate(0, addresses)
-            }
-        });
-        self.views.retain(|view| !view.homes.is_empty());
-        evicted
+    /// Each view that has the page at `home`, with that page's index in it.
+    pub(crate) fn showing(&self, home: usize) -> impl Iterator<Item = (usize, usize)> {
+        let index_in = move |view: &View| view.homes.iter().position(|page| page.start == home);
+        self.iter().filter_map(move |view| Some((view.address, index_in(view)?)))
     }
-}
 
-impl View {
-    /// Unmaps from the end until `page_count` pages are left.
-    fn truncate<B: VirtualMemoryBackend>(
-        &mut self,
-        page_count: usize,
-        addresses: &mut Addresses<B>,
-    ) -> Result<()> {
-        while let Some(last) = self.homes[page_count..].last() {
-            addresses.detach(self.address + self.size - last.len())?;
-            self.size -= last.len();
-            self.homes.pop();
-        }
-        Ok(())
+    /// The addresses of each page in the view at `address`.
+    pub(crate) fn slots(&self, address: usize) -> Vec<Range<usize>> {
+        let homes = self.iter().filter(|view| view.address == address).flat_map(|view| &view.homes);
+        side_by_side(address, homes.map(Range::len))
+    }
+
+    /// Keeps requests out of the least recently entered view that no block and no queued work uses,
+    /// until that view is shortened. Returns its address.
+    pub(crate) fn close_one(&mut self, lanes: &BTreeMap<LaneId, LaneFacts>) -> Option<usize> {
+        let has_passed = |(lane, epoch)| lanes.get(&lane).is_none_or(|lane| epoch <= lane.passed);
+        let unused = self.all.iter_mut().filter(|view| has_passed(view.last_use));
+        let view = unused.min_by_key(|view| view.last_entered)?;
+        view.usable_bytes = 0;
+        Some(view.address)
+    }
+
+    /// Notes that the last `page_count` pages of a view were unmapped.
+    pub(crate) fn shorten(&mut self, address: usize, page_count: usize) {
+        let Some(view) = self.get_mut(address) else { return };
+        view.homes.truncate(view.homes.len() - page_count);
+        view.usable_bytes = view.homes.iter().map(Range::len).sum();
+        self.mapping_count -= page_count;
+        self.all.retain(|view| !view.homes.is_empty());
     }
 }

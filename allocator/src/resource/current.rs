@@ -7,8 +7,8 @@ use std::sync::{PoisonError, RwLock};
 use pageloom_hal::{BackendId, Device, Result};
 
 use super::{MemoryResource, Resource};
-use crate::base::per_process::PerProcess;
-use crate::{Allocator, AllocatorBackend};
+use crate::allocator::Allocator;
+use crate::base::{AllocatorBackend, PerProcess};
 
 /// A wrapper of a backend has the same id as that backend, and another type.
 type Key = (TypeId, BackendId, u32);

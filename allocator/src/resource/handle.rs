@@ -9,18 +9,17 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Device, MemoryKind, Result, Stream};
 
 use super::{MemoryResource, PoolResource, ResourceId};
-use crate::allocator::allocation::Receipt;
+use crate::allocator::{Allocation, Allocator};
+use crate::base::AllocatorBackend;
 use crate::fit::UNIT;
-use crate::{Allocation, Allocator, AllocatorBackend};
+use crate::order::Receipt;
 
 /// An owning handle of any [`MemoryResource`]. Clones are cheap and share it, and each of its
 /// blocks keeps it alive. Handles are equal when their resources have one id.
-pub struct Resource<B: AllocatorBackend = AnyBackend>(Arc<Inner<B, dyn MemoryResource<B>>>);
-
-struct Inner<B: AllocatorBackend, R: ?Sized> {
+pub struct Resource<B: AllocatorBackend = AnyBackend> {
+    pub(super) resource: Arc<dyn MemoryResource<B>>,
     /// The resource, if it is an allocator. Its blocks free themselves with no further record.
     allocator: Option<Allocator<B>>,
-    resource: R,
 }
 
 impl<B: AllocatorBackend> Resource<B> {
@@ -32,7 +31,7 @@ impl<B: AllocatorBackend> Resource<B> {
         }
         let pool = || any.downcast_ref().map(PoolResource::allocator);
         let allocator = any.downcast_ref().or_else(pool).cloned();
-        Self(Arc::new(Inner { allocator, resource }))
+        Self { resource: Arc::new(resource), allocator }
     }
 
     /// Allocates `len` bytes, aligned to 512, for work that is queued on `stream` from now on.
@@ -53,11 +52,12 @@ impl<B: AllocatorBackend> Resource<B> {
         alignment: usize,
         stream: &Stream<B>,
     ) -> Result<Allocation<B>> {
-        if let Some(allocator) = &self.0.allocator {
+        if let Some(allocator) = &self.allocator {
             return allocator.allocate_aligned(len, alignment, stream);
         }
         let address = self.allocate_raw(len, alignment, stream)?;
-        let receipt = Receipt { resource: self.clone(), stream: stream.clone(), alignment };
+        let receipt =
+            Receipt { resource: Arc::clone(&self.resource), stream: stream.clone(), alignment };
         Ok(Allocation::of_resource(receipt, address, len))
     }
 }
@@ -65,20 +65,20 @@ impl<B: AllocatorBackend> Resource<B> {
 // SAFETY: every call is the wrapped resource's.
 unsafe impl<B: AllocatorBackend> MemoryResource<B> for Resource<B> {
     fn id(&self) -> ResourceId {
-        self.0.resource.id()
+        self.resource.id()
     }
 
     fn device(&self) -> &Device<B> {
-        self.0.resource.device()
+        self.resource.device()
     }
 
     fn kind(&self) -> MemoryKind {
-        self.0.resource.kind()
+        self.resource.kind()
     }
 
     #[inline]
     fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
-        self.0.resource.allocate_raw(len, alignment, stream)
+        self.resource.allocate_raw(len, alignment, stream)
     }
 
     #[inline]
@@ -90,17 +90,17 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for Resource<B> {
         stream: &Stream<B>,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.0.resource.deallocate_raw(address, len, alignment, stream) }
+        unsafe { self.resource.deallocate_raw(address, len, alignment, stream) }
     }
 
     fn drain(&self) -> Result<()> {
-        self.0.resource.drain()
+        self.resource.drain()
     }
 }
 
 impl<B: AllocatorBackend> Clone for Resource<B> {
     fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
+        Self { resource: Arc::clone(&self.resource), allocator: self.allocator.clone() }
     }
 }
 

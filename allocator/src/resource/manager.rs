@@ -9,8 +9,8 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Backend, BackendId, Device, Error, MemoryKind, Result};
 
 use super::{MemoryResource, PlainResource, PoolResource, Resource};
-use crate::base::per_process::PerProcess;
-use crate::{Allocator, AllocatorBackend};
+use crate::allocator::Allocator;
+use crate::base::{AllocatorBackend, PerProcess};
 
 /// What a [`PoolManager`] finds a pool by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -9,14 +9,12 @@ use pageloom_hal::{Address, Device, MemoryKind, PlainMemory, Result, Stream};
 
 use super::users::Users;
 use super::{MemoryResource, ResourceId};
-use crate::allocator::allocation::check_other_stream;
-use crate::allocator::builder::Settings;
-use crate::allocator::no_such_block;
-use crate::base::sync::{Mutex, lock};
-use crate::lane::Request;
+use crate::allocator::Allocator;
+use crate::base::{
+    AllocatorBackend, Mutex, Request, Settings, check_other_stream, lock, no_such_block,
+};
 use crate::owners::{self, Owner};
-use crate::page_pool::own_memory::{Loan, Pending};
-use crate::{Allocator, AllocatorBackend};
+use crate::page_pool::{Freed, Memory};
 
 /// What every driver aligns its allocations to.
 const DRIVERS_ALIGNMENT: usize = 256;
@@ -40,13 +38,14 @@ type Record<B> = (PlainMemory<B>, Users<B>);
 impl<B: AllocatorBackend> PlainResource<B> {
     /// Memory of `kind`, under no cap but the device's size.
     pub fn new(device: &Device<B>, kind: MemoryKind) -> Self {
-        Self::under(&Allocator::assemble(device.clone(), Settings::default_for(device, kind), None))
+        let settings = Settings { waits: Some(true), ..Settings::default_for(device, kind) };
+        Self::under(&Allocator::assemble(device, settings, None))
     }
 
     /// Device memory that counts against the cap of `allocator`, whose idle pages make way for it.
     ///
     /// If that allocator may not [wait](crate::AllocatorBuilder::waits), freed blocks are handed
-    /// back only when it is dropped.
+    /// back only by a [drain](MemoryResource::drain) or by [`Allocator::synchronize`].
     pub fn under(allocator: &Allocator<B>) -> Self {
         let (id, accounts) = (ResourceId::unique(), allocator.clone());
         Self(Arc::new(Inner { id, accounts, live: Mutex::default() }))
@@ -55,15 +54,22 @@ impl<B: AllocatorBackend> PlainResource<B> {
     /// Hands back what its streams have passed, unless the driver's free could break a capture.
     fn free_ready(&self, stream: &Stream<B>) -> Result<()> {
         let Inner { id, accounts, .. } = &*self.0;
-        if !stream.is_capturing()? && accounts.may_synchronize()? {
-            accounts.loans().finish_ready(|pending| pending.owner == *id)?;
+        if !stream.is_capturing()? {
+            accounts.own_memory().release_passed(|freed| freed.owner == *id)?;
         }
         Ok(())
     }
 
     fn create(&self, size: usize) -> Result<PlainMemory<B>> {
         let create = || PlainMemory::new(self.device(), self.kind(), size);
-        self.0.accounts.lend(size, |ledger| ledger.charged(size, create))
+        self.0.accounts.own_memory().create(size, |ledger| ledger.charged(size, create))
+    }
+}
+
+impl<B: AllocatorBackend> Allocator<B> {
+    /// The allocator of a device that has no virtual memory.
+    pub(crate) fn over_plain_memory(device: &Device<B>, settings: Settings) -> Result<Self> {
+        Self::over(Arc::new(PlainResource::new(device, MemoryKind::Device)), settings)
     }
 }
 
@@ -91,8 +97,8 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for PlainResource<B> {
         // from old-style CUDA IPC.
         let mut memory = self.create(request.size())?;
         if !memory.address().0.is_multiple_of(request.alignment as u64) {
-            let unused = Pending { loan: Loan::Plain(memory), owner: *id, stream: None };
-            accounts.loans().push(unused, Vec::new());
+            let unused = Freed { memory: Memory::Plain(memory), owner: *id, stream: None };
+            accounts.own_memory().free(unused, Vec::new());
             self.free_ready(stream)?;
             memory = self.create(request.size() + request.alignment - DRIVERS_ALIGNMENT)?;
         }
@@ -117,15 +123,12 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for PlainResource<B> {
         let (memory, mut users) = block.ok_or_else(|| no_such_block(address))?;
         owners::remove_block(address);
         users.add(stream);
-        users.give_back(Loan::Plain(memory), self.0.id, self.0.accounts.loans());
+        users.free(vec![Memory::Plain(memory)], self.0.id, &self.0.accounts);
         Ok(())
     }
 
     fn drain(&self) -> Result<()> {
-        if !self.0.accounts.may_synchronize()? {
-            return Ok(());
-        }
-        self.0.accounts.loans().drain(|pending| pending.owner == self.0.id)
+        self.0.accounts.own_memory().asked().drain(|freed| freed.owner == self.0.id).map(drop)
     }
 }
 

@@ -6,9 +6,9 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Bytes, Device, Error, MemoryKind, Result, Stream};
 
 use super::{MemoryResource, Resource, ResourceId};
-use crate::allocator::builder::Settings;
+use crate::allocator::{Allocation, Allocator};
+use crate::base::{AllocatorBackend, Settings, Stats};
 use crate::page_pool::SMALLEST_PAGE;
-use crate::{Allocation, Allocator, AllocatorBackend, Stats};
 
 /// Cuts blocks from large blocks of its upstream, as fast as an [`Allocator`] does.
 ///
@@ -61,7 +61,7 @@ impl<B: AllocatorBackend> PoolBuilder<B> {
             let message = format!("a pool's initial size, {initial}, is above its maximum, {most}");
             return Err(Error::invalid(message));
         }
-        let allocator = Allocator::over(upstream.clone(), settings)?;
+        let allocator = Allocator::over(upstream.resource.clone(), settings)?;
         let first =
             initial_bytes.next_multiple_of(SMALLEST_PAGE).min(most - most % crate::fit::UNIT);
         if first > 0 {
@@ -141,7 +141,8 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for PoolResource<B> {
 
     /// Gives the upstream each of its blocks that is wholly idle, the initial one too.
     fn drain(&self) -> Result<()> {
-        self.allocator.drain()
+        let pages = self.allocator.pages();
+        pages.trim(&pages.gate.with_waits(Some(true))).map(drop)
     }
 }
 

@@ -3,10 +3,10 @@
 use pageloom_hal::Stream;
 
 use super::ResourceId;
-use crate::AllocatorBackend;
-use crate::lane::add_other;
-use crate::order::point::Marker;
-use crate::page_pool::own_memory::{Loan, Loans, Pending};
+use crate::allocator::Allocator;
+use crate::base::{AllocatorBackend, add_other};
+use crate::order::StreamPoint;
+use crate::page_pool::{Freed, Memory};
 
 pub(crate) struct Users<B: AllocatorBackend> {
     own: Stream<B>,
@@ -26,17 +26,13 @@ impl<B: AllocatorBackend> Users<B> {
         add_other(&mut self.others, &self.own, stream);
     }
 
-    /// Queues `loan`, to be given back when all these streams have passed this point.
-    pub(crate) fn give_back(&self, loan: Loan<B>, owner: ResourceId, loans: &Loans<B>) {
-        self.give_back_all(vec![loan], owner, loans);
-    }
-
-    pub(crate) fn give_back_all(&self, all: Vec<Loan<B>>, owner: ResourceId, loans: &Loans<B>) {
+    /// Frees each of `all`, behind the work that is queued on these streams now.
+    pub(crate) fn free(&self, all: Vec<Memory<B>>, owner: ResourceId, allocator: &Allocator<B>) {
         let streams = self.others.iter().chain([&self.own]).filter(|_| !all.is_empty());
-        let markers: Vec<_> = streams.map(|stream| Marker::record(stream, None)).collect();
+        let points: Vec<_> = streams.map(StreamPoint::at_a_free).collect();
         let stream = self.others.is_empty().then(|| self.own.id());
-        for loan in all {
-            loans.push(Pending { loan, owner, stream }, markers.clone());
+        for memory in all {
+            allocator.own_memory().free(Freed { memory, owner, stream }, points.clone());
         }
     }
 }

@@ -6,7 +6,6 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Bytes, Device, Error, ErrorKind, Reservation, Result, VirtualMemoryBackend};
 
 use super::{ExpandableSegment, PageSource};
-use crate::{Allocator, AllocatorBackend};
 
 /// The settings of an [`ExpandableSegment`].
 #[must_use]
@@ -47,8 +46,8 @@ impl<B: VirtualMemoryBackend> SegmentBuilder<B> {
         self
     }
 
-    pub(crate) fn source(mut self, source: Arc<dyn PageSource<B>>) -> Self {
-        self.source.1 = source;
+    pub(crate) fn source(mut self, device: &Device<B>, source: Arc<dyn PageSource<B>>) -> Self {
+        self.source = (device.clone(), source);
         self
     }
 
@@ -84,14 +83,5 @@ impl<B: VirtualMemoryBackend> SegmentBuilder<B> {
         let reserved = capacity.checked_next_multiple_of(device.granularity_for(capacity)?.minimum);
         let reservation = Reservation::new(&device, reserved.ok_or_else(too_many)?)?;
         Ok(ExpandableSegment::over(reservation, capacity, page_bytes, source))
-    }
-}
-
-impl<B: AllocatorBackend> SegmentBuilder<B> {
-    /// Takes pages from the pool of `allocator`, not from the driver. They count against its cap,
-    /// and its idle pages make way for them.
-    pub fn pages_from(mut self, allocator: &Allocator<B>) -> Self {
-        self.source = (allocator.device().clone(), Arc::new(allocator.clone()));
-        self
     }
 }

@@ -18,7 +18,6 @@ use pageloom_hal::{
 pub use builder::SegmentBuilder;
 pub(crate) use builder::default_capacity;
 pub(crate) use source::{Borrowed, PageSource};
-pub(crate) use table::check_peer;
 
 /// A reservation, with a table of which page stands where. Ranges are offsets in bytes.
 ///
@@ -49,8 +48,6 @@ pub struct ExpandableSegment<B: VirtualMemoryBackend = AnyBackend> {
     table: BTreeMap<usize, Mapping<B>>,
     /// What the driver refused to unmap during a rollback.
     stuck: Vec<Mapping<B>>,
-    /// The end of each slot that is kept for a sleeping page, by its start.
-    aside: BTreeMap<usize, usize>,
     reservation: Reservation<B>,
     capacity: usize,
     page_bytes: usize,
@@ -78,7 +75,6 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         Self {
             table: BTreeMap::new(),
             stuck: Vec::new(),
-            aside: BTreeMap::new(),
             peers: PeerGroup::new(reservation.device()),
             reservation,
             capacity,
@@ -140,7 +136,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
             let (size, total) = (Bytes(rounded.len()), Bytes(self.device().total_bytes()));
             let (device, mapped) = (self.device(), Bytes(self.mapped_bytes()));
             let message = format!("cannot map {size} beside {mapped}: {device} has {total} in all");
-            return Err(Error::new(crate::ErrorKind::OutOfMemory, message));
+            return Err(Error::new(pageloom_hal::ErrorKind::OutOfMemory, message));
         }
         self.fill(&missing)?;
         Ok(rounded)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use pageloom_hal::{
-    Access, Device, Error, ErrorKind, Mapping, PeerGroup, PhysicalMemory, Reservation, Result,
+    Access, Device, Error, Mapping, PeerGroup, PhysicalMemory, Reservation, Result,
     VirtualMemoryBackend,
 };
 
@@ -14,14 +14,10 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Unsupported`] if `peer` cannot reach this device's memory, or the driver's
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if `peer` cannot reach this device's memory, or the driver's
     /// error. The peer then has no access.
     pub fn add_peer(&mut self, peer: &Device<B>) -> Result<()> {
         self.peers.add(peer).map(drop)
-    }
-
-    pub(crate) fn remove_peer(&mut self, peer: &Device<B>) {
-        self.peers.remove(peer);
     }
 
     /// Makes the peers of `group`, present and later, its own. It has no pages yet.
@@ -57,36 +53,18 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         slot
     }
 
-    /// Keeps `holes` from offering the offsets `slot`, which have no page, or lets it again.
-    pub(crate) fn set_aside(&mut self, slot: Range<usize>, is_aside: bool) {
-        match is_aside {
-            true => self.aside.insert(slot.start, slot.end),
-            false => self.aside.remove(&slot.start),
-        };
-    }
-
     pub(crate) fn is_unused(&self) -> bool {
-        self.table.is_empty() && self.aside.is_empty() && self.stuck.is_empty()
+        self.table.is_empty() && self.stuck.is_empty()
     }
 
     pub(crate) fn page_at(&self, offset: usize) -> Option<&PhysicalMemory<B>> {
         self.table.get(&offset).map(Mapping::memory)
     }
 
-    /// The runs of offsets below `end` at which pages can be put, in order.
-    pub(crate) fn holes(&self, end: usize) -> Vec<Range<usize>> {
-        let mut taken = self.mapped_runs();
-        taken.extend(self.stuck.iter().map(|mapping| self.offsets_of(mapping)));
-        taken.extend(self.aside.iter().map(|(&start, &end)| start..end));
-        taken.push(end..end);
-        taken.sort_by_key(|run| run.start);
-        let mut from = 0;
-        let holes = taken.into_iter().map(|run| {
-            let hole = from..run.start;
-            from = run.end.max(from);
-            hole
-        });
-        holes.filter(|hole| !hole.is_empty()).collect()
+    /// The addresses that a rollback could not unmap.
+    pub(crate) fn stuck_addresses(&self) -> impl Iterator<Item = Range<usize>> {
+        let start = |mapping: &Mapping<B>| mapping.address().0 as usize;
+        self.stuck.iter().map(move |mapping| start(mapping)..start(mapping) + mapping.size())
     }
 
     /// Puts a page from the source at each of the vacant `slots`, or at none.
@@ -163,14 +141,4 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         let offset = (mapping.address().0 - self.address().0) as usize;
         offset..offset + mapping.size()
     }
-}
-
-pub(crate) fn check_peer<B: VirtualMemoryBackend>(
-    device: &Device<B>,
-    peer: &Device<B>,
-) -> Result<()> {
-    if device.is_accessible_from(peer)? {
-        return Ok(());
-    }
-    Err(Error::new(ErrorKind::Unsupported, format!("{peer} has no peer access to {device}")))
 }

@@ -12,10 +12,9 @@ use pageloom_hal::{
 
 use super::server::{self, Exported};
 use super::{Ticket, check_capabilities};
-use crate::allocator::no_such_block;
-use crate::base::sync::{Mutex, MutexGuard, lock};
+use crate::allocator::Allocator;
+use crate::base::{AllocatorBackend, Mutex, MutexGuard, lock, no_such_block};
 use crate::resource::{MemoryResource, ResourceId, WholeResource};
-use crate::{Allocator, AllocatorBackend};
 
 /// The zeros that come from the host. The device copies the rest from those.
 const FIRST_ZEROS: usize = 64 << 10;
@@ -186,7 +185,7 @@ impl<B: AllocatorBackend> Exported for Block<B> {
 
 impl<B: AllocatorBackend> Drop for Owner<B> {
     fn drop(&mut self) {
-        if let Err(error) = self.0.finish_ready()
+        if let Err(error) = self.0.release_passed()
             && self.0.device().process().check().is_ok()
         {
             tracing::warn!(%error, "a shared block was leaked");

@@ -15,14 +15,11 @@ use pageloom_hal::{
 
 use super::socket::{Message, Socket};
 use super::{Ticket, check_capabilities};
-use crate::allocator::allocation::address_within;
-use crate::base::per_process::PerProcess;
-use crate::base::sync::{Mutex, lock};
-use crate::order::point::Marker;
+use crate::allocator::{Allocator, address_within};
+use crate::base::{AllocatorBackend, Mutex, PerProcess, lock};
 use crate::owners::{self, Owner};
-use crate::page_pool::own_memory::{Loan, Pending, Placement};
+use crate::page_pool::{Freed, Memory, OwnMapping};
 use crate::resource::{MemoryResource, ResourceId};
-use crate::{Allocator, AllocatorBackend};
 
 /// Another process's block, mapped in this one. Clones share it, and so do all imports of one block
 /// with one access and one allocator, whose peers reach it. It counts against the exporter's cap, not
@@ -37,7 +34,7 @@ struct Mapped<B: AllocatorBackend> {
     address: Address,
     len: usize,
     /// It is there until the drop.
-    placement: Option<Placement<B>>,
+    placement: Option<OwnMapping<B>>,
     _hold: Hold,
 }
 
@@ -93,12 +90,12 @@ impl<B: AllocatorBackend> Import<B> {
         let memory = unsafe { PhysicalMemory::import(device, descriptor.as_fd(), size) }?;
         let reservation = Reservation::new(device, size)?;
         let mut mapping = reservation.map(0, &memory, access)?;
-        mapping.join(allocator.peer_group())?;
+        mapping.join(&allocator.pages().peers)?;
 
         let (address, allocator) = (mapping.address(), allocator.clone());
         let owner = Owner::of_pool(ResourceId::unique(), device, MemoryKind::Device);
         owners::add_block(owner.at(address.0 as usize, len));
-        let placement = Some(Placement::new(mapping, reservation, true));
+        let placement = Some(OwnMapping::new(mapping, reservation, true));
         let made = Arc::new(Mapped { allocator, key, address, len, placement, _hold: hold });
         mapped.insert(key, Arc::downgrade(&made) as Weak<_>);
         Ok(Self(made))
@@ -213,13 +210,12 @@ impl<B: AllocatorBackend> Drop for Mapped<B> {
             mapped.remove(&self.key);
         }
         // Any stream may have used it. During a capture it stays in the queue, until a trim.
-        let devices = allocator.peers().unwrap_or_default();
-        let markers = devices.iter().chain([device]).map(Marker::unfenced).collect();
-        let (loan, owner) = (Loan::Alias(placement), ResourceId::unique());
-        allocator.loans().push(Pending { loan, owner, stream: None }, markers);
-        if allocator.may_synchronize().unwrap_or(false)
-            && let Err(error) = allocator.loans().drain(|pending| pending.owner == owner)
-        {
+        let Ok(points) = allocator.pages().points_of_devices() else {
+            return std::mem::forget(placement);
+        };
+        let (own, owner) = (allocator.own_memory(), ResourceId::unique());
+        own.free(Freed { memory: Memory::Alias(placement), owner, stream: None }, points);
+        if let Err(error) = own.drain(|freed| freed.owner == owner) {
             tracing::warn!(%error, "an import was not unmapped");
         }
     }

@@ -34,7 +34,7 @@ pub use import::Import;
 use pageloom_hal::{Access, Device, Error, ErrorKind, Result};
 pub use ticket::Ticket;
 
-use crate::AllocatorBackend;
+use crate::base::AllocatorBackend;
 
 /// Checks that `device` can share memory with `access`.
 fn check_capabilities<B: AllocatorBackend>(device: &Device<B>, access: Access) -> Result<()> {

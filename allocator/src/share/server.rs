@@ -10,8 +10,7 @@ use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::socket::{Message, Socket, failed};
-use crate::base::per_process::PerProcess;
-use crate::base::sync::{Mutex, lock};
+use crate::base::{Mutex, PerProcess, lock};
 
 /// The memory of a block, of any backend.
 pub(super) trait Exported: Send + Sync {

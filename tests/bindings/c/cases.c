@@ -1,6 +1,7 @@
 // Tests of the C library on the host backend, whose blocks a program can touch: `cases NAME`.
 
 #define _GNU_SOURCE
+#include <malloc.h>
 #include <pageloom.h>
 #include <pthread.h>
 #include <signal.h>
@@ -242,6 +243,87 @@ static void a_buffer_grows_a_tag_sleeps_and_a_block_is_shared(void) {
     CHECK(stats().live_bytes == 0);
 }
 
+// A custom pool's functions, which take its chunks from the pool that `context` points to.
+static void *take_chunk(void *context, size_t size) {
+    void *chunk = NULL;
+    OK(pageloom_allocate(*(pageloom_pool *)context, size, 0, 0, STREAM(1), 0, &chunk));
+    return chunk;
+}
+
+static void give_chunk_back(void *context, void *chunk, size_t size) {
+    (void)context, (void)size;
+    OK(pageloom_deallocate(chunk, PAGELOOM_ALLOCATOR, NULL, NULL));
+}
+
+static void only_its_pool_frees_a_chunk(void) {
+    pageloom_pool upstreams[3] = {PAGELOOM_ALLOCATOR}, pool;
+    OK(pageloom_pool_create(PAGELOOM_POOL_FIXED, 0, &upstreams[1]));
+    OK(pageloom_pool_create(PAGELOOM_POOL_WHOLE, 0, &upstreams[2]));
+    for (int at = 0; at < 3; at++) {
+        void *first, *second;
+        OK(pageloom_pool_create_custom(take_chunk, give_chunk_back, &upstreams[at], 0, &pool));
+        OK(pageloom_allocate(pool, 4096, 0, 0, STREAM(1), 0, &first));
+        OK(pageloom_allocate(pool, 4096, 0, 0, STREAM(1), 0, &second));
+        uint64_t chunk_size = stats().live_bytes;
+        pageloom_free(first, 4096, 0, STREAM(1));
+        REFUSED(pageloom_deallocate(first, PAGELOOM_ALLOCATOR, NULL, NULL), "freed before");
+        CHECK(chunk_size > 0 && stats().live_bytes == chunk_size);
+        pageloom_free(second, 4096, 0, STREAM(1));
+        OK(pageloom_pool_destroy(pool));
+        CHECK(stats().live_bytes == 0);
+    }
+}
+
+static void every_keeper_keeps_every_kind_of_block(void) {
+    pageloom_pool from = PAGELOOM_ALLOCATOR, owners[4] = {PAGELOOM_ALLOCATOR}, keeper;
+    OK(pageloom_pool_create(PAGELOOM_POOL_FIXED, 0, &owners[1]));
+    OK(pageloom_pool_create(PAGELOOM_POOL_WHOLE, 0, &owners[2]));
+    OK(pageloom_pool_create_custom(take_chunk, give_chunk_back, &from, 0, &owners[3]));
+    for (int at = 0; at < 8; at++) {
+        void *kept, *next;
+        OK(at < 4 ? pageloom_pool_create(PAGELOOM_POOL_FIXED, 0, &keeper)
+                  : pageloom_pool_create_custom(take_chunk, give_chunk_back, &from, 0, &keeper));
+        OK(pageloom_allocate(owners[at % 4], 2 * MIB, 0, 0, NULL, 0, &kept));
+        memset(kept, 1, 2 * MIB);
+        OK(pageloom_deallocate(kept, keeper, NULL, NULL));
+        OK(pageloom_synchronize(0));
+        OK(pageloom_trim(0));
+        OK(pageloom_allocate(owners[at % 4], 2 * MIB, 0, 0, NULL, 0, &next));
+        memset(next, 2, 2 * MIB);
+        CHECK(holds(kept, 2 * MIB, 1));
+        pageloom_free(next, 0, 0, NULL);
+        OK(pageloom_pool_destroy(keeper));
+    }
+    for (int at = 1; at < 4; at++) {
+        OK(pageloom_pool_destroy(owners[at]));
+    }
+    OK(pageloom_trim(0));
+    CHECK(stats().held_bytes == 0);
+}
+
+static void a_block_of_an_unknown_stream_waits_for_the_device(void) {
+    void *block = filled(2 * MIB, NULL, 1);
+    uint32_t both = PAGELOOM_LASTING_STREAM | PAGELOOM_TRANSIENT_STREAM;
+    REFUSED(pageloom_record_stream(block, 0, NULL, both), "both lasting and transient");
+    OK(pageloom_record_stream(block, 0, NULL, PAGELOOM_TRANSIENT_STREAM));
+    pageloom_free(block, 0, 0, NULL);
+    CHECK(filled(2 * MIB, NULL, 2) != block);
+    OK(pageloom_synchronize(0));
+    CHECK(filled(2 * MIB, NULL, 3) == block);
+}
+
+static void an_empty_tag_costs_little_more_than_its_name(void) {
+    size_t before = 0;
+    for (int number = 0; number < 4000; number++) {
+        char name[16];
+        before = number == 1000 ? mallinfo2().uordblks : before;
+        snprintf(name, sizeof name, "job %d", number);
+        OK(pageloom_set_tag(name));
+        pageloom_free(pageloom_malloc(4 * MIB, 0, NULL), 0, 0, NULL);
+    }
+    CHECK(stats().held_bytes <= 8 * MIB && mallinfo2().uordblks - before < 3000 * 512);
+}
+
 static void crash_after_five_events(void) {
     filled(1000, NULL, 0);
     pageloom_free(filled(4 * MIB, STREAM(8), 0), 0, 0, STREAM(8));
@@ -267,6 +349,10 @@ int main(int argc, char **argv) {
         CASE(overrun),
         CASE(use_after_free),
         CASE(a_buffer_grows_a_tag_sleeps_and_a_block_is_shared),
+        CASE(only_its_pool_frees_a_chunk),
+        CASE(every_keeper_keeps_every_kind_of_block),
+        CASE(a_block_of_an_unknown_stream_waits_for_the_device),
+        CASE(an_empty_tag_costs_little_more_than_its_name),
         CASE(crash_after_five_events),
     };
     for (size_t at = 0; argc == 2 && at < sizeof cases / sizeof *cases; at++) {

@@ -50,9 +50,13 @@ fn conformance_tests() -> Vec<(&'static str, Test)> {
     conformance::cases().into_iter().map(test).collect()
 }
 
+const LAG: u64 = 64;
+
 fn rows(kind: BackendKind) -> Vec<(String, Result<AnyBackend>)> {
     let host = |aliasing| {
-        HostBackend::builder().device_count(2).aliasing(aliasing).build().map(Into::into)
+        // A GPU's work runs late, and a test that forgets that must fail here too.
+        let builder = HostBackend::builder().device_count(2).lag(LAG);
+        builder.aliasing(aliasing).build().map(Into::into)
     };
     match kind {
         BackendKind::Host => {

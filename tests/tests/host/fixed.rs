@@ -120,6 +120,49 @@ fn a_block_that_is_freed_into_a_pool_stays_until_the_pool_is_gone() {
 }
 
 #[test]
+fn a_fixed_pools_block_stays_for_its_keeper_after_its_own_pool_is_gone() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(64).build().unwrap(), rig.held_stream());
+    let (keeper, owner) = (FixedPool::new(&allocator), FixedPool::new(&allocator));
+    let kept = owner.allocate_raw(8 * MIB, 512, &stream).unwrap();
+    // SAFETY: the block is ours, and has no work.
+    unsafe { keeper.free_raw(kept) }.unwrap();
+    assert_ne!(owner.allocate(8 * MIB, &stream).unwrap().address(), kept);
+    let held_without = |pool| {
+        drop::<FixedPool<_>>(pool);
+        allocator.trim().map(|_| allocator.stats().held_bytes).unwrap()
+    };
+    assert_eq!([owner, keeper].map(held_without), [8 * MIB, 0]);
+}
+
+#[test]
+fn a_free_into_a_pool_keeps_no_other_page_from_other_streams() {
+    let rig = Rig::new(true);
+    let allocator = rig.allocator(64).build().unwrap();
+    let [first, second] = [(); 2].map(|()| rig.device.create_stream().unwrap());
+    let blocks = [48 * MIB, 512].map(|len| allocator.allocate_raw(len, 512, &first).unwrap());
+    let _missed = allocator.allocate(512, &second).unwrap();
+    let keeper = FixedPool::new(&allocator);
+    // SAFETY: the blocks are ours, and have no work.
+    unsafe { FixedPool::new(&allocator).free_raw(blocks[0]).and(keeper.free_raw(blocks[1])) }
+        .unwrap();
+    assert_eq!(allocator.allocate(48 * MIB, &second).unwrap().address(), blocks[0]);
+}
+
+#[test]
+fn a_wait_between_captures_lets_the_next_pool_have_the_last_ones_pages() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(8).build().unwrap(), rig.held_stream());
+    for _ in 0..3 {
+        let (pool, capture) = (FixedPool::new(&allocator), allocator.announce_capture().unwrap());
+        drop(pool.allocate(8 * MIB, &stream).unwrap());
+        drop((capture, pool));
+        allocator.synchronize().unwrap();
+    }
+    assert_eq!(allocator.stats().created_bytes, 8 * MIB as u64);
+}
+
+#[test]
 fn an_earlier_state_can_be_restored() {
     let rig = Rig::new(true);
     let (allocator, stream) =

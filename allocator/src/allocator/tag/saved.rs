@@ -5,7 +5,7 @@ use std::ptr;
 
 use pageloom_hal::{Address, CopyBackend, Device, MemoryKind, PlainMemory, Result, Rows, Stream};
 
-use crate::AllocatorBackend;
+use crate::base::AllocatorBackend;
 
 pub(super) struct Saved<B: AllocatorBackend> {
     /// Pinning takes longer than copying, so it is kept from one sleep to the next.

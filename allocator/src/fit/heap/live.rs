@@ -8,7 +8,7 @@ use super::{Block, Heap, NONE, State};
 
 /// A block that a caller has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Tenant {
+pub(crate) struct LiveBlock {
     pub start: usize,
     /// The bytes asked for.
     pub len: usize,
@@ -26,7 +26,7 @@ fn key(start: usize, end: usize) -> (usize, u32) {
 impl Heap {
     /// Enters a used block, of which `len` bytes were asked for.
     #[inline(always)]
-    pub(in crate::fit) fn enter(&mut self, Block(id): Block, len: usize, raw: bool) {
+    pub(crate) fn enter(&mut self, Block(id): Block, len: usize, raw: bool) {
         let node = self.node_mut(id);
         node.state = if raw { State::Raw } else { State::Owned };
         node.class = (node.end - node.start - len) as u16;
@@ -35,7 +35,7 @@ impl Heap {
 
     /// Takes a block out of the table. It stays used.
     #[inline(always)]
-    pub(in crate::fit) fn leave(&mut self, Block(id): Block) {
+    pub(crate) fn leave(&mut self, Block(id): Block) {
         let node = *self.node(id);
         self.node_mut(id).state = State::Used;
         self.node_mut(node.next).previous = node.previous;
@@ -48,23 +48,23 @@ impl Heap {
     }
 
     /// The entered block that has `address`.
-    pub(in crate::fit) fn tenant(&self, address: usize) -> Option<(Block, Tenant)> {
-        self.probe_each_level(address).map(|id| (Block(id), self.tenant_of(id)))
+    pub(crate) fn live_block(&self, address: usize) -> Option<(Block, LiveBlock)> {
+        self.probe_each_level(address).map(|id| (Block(id), self.live_block_of(id)))
     }
 
     /// The same with one try, which is enough if the block starts there and has `size` bytes.
     #[inline(always)]
-    pub(in crate::fit) fn guess_tenant(
+    pub(crate) fn guess_live_block(
         &self,
         address: usize,
         size: usize,
-    ) -> Option<(Block, Tenant)> {
+    ) -> Option<(Block, LiveBlock)> {
         let end = address.checked_add(size).filter(|_| address > 0 && size > 0)?;
-        self.probe(key(address, end).0, address).map(|id| (Block(id), self.tenant_of(id)))
+        self.probe(key(address, end).0, address).map(|id| (Block(id), self.live_block_of(id)))
     }
 
-    pub(in crate::fit) fn tenants(&self) -> impl Iterator<Item = Tenant> {
-        self.entered().map(|id| self.tenant_of(id))
+    pub(crate) fn live_blocks(&self) -> impl Iterator<Item = LiveBlock> {
+        self.entered().map(|id| self.live_block_of(id))
     }
 
     /// Makes the table as large as the vector of nodes.
@@ -79,10 +79,10 @@ impl Heap {
     }
 
     #[inline(always)]
-    fn tenant_of(&self, id: u32) -> Tenant {
+    fn live_block_of(&self, id: u32) -> LiveBlock {
         let node = self.node(id);
         let len = node.end - node.start - node.class as usize;
-        Tenant { start: node.start, len, raw: node.state == State::Raw }
+        LiveBlock { start: node.start, len, raw: node.state == State::Raw }
     }
 
     #[inline(always)]

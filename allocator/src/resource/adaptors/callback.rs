@@ -6,7 +6,7 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Error, ErrorKind, Result, Stream};
 
 use super::relay::Relay;
-use crate::AllocatorBackend;
+use crate::base::AllocatorBackend;
 use crate::resource::MemoryResource;
 
 /// Calls back when its upstream is [out of memory](ErrorKind::OutOfMemory), and tries again for as

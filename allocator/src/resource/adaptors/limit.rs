@@ -8,7 +8,7 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Bytes, Error, ErrorKind, Result, Stream};
 
 use super::relay::Relay;
-use crate::AllocatorBackend;
+use crate::base::AllocatorBackend;
 use crate::resource::MemoryResource;
 
 /// Refuses, as [out of memory](ErrorKind::OutOfMemory), what would take its live bytes past a

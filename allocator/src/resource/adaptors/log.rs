@@ -7,7 +7,7 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Result, Stream};
 
 use super::relay::Relay;
-use crate::AllocatorBackend;
+use crate::base::AllocatorBackend;
 use crate::resource::{MemoryResource, TraceWriter};
 
 /// Writes each allocation, free and failure to a trace that `pageloom replay` reads. Clones share it.

@@ -17,7 +17,7 @@ pub use tracking::{TrackedBlock, TrackingAdaptor};
 /// and with the methods `allocate` and `deallocate`.
 macro_rules! adaptor {
     ($name:ident) => {
-        impl<B: crate::AllocatorBackend> $name<B> {
+        impl<B: crate::base::AllocatorBackend> $name<B> {
             /// The resource that it passes requests to.
             pub fn upstream(&self) -> &crate::resource::Resource<B> {
                 &self.0.relay.upstream
@@ -25,16 +25,18 @@ macro_rules! adaptor {
         }
 
         // SAFETY: each block is the upstream's, allocated and freed with the same arguments.
-        unsafe impl<B: crate::AllocatorBackend> crate::resource::MemoryResource<B> for $name<B> {
+        unsafe impl<B: crate::base::AllocatorBackend> crate::resource::MemoryResource<B>
+            for $name<B>
+        {
             fn id(&self) -> crate::resource::ResourceId {
                 self.0.relay.id
             }
 
-            fn device(&self) -> &crate::Device<B> {
+            fn device(&self) -> &pageloom_hal::Device<B> {
                 self.upstream().device()
             }
 
-            fn kind(&self) -> crate::hal::MemoryKind {
+            fn kind(&self) -> pageloom_hal::MemoryKind {
                 self.upstream().kind()
             }
 
@@ -42,34 +44,34 @@ macro_rules! adaptor {
                 &self,
                 len: usize,
                 alignment: usize,
-                stream: &crate::Stream<B>,
-            ) -> crate::Result<crate::Address> {
+                stream: &pageloom_hal::Stream<B>,
+            ) -> pageloom_hal::Result<pageloom_hal::Address> {
                 self.0.allocate(len, alignment, stream)
             }
 
             unsafe fn deallocate_raw(
                 &self,
-                address: crate::Address,
+                address: pageloom_hal::Address,
                 _len: usize,
                 _alignment: usize,
-                stream: &crate::Stream<B>,
-            ) -> crate::Result<()> {
+                stream: &pageloom_hal::Stream<B>,
+            ) -> pageloom_hal::Result<()> {
                 // SAFETY: the caller's promise.
                 unsafe { self.0.deallocate(address, stream) }
             }
 
-            fn drain(&self) -> crate::Result<()> {
+            fn drain(&self) -> pageloom_hal::Result<()> {
                 self.upstream().drain()
             }
         }
 
-        impl<B: crate::AllocatorBackend> Clone for $name<B> {
+        impl<B: crate::base::AllocatorBackend> Clone for $name<B> {
             fn clone(&self) -> Self {
                 Self(std::sync::Arc::clone(&self.0))
             }
         }
 
-        impl<B: crate::AllocatorBackend> std::fmt::Debug for $name<B> {
+        impl<B: crate::base::AllocatorBackend> std::fmt::Debug for $name<B> {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 write!(f, "{}(over {:?})", stringify!($name), self.upstream())
             }

@@ -4,10 +4,7 @@ use std::collections::HashMap;
 
 use pageloom_hal::{Address, Result, Stream};
 
-use crate::AllocatorBackend;
-use crate::allocator::allocation::check_other_stream;
-use crate::allocator::no_such_block;
-use crate::base::sync::{Mutex, MutexGuard, lock};
+use crate::base::{AllocatorBackend, Mutex, MutexGuard, check_other_stream, lock, no_such_block};
 use crate::resource::{MemoryResource, Resource, ResourceId};
 
 /// It knows its blocks, so a free of any other is refused before it can upset a count. The upstream

@@ -7,8 +7,7 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Result, Stream};
 
 use super::relay::Relay;
-use crate::AllocatorBackend;
-use crate::base::sync::Mutex;
+use crate::base::{AllocatorBackend, Mutex};
 use crate::resource::MemoryResource;
 
 /// Counts the blocks that pass through it, in all and in [scopes](Self::scope). Clones share it.

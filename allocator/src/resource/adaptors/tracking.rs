@@ -8,7 +8,7 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Bytes, Result, Stream};
 
 use super::relay::{Relay, Relayed};
-use crate::AllocatorBackend;
+use crate::base::AllocatorBackend;
 use crate::resource::MemoryResource;
 
 /// Lists the blocks that were not freed, and where they were allocated. Clones share it.

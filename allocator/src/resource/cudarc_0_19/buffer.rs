@@ -11,7 +11,8 @@ use cudarc::driver::{
 use pageloom_backends::AnyBackend;
 
 use super::visits::Visits;
-use crate::{Allocation, AllocatorBackend};
+use crate::allocator::Allocation;
+use crate::base::AllocatorBackend;
 
 /// Elements that cudarc can copy, and pass to a kernel. Dropping it frees them to Pageloom, behind
 /// all work that uses them, and does not wait for that work.

@@ -24,7 +24,7 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Device, Error, ErrorKind, Result, Stream, StreamHandle};
 
 use super::{MemoryResource, Resource};
-use crate::AllocatorBackend;
+use crate::base::AllocatorBackend;
 pub use buffer::CudaBuffer;
 
 /// The handle of CUDA's per-thread default stream.

@@ -3,11 +3,10 @@
 use pageloom_hal::{Address, Bytes, Error, ErrorKind, Reservation, Result, Stream};
 
 use super::WholeResource;
-use crate::allocator::allocation::check_other_stream;
-use crate::allocator::no_such_block;
-use crate::page_pool::own_memory::{Loan, Placement};
+use crate::base::{AllocatorBackend, check_other_stream, no_such_block};
+use crate::owners;
+use crate::page_pool::{Freed, Memory, OwnMapping};
 use crate::resource::MemoryResource;
-use crate::{AllocatorBackend, owners};
 
 impl<B: AllocatorBackend> WholeResource<B> {
     /// Maps the live block that starts at `block` once more, at `offset` in the caller's
@@ -17,7 +16,8 @@ impl<B: AllocatorBackend> WholeResource<B> {
     /// An alias keeps the block of a dropped [`Allocation`](crate::Allocation) live until it is
     /// removed, and the block's streams must live until then.
     ///
-    /// If a freed block or a removed alias is pending there and cannot be revived, it waits for that.
+    /// If a freed block or a removed alias is pending there and cannot be revived, it waits for that,
+    /// as [`allocate_at`](Self::allocate_at) does.
     ///
     /// # Errors
     ///
@@ -30,7 +30,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         offset: usize,
         stream: &Stream<B>,
     ) -> Result<Address> {
-        let (device, loans) = (self.device(), self.0.accounts.loans());
+        let (device, own_memory) = (self.device(), self.0.accounts.own_memory());
         check_other_stream(device, stream)?;
         if !device.capabilities().aliasing {
             let message = format!("{device} lacks the capability `aliasing`, to map memory twice");
@@ -47,14 +47,15 @@ impl<B: AllocatorBackend> WholeResource<B> {
             let record = table.records.get_mut(&block).ok_or_else(|| no_such_block(block))?;
             let memory = record.home.mapping.memory();
             // The streams that used it before are among the block's, so it needs no fence.
-            let is_same = |old: &Placement<B>| {
-                old.mapping.address() == address && old.mapping.memory().handle() == memory.handle()
+            let is_same = |freed: &Freed<B>| {
+                matches!(&freed.memory, Memory::Alias(OwnMapping { mapping, .. })
+                    if (mapping.address(), mapping.memory().handle()) == (address, memory.handle()))
             };
-            let alias = match loans.revive_alias(is_same)? {
+            let alias = match own_memory.revive_all(is_same)?.pop() {
                 Some(alias) => alias,
                 None if vacated => {
                     let mapping = self.map(reservation, offset, memory)?;
-                    Placement::new(mapping, reservation.clone(), false)
+                    OwnMapping::new(mapping, reservation.clone(), false)
                 }
                 None => {
                     drop(guard);
@@ -92,7 +93,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         owners::remove_block(alias);
         record.users.add(stream);
         for old in record.aliases.extract_if(.., |old| old.mapping.address() == alias) {
-            record.users.give_back(Loan::Alias(old), self.0.id, self.0.accounts.loans());
+            record.users.free(vec![Memory::Alias(old)], self.0.id, &self.0.accounts);
         }
         let block = record.home.mapping.address();
         self.end_if_unreachable(table, block);

@@ -16,14 +16,13 @@ use pageloom_hal::{
 
 use super::users::Users;
 use super::{MemoryResource, ResourceId};
-use crate::allocator::allocation::{check_other_stream, is_being_dropped};
-use crate::allocator::no_such_block;
-use crate::base::sync::{Mutex, MutexGuard, lock};
-use crate::lane::Request;
-use crate::order::point::Marker;
+use crate::allocator::Allocator;
+use crate::base::{
+    AllocatorBackend, Mutex, MutexGuard, Request, check_other_stream, lock, no_such_block,
+};
+use crate::order::is_being_dropped;
 use crate::owners::{self, Owner};
-use crate::page_pool::own_memory::{Loan, Pending, Placement};
-use crate::{Allocator, AllocatorBackend};
+use crate::page_pool::{Freed, Memory, OwnMapping};
 
 /// Gives each block physical memory of its own, in one mapping. Clones share it.
 ///
@@ -59,8 +58,8 @@ struct Table<B: AllocatorBackend> {
 /// All the state of one live block.
 struct Record<B: AllocatorBackend> {
     len: usize,
-    home: Placement<B>,
-    aliases: Vec<Placement<B>>,
+    home: OwnMapping<B>,
+    aliases: Vec<OwnMapping<B>>,
     users: Users<B>,
     /// Its owner has let go of it, and only its aliases keep it live.
     is_freed: bool,
@@ -90,7 +89,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
 
     /// The bytes of freed blocks that were not given back yet.
     pub fn pending_bytes(&self) -> usize {
-        self.0.accounts.loans().pending_bytes(|pending| pending.owner == self.0.id)
+        self.0.accounts.own_memory().pending_bytes(|freed| freed.owner == self.0.id)
     }
 
     /// The physical memory behind any address in a live block or alias. For as long as the caller
@@ -113,7 +112,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         lock(&self.0.table)
     }
 
-    fn add_record(&self, home: Placement<B>, len: usize, stream: &Stream<B>) -> Result<Address> {
+    fn add_record(&self, home: OwnMapping<B>, len: usize, stream: &Stream<B>) -> Result<Address> {
         let address = home.mapping.address();
         let users = Users::new(stream);
         let record = Record { len, home, aliases: Vec::new(), users, is_freed: false };
@@ -135,13 +134,13 @@ impl<B: AllocatorBackend> WholeResource<B> {
         {
             owners::remove_block(block);
             let Record { home, users, .. } = found.remove();
-            users.give_back(Loan::Whole(home), self.0.id, self.0.accounts.loans());
+            users.free(vec![Memory::Whole(home)], self.0.id, &self.0.accounts);
         }
     }
 
     /// Gives back the freed blocks that neither a stream nor a caller holds any more.
-    pub(crate) fn finish_ready(&self) -> Result<bool> {
-        self.0.accounts.loans().finish_ready(|pending| pending.owner == self.0.id)
+    pub(crate) fn release_passed(&self) -> Result<bool> {
+        self.0.accounts.own_memory().release_passed(|freed| freed.owner == self.0.id)
     }
 
     fn is_over_budget(&self) -> bool {
@@ -150,7 +149,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
 }
 
 impl<B: AllocatorBackend> Table<B> {
-    fn placement(&self, address: Address) -> Option<&Placement<B>> {
+    fn placement(&self, address: Address) -> Option<&OwnMapping<B>> {
         let aliased =
             self.aliases.range(..=address).next_back().map(|(_, home)| &self.records[home]);
         let home = self.records.range(..=address).next_back().map(|(_, record)| &record.home);
@@ -203,7 +202,7 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
         self.end_if_unreachable(&mut table, address);
         drop(table);
         if self.is_over_budget()
-            && let Err(error) = self.finish_ready()
+            && let Err(error) = self.release_passed()
         {
             // This free has happened, and must not be reported as refused.
             tracing::warn!(%error, "a freed block was leaked");
@@ -212,8 +211,9 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
     }
 
     /// Afterwards nothing that was freed or removed before is mapped in a caller's reservation.
+    /// It refuses to wait during a capture.
     fn drain(&self) -> Result<()> {
-        self.0.accounts.loans().drain(|pending| pending.owner == self.0.id)
+        self.0.accounts.own_memory().asked().drain_for("drain", |freed| freed.owner == self.0.id)
     }
 }
 
@@ -221,13 +221,13 @@ impl<B: AllocatorBackend> Inner<B> {
     /// Ends a freed block and its aliases behind all work, since its streams may be gone by now.
     fn end_with_aliases(&self, Record { home, aliases, .. }: Record<B>) {
         // It fails only in a forked child and during exit, where all is leaked.
-        let Ok(peers) = self.accounts.peers() else { return std::mem::forget((home, aliases)) };
-        let devices = peers.iter().chain([self.accounts.device()]);
-        let markers: Vec<_> = devices.map(Marker::unfenced).collect();
+        let Ok(points) = self.accounts.pages().points_of_devices() else {
+            return std::mem::forget((home, aliases));
+        };
         aliases.iter().chain([&home]).for_each(|each| owners::remove_block(each.mapping.address()));
-        for loan in aliases.into_iter().map(Loan::Alias).chain([Loan::Whole(home)]) {
-            let pending = Pending { loan, owner: self.id, stream: None };
-            self.accounts.loans().push(pending, markers.clone());
+        for memory in aliases.into_iter().map(Memory::Alias).chain([Memory::Whole(home)]) {
+            let freed = Freed { memory, owner: self.id, stream: None };
+            self.accounts.own_memory().free(freed, points.clone());
         }
     }
 }
@@ -243,9 +243,7 @@ impl<B: AllocatorBackend> Drop for Inner<B> {
             std::mem::forget(raw);
         }
         // What cannot be given back now stays in the allocator's queue.
-        if self.accounts.may_synchronize().unwrap_or(false) {
-            let _ = self.accounts.loans().drain(|pending| pending.owner == self.id);
-        }
+        let _ = self.accounts.own_memory().drain(|freed| freed.owner == self.id);
     }
 }
 

@@ -6,9 +6,8 @@ use pageloom_hal::{
 };
 
 use super::WholeResource;
-use crate::AllocatorBackend;
-use crate::lane::Request;
-use crate::page_pool::own_memory::{Loan, Pending, Placement};
+use crate::base::{AllocatorBackend, Request};
+use crate::page_pool::{Freed, Memory, OwnMapping};
 use crate::resource::MemoryResource;
 use crate::segment::PageSource;
 
@@ -16,7 +15,8 @@ impl<B: AllocatorBackend> WholeResource<B> {
     /// Allocates `len` bytes at `offset` in the caller's `reservation`. Free the block with
     /// [`deallocate_raw`](MemoryResource::deallocate_raw), with any alignment.
     ///
-    /// If a freed block or a removed alias is pending there and cannot be revived, it waits for that.
+    /// If a freed block or a removed alias is pending there and cannot be revived, it waits for that,
+    /// or refuses where waits are [forbidden](crate::AllocatorBuilder::waits) or during a capture.
     ///
     /// # Errors
     ///
@@ -31,7 +31,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
     ) -> Result<Address> {
         let size = self.size_for(len, stream)?;
         let address = self.check_slice(reservation, offset, size)?;
-        let is_there = |old: &Placement<B>| old.range() == (address..address + size);
+        let is_there = |old: &OwnMapping<B>| old.range() == (address..address + size);
         let home = match self.revive(stream, is_there)? {
             Some(home) => home,
             None => {
@@ -46,9 +46,9 @@ impl<B: AllocatorBackend> WholeResource<B> {
         &self,
         request: Request,
         stream: &Stream<B>,
-    ) -> Result<Placement<B>> {
+    ) -> Result<OwnMapping<B>> {
         let (size, alignment) = (self.size_for(request.len, stream)?, request.alignment as u64);
-        let fits = |old: &Placement<B>| {
+        let fits = |old: &OwnMapping<B>| {
             old.is_own
                 && old.mapping.size() == size
                 && old.mapping.address().0.is_multiple_of(alignment)
@@ -106,7 +106,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
     ) -> Result<()> {
         let start = reservation.address() + offset;
         let overlaps =
-            |old: &Placement<B>| old.range().start < start + size && start < old.range().end;
+            |old: &OwnMapping<B>| old.range().start < start + size && start < old.range().end;
         let table = self.table()?;
         let last = table.records.range(..start + size).next_back().map(|(&address, _)| address);
         let last =
@@ -114,7 +114,8 @@ impl<B: AllocatorBackend> WholeResource<B> {
         let is_live = last.and_then(|address| table.placement(address)).is_some_and(overlaps);
         drop(table);
         if !is_live {
-            self.0.accounts.loans().drain(|pending| pending.placement().is_some_and(overlaps))?;
+            let is_there = |freed: &Freed<B>| freed.mapping().is_some_and(overlaps);
+            self.0.accounts.own_memory().drain_for("map over a freed block", is_there)?;
         }
         if reservation.is_vacant(offset..offset + size) {
             return Ok(());
@@ -129,18 +130,18 @@ impl<B: AllocatorBackend> WholeResource<B> {
     fn revive(
         &self,
         stream: &Stream<B>,
-        fits: impl Fn(&Placement<B>) -> bool,
-    ) -> Result<Option<Placement<B>>> {
+        fits: impl Fn(&OwnMapping<B>) -> bool,
+    ) -> Result<Option<OwnMapping<B>>> {
         let accounts = &self.0.accounts;
-        let fits = |pending: &Pending<B>| {
-            pending.owner == self.0.id
+        let fits = |freed: &Freed<B>| {
+            freed.owner == self.0.id
                 && !self.0.exportable
-                && matches!(&pending.loan, Loan::Whole(old) if fits(old) && old.is_private())
+                && matches!(&freed.memory, Memory::Whole(old) if fits(old) && old.is_private())
         };
-        let Some(Loan::Whole(mut home)) = accounts.loans().revive(stream.id(), fits)? else {
+        let Some(Memory::Whole(mut home)) = accounts.own_memory().revive(stream.id(), fits)? else {
             return Ok(None);
         };
-        if let Err(error) = accounts.renew_loan(home.mapping.size()) {
+        if let Err(error) = accounts.own_memory().count_live(home.mapping.size()) {
             // Work may still use it.
             std::mem::forget(home);
             return Err(error);
@@ -157,7 +158,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         memory: &PhysicalMemory<B>,
     ) -> Result<Mapping<B>> {
         let mut mapping = reservation.map(offset, memory, Access::ReadWrite)?;
-        mapping.join(self.0.accounts.peer_group()).map(|()| mapping)
+        mapping.join(&self.0.accounts.pages().peers).map(|()| mapping)
     }
 
     fn map_new(
@@ -166,30 +167,26 @@ impl<B: AllocatorBackend> WholeResource<B> {
         offset: usize,
         size: usize,
         is_own: bool,
-    ) -> Result<Placement<B>> {
-        let (accounts, is_ours) =
-            (&self.0.accounts, |pending: &Pending<B>| pending.owner == self.0.id);
-        let is_a_block = |pending: &Pending<B>| is_ours(pending) && pending.size() > 0;
+    ) -> Result<OwnMapping<B>> {
+        let (accounts, is_ours) = (&self.0.accounts, |freed: &Freed<B>| freed.owner == self.0.id);
+        let is_a_block = |freed: &Freed<B>| is_ours(freed) && freed.size() > 0;
         if self.is_over_budget() {
-            accounts.loans().finish_ready(is_ours)?;
+            accounts.own_memory().release_passed(is_ours)?;
         }
-        while self.is_over_budget()
-            && accounts.may_synchronize()?
-            && accounts.loans().finish_oldest(is_a_block)?
-        {
+        while self.is_over_budget() && accounts.own_memory().release_oldest(is_a_block)? {
             // A removed alias holds that block's memory too.
-            accounts.loans().finish_ready(is_ours)?;
+            accounts.own_memory().release_passed(is_ours)?;
         }
 
         // A network library shares a block by the same means as an export.
         let options = MemoryOptions::default().registrable(self.device().capabilities().export);
         // Intel's driver runs out of memory at the map, so that is tried again too.
-        let mapping = accounts.lend(size, |ledger| {
+        let mapping = accounts.own_memory().create(size, |ledger| {
             let memory = ledger.create(size, options.exportable(self.0.exportable))?;
             let mapped = self.map(&reservation, offset, &memory);
             // The first error is the one to report. Memory that is not released stays counted.
             mapped.inspect_err(|_| drop(ledger.give_back(memory)))
         })?;
-        Ok(Placement::new(mapping, reservation, is_own))
+        Ok(OwnMapping::new(mapping, reservation, is_own))
     }
 }

@@ -2,11 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::sync::atomic::Ordering;
 
 use pageloom::resource::MemoryResource;
 use pageloom::{Address, Error, ErrorKind, Result, Stream};
 
-use crate::devices::{Slot, lock, open_slots, slot};
+use crate::devices::{Slot, open_slots, slot};
 use crate::forward::forward;
 use crate::owned::{Held, Owned};
 use crate::pools::{PAGELOOM_ALLOCATOR, Pool, pageloom_pool, pool};
@@ -79,7 +80,8 @@ pub unsafe extern "C" fn pageloom_free(
 }
 
 /// As `pageloom_malloc`, from a `pool` of `device`, at a multiple of `alignment`, which is 0 or a
-/// power of two up to 1 GiB. `flags` is 0 or `PAGELOOM_LASTING_STREAM`.
+/// power of two up to 1 GiB. `flags` is 0, `PAGELOOM_LASTING_STREAM` or
+/// `PAGELOOM_TRANSIENT_STREAM`.
 ///
 /// # Safety
 ///
@@ -142,8 +144,8 @@ pub unsafe extern "C" fn pageloom_allocate_at(
 /// growable buffer, or an import.
 /// Unless they are null, `size` and `device` get the block's.
 ///
-/// `keeper` is `PAGELOOM_ALLOCATOR`, or a fixed pool whose graphs use the block. The block is then
-/// not reused outside that pool while the pool lives.
+/// `keeper` is `PAGELOOM_ALLOCATOR`, or a fixed or custom pool, of any device, whose graphs use the
+/// block. The block is then not reused outside that pool while the pool lives.
 ///
 /// # Safety
 ///
@@ -176,7 +178,8 @@ pub unsafe extern "C" fn pageloom_deallocate(
 }
 
 /// Says that a block is also used on `stream`, which is one of `device`. After the free, the block
-/// is not reused until that stream has passed the point of the free.
+/// is not reused until that stream has passed the point of the free. With `PAGELOOM_TRANSIENT_STREAM`,
+/// `stream` is not looked at, and the block is not reused until `device` was synchronised.
 ///
 /// # Safety
 ///
@@ -190,8 +193,11 @@ pub unsafe extern "C" fn pageloom_record_stream(
 ) -> pageloom_status {
     forward!(pageloom_record_stream(ptr, device, stream, flags));
     guard(|| {
-        // SAFETY: the caller's promise.
-        let stream = unsafe { slot(device)?.stream(stream, Tenure::of(flags)?) }?;
+        let stream = match (slot(device)?, Tenure::of(flags)?) {
+            (slot, Tenure::Transient) => slot.unknown_stream()?,
+            // SAFETY: the caller's promise.
+            (slot, tenure) => unsafe { slot.stream(stream, tenure) }?,
+        };
         on_its_device(Address(ptr as u64), |slot| slot.record_stream(Address(ptr as u64), &stream))
     })
 }
@@ -253,25 +259,17 @@ impl Slot {
         // SAFETY: the caller's promise.
         let stream = &unsafe { self.stream(handle, tenure) }?;
         let tag = tags::current().map(|tag| tag.on(self));
-        let attempt = || match (&pool, tag) {
+        let result = match (&pool, &tag) {
             (None, None) => self.allocator.allocate_raw(len, alignment, stream),
             (None, Some(tag)) => tag.allocate_raw(len, alignment, stream),
             (Some(pool), _) if pool.fixed().is_ok() => {
                 pool.resource.allocate_raw(len, alignment, stream)
             }
-            (Some(pool), _) => pool.keep_awake(tag).and_then(|keeps_awake| {
+            (Some(pool), _) => pool.keep_awake(tag.as_ref()).and_then(|keeps_awake| {
                 let block = Held::Block(pool.resource.allocate_aligned(len, alignment, stream)?);
                 let shareable = pool.shareable().cloned();
                 Ok(self.owned.add(Owned { keeps_awake, shareable, ..Owned::new(block, pool.id()) }))
             }),
-        };
-        let result = match attempt() {
-            Err(error)
-                if error.kind() == ErrorKind::OutOfMemory && self.let_go_after_the_device([]) =>
-            {
-                attempt()
-            }
-            result => result,
         };
         match &self.recorder {
             Some(recorder) => recorder.allocated(result.as_ref().copied(), len, stream),
@@ -292,21 +290,29 @@ impl Slot {
         match how {
             Free::InOrder => {}
             Free::On(stream) => self.record_stream(address, stream)?,
-            Free::Into(pool) => _ = pool.fixed()?,
+            Free::Into(pool) => _ = pool.keeper()?,
         }
         self.recorder.iter().for_each(|recorder| recorder.freeing(address));
         if let Some(owned) = self.owned.remove(address) {
             let len = owned.len();
             match how {
-                Free::Into(pool) => lock(&pool.kept).push(owned),
-                _ => self.let_go(owned),
+                Free::Into(pool) if pool.id() != owned.pool => {
+                    pool.keeps_on.fetch_or(1 << self.number, Ordering::AcqRel);
+                    self.allocator.drop_behind_all_work(owned, pool.keeper().ok());
+                }
+                _ if owned.waits_for_device => {
+                    self.allocator.drop_behind_all_work(owned, None);
+                    // During a capture the wait is refused, and a later one frees the block.
+                    let _ = self.allocator.synchronize();
+                }
+                _ => drop(owned),
             }
             return Ok(len);
         }
         // SAFETY: the caller's promise. The allocator refuses what is not a raw block of its own.
         unsafe {
             match how {
-                Free::Into(pool) if pool.device == self.number => pool.fixed()?.free_raw(address),
+                Free::Into(pool) => pool.keeper()?.free_raw(address),
                 _ => self.allocator.free_raw(address),
             }
         }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::c_int;
 
-use pageloom::{Address, Shortcut, Stream};
+use pageloom::{Address, LaneHandle, Stream};
 
 use crate::streams::Tenure;
 
@@ -18,7 +18,7 @@ struct Entry {
     key: Key,
     stream: Stream,
     /// Where a hit needs nothing but the allocator.
-    shortcut: Option<Shortcut>,
+    lane: Option<LaneHandle>,
 }
 
 struct Cache {
@@ -47,20 +47,17 @@ fn places((device, handle): Key) -> std::ops::Range<usize> {
 }
 
 impl Cache {
-    /// # Safety
-    ///
-    /// The key's handle names a stream.
+    /// The entry of `key`, if its stream was wrapped as `tenure` needs. The handle may be stale.
     #[inline(always)]
-    unsafe fn find(&mut self, key: Key, tenure: Tenure) -> Option<&Entry> {
+    fn find(&mut self, key: Key, tenure: Tenure) -> Option<&Entry> {
         let has_key = |entry: &Option<Entry>| entry.as_ref().is_some_and(|entry| entry.key == key);
         let places = places(key);
         self.latest = places.start + self.entries.get(places)?.iter().position(has_key)?;
-        self.entries[self.latest].as_ref().filter(|entry| match tenure {
+        self.entries[self.latest].as_ref().filter(|Entry { stream, .. }| match tenure {
             Tenure::WithBlock => true,
-            _ if entry.stream.is_durable() => true,
-            // SAFETY: the caller's promise.
-            Tenure::Current => !unsafe { entry.stream.is_stale() },
-            Tenure::Lasting => false,
+            Tenure::Current => !stream.is_transient(),
+            Tenure::Lasting => stream.is_durable(),
+            Tenure::Transient => stream.is_transient() || stream.is_durable(),
         })
     }
 }
@@ -71,11 +68,13 @@ impl Cache {
 ///
 /// The key's handle names a stream.
 pub(crate) unsafe fn stream(key: Key, tenure: Tenure) -> Option<Stream> {
-    // SAFETY: the caller's promise.
-    with(|cache| Some(unsafe { cache.find(key, tenure) }?.stream.clone()))
+    with(|cache| Some(cache.find(key, tenure)?.stream.clone())).filter(|stream| {
+        // SAFETY: the caller's promise.
+        tenure == Tenure::WithBlock || stream.is_durable() || !unsafe { stream.is_stale() }
+    })
 }
 
-pub(crate) fn put(key: Key, stream: &Stream, shortcut: Option<Shortcut>) {
+pub(crate) fn put(key: Key, stream: &Stream, lane: Option<LaneHandle>) {
     let replaced = with(|cache| {
         cache.entries.resize_with(WAYS << SET_BITS, || None);
         let (first, set) = (places(key).start, &mut cache.entries[places(key)]);
@@ -84,7 +83,7 @@ pub(crate) fn put(key: Key, stream: &Stream, shortcut: Option<Shortcut>) {
         // The newest comes first, and the oldest makes way.
         set[..=same.unwrap_or(WAYS - 1)].rotate_right(1);
         cache.latest = first;
-        set[0].replace(Entry { key, stream: stream.clone(), shortcut })
+        set[0].replace(Entry { key, stream: stream.clone(), lane })
     });
     drop(replaced);
 }
@@ -96,12 +95,8 @@ pub(crate) fn put(key: Key, stream: &Stream, shortcut: Option<Shortcut>) {
 /// The key's handle names a stream.
 #[inline]
 pub(crate) unsafe fn allocate(key: Key, tenure: Tenure, len: usize) -> Option<Address> {
-    // SAFETY: the caller's promise.
-    with(|cache| unsafe {
-        // The shortcut asks by itself whether the handle is stale.
-        let tenure = if tenure == Tenure::Current { Tenure::WithBlock } else { tenure };
-        cache.find(key, tenure)?.shortcut.as_ref()?.allocate(len)
-    })
+    // SAFETY: the caller's promise. The lane asks by itself whether the handle is stale.
+    with(|cache| unsafe { cache.find(key, tenure)?.lane.as_ref()?.allocate(len) })
 }
 
 /// Frees a block that was allocated on the stream `key`, if it is one. `len` is a guess.
@@ -113,7 +108,7 @@ pub(crate) unsafe fn allocate(key: Key, tenure: Tenure, len: usize) -> Option<Ad
 pub(crate) unsafe fn free(key: Key, address: Address, len: usize) -> Option<usize> {
     // SAFETY: the caller's promise.
     with(|cache| unsafe {
-        cache.find(key, Tenure::WithBlock)?.shortcut.as_ref()?.free(address, Some(len))
+        cache.find(key, Tenure::WithBlock)?.lane.as_ref()?.free(address, Some(len))
     })
 }
 
@@ -127,6 +122,6 @@ pub(crate) unsafe fn free_on_latest(address: Address) -> Option<(usize, c_int)> 
     with(|cache| {
         let entry = cache.entries.get(cache.latest)?.as_ref()?;
         // SAFETY: the caller's promise.
-        Some((unsafe { entry.shortcut.as_ref()?.free(address, None) }?, entry.key.0))
+        Some((unsafe { entry.lane.as_ref()?.free(address, None) }?, entry.key.0))
     })
 }

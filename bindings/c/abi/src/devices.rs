@@ -11,7 +11,7 @@ use pageloom::{Allocator, Capture, Device, Error, ErrorKind, Result, Stream};
 use crate::owned::Table;
 use crate::recorder::Recorder;
 
-pub(crate) const MOST_DEVICES: usize = 64;
+const MOST_DEVICES: usize = 64;
 
 /// An open device. It lives as long as the process.
 pub(crate) struct Slot {
@@ -21,6 +21,7 @@ pub(crate) struct Slot {
     pub recorder: Option<Recorder>,
     /// What the null handle names.
     pub default_stream: Stream,
+    pub unknown_stream: OnceLock<(Stream, Stream)>,
     pub owned: Table,
     /// Where `pageloom_copy_to_shareable` puts its blocks.
     pub shareable: OnceLock<ShareableResource>,
@@ -92,6 +93,7 @@ impl Setup {
             allocator: Allocator::shared_or(device, make)?,
             default_stream: crate::streams::default_stream(kind, device)?,
             recorder: Recorder::from_env(number)?,
+            unknown_stream: OnceLock::new(),
             owned: Table::default(),
             shareable: OnceLock::new(),
             captures: Mutex::default(),

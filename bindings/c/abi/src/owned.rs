@@ -7,12 +7,12 @@ use std::sync::{Arc, Mutex};
 use pageloom::share::{Import, ShareableResource};
 use pageloom::{Address, Allocation, GrowableBuffer, KeepAwake, Result, Stream};
 
-use crate::devices::{Slot, lock};
+use crate::devices::{lock, open_slots};
 use crate::pools::pageloom_pool;
 
 pub(crate) enum Held {
     Block(Allocation),
-    /// It has a lock of its own, since a commit can wait.
+    /// A buffer has a lock of its own, since a commit can wait.
     Growable(Arc<Mutex<GrowableBuffer>>, Address, usize),
     Import(Import),
 }
@@ -22,16 +22,25 @@ pub(crate) struct Owned {
     pub pool: pageloom_pool,
     /// What can export it.
     pub shareable: Option<ShareableResource>,
-    /// The tag that it was allocated under.
-    #[expect(dead_code, reason = "it has its effect by being there")]
+    /// Never read: while it exists, the block's tag cannot sleep.
+    #[expect(dead_code)]
     pub keeps_awake: Option<KeepAwake>,
-    /// It stands in for a block whose streams are not known, so its free waits for the device.
+    /// The block stands in for one whose streams are not known, so its free waits for the device.
     pub waits_for_device: bool,
+    /// A custom pool cuts its blocks from this one, so that no free by address may find it.
+    pub is_chunk: bool,
 }
 
 impl Owned {
     pub(crate) fn new(held: Held, pool: pageloom_pool) -> Self {
-        Self { held, pool, shareable: None, keeps_awake: None, waits_for_device: false }
+        Self {
+            held,
+            pool,
+            shareable: None,
+            keeps_awake: None,
+            waits_for_device: false,
+            is_chunk: false,
+        }
     }
 
     fn address(&self) -> Address {
@@ -51,14 +60,12 @@ impl Owned {
     }
 }
 
-/// One device's. Nothing is dropped under its lock, since that can wait, or call a user's upstream.
+/// One device's entries. Nothing is dropped under its lock, since that can wait, or call a user's upstream.
 #[derive(Default)]
 pub(crate) struct Table {
-    /// Only an import can be there more than once.
+    /// An address has several entries if it was imported twice, or starts a chunk and its first block.
     all: Mutex<HashMap<Address, Vec<Owned>>>,
     count: AtomicUsize,
-    /// What was freed during a capture, and must wait for the device.
-    waiting: Mutex<Vec<Owned>>,
 }
 
 impl Table {
@@ -81,12 +88,12 @@ impl Table {
     pub(crate) fn remove(&self, address: Address) -> Option<Owned> {
         (self.count.load(Ordering::Acquire) > 0).then_some(())?;
         let mut all = lock(&self.all);
-        let owned = all.get_mut(&address)?.pop();
+        let owned = all.get_mut(&address)?.pop_if(|owned| !owned.is_chunk)?;
         if all[&address].is_empty() {
             all.remove(&address);
         }
         self.count.fetch_sub(1, Ordering::Release);
-        owned
+        Some(owned)
     }
 
     pub(crate) fn growable(&self, address: Address) -> Option<Arc<Mutex<GrowableBuffer>>> {
@@ -119,21 +126,7 @@ impl Table {
     }
 }
 
-impl Slot {
-    pub(crate) fn let_go(&self, owned: Owned) {
-        if owned.waits_for_device {
-            self.let_go_after_the_device([owned]);
-        }
-    }
-
-    /// Drops `all`, and what had to wait before, once the device's work is done. That cannot be
-    /// waited for during a capture. Says whether it dropped any.
-    pub(crate) fn let_go_after_the_device(&self, all: impl IntoIterator<Item = Owned>) -> bool {
-        let mut waiting = std::mem::take(&mut *lock(&self.owned.waiting));
-        waiting.extend(all);
-        if !waiting.is_empty() && self.allocator.synchronize().is_err() {
-            lock(&self.owned.waiting).append(&mut waiting);
-        }
-        !waiting.is_empty()
-    }
+/// Sets whether the entry at `address`, on whichever device, is a custom pool's chunk.
+pub(crate) fn set_chunk(address: Address, is_chunk: bool) {
+    open_slots().for_each(|slot| _ = slot.owned.with(address, |owned| owned.is_chunk = is_chunk));
 }

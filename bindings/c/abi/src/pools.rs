@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use pageloom::hal::MemoryKind;
@@ -9,9 +10,8 @@ use pageloom::resource::{MemoryResource, PlainResource, PoolResource, Resource, 
 use pageloom::share::ShareableResource;
 use pageloom::{Error, FixedPool, KeepAwake, Result, Tag};
 
-use crate::devices::{Slot, check_process, lock, slot};
+use crate::devices::{Slot, check_process, lock, open_slots, slot};
 use crate::forward::forward;
-use crate::owned::Owned;
 use crate::status::{guard, pageloom_status, place};
 
 /// Names a pool. No number is used twice.
@@ -38,8 +38,8 @@ pub(crate) struct Pool {
     pub device: c_int,
     pub resource: Resource,
     pub extra: Extra,
-    /// Blocks of other pools that its graphs use.
-    pub kept: Mutex<Vec<Owned>>,
+    /// Bit `n` is set once its graphs keep an entry of the table of device `n`.
+    pub keeps_on: AtomicU64,
 }
 
 /// The resource under its own type, where that can do more.
@@ -47,6 +47,8 @@ pub(crate) enum Extra {
     Nothing,
     /// One under the device's allocator.
     Fixed(FixedPool),
+    /// A fixed pool over the application's functions.
+    Custom(FixedPool),
     Cutting(PoolResource),
     Shareable(ShareableResource),
 }
@@ -74,6 +76,13 @@ impl Pool {
         match &self.extra {
             Extra::Shareable(shareable) => Some(shareable),
             _ => None,
+        }
+    }
+
+    pub(crate) fn keeper(&self) -> Result<&FixedPool> {
+        match &self.extra {
+            Extra::Custom(fixed) => Ok(fixed),
+            _ => self.fixed(),
         }
     }
 
@@ -115,7 +124,7 @@ impl Slot {
             device: self.number,
             resource: Resource::new(resource),
             extra,
-            kept: Mutex::default(),
+            keeps_on: AtomicU64::new(0),
         };
         let id = pool.id();
         lock(&POOLS).insert(id, Arc::new(pool));
@@ -215,9 +224,14 @@ pub extern "C" fn pageloom_pool_destroy(pool: pageloom_pool) -> pageloom_status 
     guard(|| {
         let slot = slot(self::pool(pool)?.device)?;
         let gone = lock(&POOLS).remove(&pool).ok_or_else(|| no_such_pool(pool))?;
-        let kept = std::mem::take(&mut *lock(&gone.kept));
-        // No fence covers a graph's use of them.
-        slot.let_go_after_the_device(kept);
+        // SAFETY: a keeper's graphs use its blocks only while it lives.
+        gone.keeper().into_iter().for_each(|keeper| unsafe { keeper.end_graphs() });
+        // What it has kept is freed on streams that may be destroyed after this call. During a
+        // capture the wait is refused, and a later one frees it.
+        let keeps_on = gone.keeps_on.load(Ordering::Acquire);
+        let keeping = open_slots().filter(|other| keeps_on >> other.number & 1 != 0);
+        let first = Some(slot).filter(|_| keeps_on & !(1 << slot.number) != 0);
+        first.into_iter().chain(keeping).for_each(|slot| _ = slot.allocator.synchronize());
         Ok(())
     })
 }

@@ -117,11 +117,7 @@ pub extern "C" fn pageloom_set_cap(device: c_int, bytes: usize) -> pageloom_stat
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_trim(device: c_int) -> pageloom_status {
     forward!(pageloom_trim(device));
-    guard(|| {
-        let slot = slot(device)?;
-        slot.let_go_after_the_device([]);
-        slot.allocator.trim().map(drop)
-    })
+    guard(|| slot(device)?.allocator.trim().map(drop))
 }
 
 /// Lets the device `peer` read and write the blocks, growable buffers and imports of `device`, old

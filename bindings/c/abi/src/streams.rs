@@ -16,6 +16,10 @@ use crate::status::{guard, known_flags, pageloom_status, place};
 /// A flag: the stream is never destroyed. That spares a fence and a question to the driver
 /// whenever it has no live block.
 pub const PAGELOOM_LASTING_STREAM: u32 = 1;
+/// A flag: the stream may be destroyed before its blocks are freed, so it is touched only by a call
+/// that passes it in, and by an export. Other streams get its freed memory only after its next miss,
+/// or after a wait for the device.
+pub const PAGELOOM_TRANSIENT_STREAM: u32 = 2;
 
 /// CUDA's name for the legacy default stream, besides null.
 const LEGACY: u64 = 1;
@@ -31,13 +35,19 @@ pub(crate) enum Tenure {
     /// It is passed with a live block. If it has named another stream, that costs only a fence.
     WithBlock,
     Lasting,
+    /// It names a stream now, which may be gone by the free.
+    Transient,
 }
 
 impl Tenure {
     #[inline]
     pub(crate) fn of(flags: u32) -> Result<Self> {
-        let is_lasting = known_flags(flags, PAGELOOM_LASTING_STREAM)? != 0;
-        Ok(if is_lasting { Self::Lasting } else { Self::Current })
+        match known_flags(flags, PAGELOOM_LASTING_STREAM | PAGELOOM_TRANSIENT_STREAM)? {
+            0 => Ok(Self::Current),
+            PAGELOOM_LASTING_STREAM => Ok(Self::Lasting),
+            PAGELOOM_TRANSIENT_STREAM => Ok(Self::Transient),
+            _ => Err(Error::invalid("a stream cannot be both lasting and transient")),
+        }
     }
 }
 
@@ -67,7 +77,7 @@ impl Slot {
     /// # Safety
     ///
     /// `handle` is null or a stream of this device, which lives until the blocks that were
-    /// allocated or recorded on it are freed, and for ever if `tenure` says so.
+    /// allocated or recorded on it are freed, unless `tenure` says otherwise.
     pub(crate) unsafe fn stream(&self, handle: *mut c_void, tenure: Tenure) -> Result<Stream> {
         let key = (self.number, handle as u64);
         if handle.is_null() || (key.1 == LEGACY && self.kind == BackendKind::Cuda) {
@@ -81,6 +91,18 @@ impl Slot {
         unsafe { self.wrap(key, tenure) }.inspect(|stream| cache::put(key, stream, None))
     }
 
+    /// Stands for any stream of the device: it is transient and no call passes it in, so a block
+    /// that is recorded on it waits for the device.
+    pub(crate) fn unknown_stream(&self) -> Result<Stream> {
+        if let Some((_, unknown)) = self.unknown_stream.get() {
+            return Ok(unknown.clone());
+        }
+        let owner = self.device().create_stream()?;
+        // SAFETY: the owner is kept beside it for good.
+        let unknown = unsafe { Stream::from_raw_transient(self.device(), owner.handle()) }?;
+        Ok(self.unknown_stream.get_or_init(|| (owner, unknown)).1.clone())
+    }
+
     /// # Safety
     ///
     /// As for `stream`.
@@ -89,6 +111,10 @@ impl Slot {
         let (mut lasting, handle) = (lock(&LASTING), StreamHandle(key.1));
         if let Some(stream) = lasting.get(&key) {
             return Ok(stream.clone());
+        }
+        if tenure == Tenure::Transient {
+            // SAFETY: the caller's promise.
+            return unsafe { Stream::from_raw_transient(self.device(), handle) };
         }
         // No stream of the host backend is ever destroyed here.
         if tenure != Tenure::Lasting && self.kind != BackendKind::Host {

@@ -2,14 +2,14 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::c_char;
+use std::ffi::{c_char, c_int};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock};
 
 use pageloom::resource::{MemoryResource, ResourceId};
 use pageloom::{Contents, Error, Result, Tag};
 
-use crate::devices::{MOST_DEVICES, Slot, check_process, lock};
+use crate::devices::{Slot, check_process, lock};
 use crate::forward::forward;
 use crate::status::{guard, known_flags, pageloom_status, text};
 
@@ -18,8 +18,9 @@ pub const PAGELOOM_DROP_CONTENTS: u32 = 1;
 /// A flag of `pageloom_wake`: the host memory that was saved to is freed, not kept for next time.
 pub const PAGELOOM_FREE_SAVED: u32 = 1;
 
-/// It lives as long as the process.
-pub(crate) struct Named([OnceLock<Tag>; MOST_DEVICES]);
+/// The parts of one name, in order of device. A name stays known as long as the process lives.
+#[derive(Default)]
+pub(crate) struct Named(Mutex<Vec<(c_int, Tag)>>);
 
 static TAGS: Mutex<BTreeMap<String, &'static Named>> = Mutex::new(BTreeMap::new());
 /// Spares most programs a look at `CURRENT`.
@@ -35,17 +36,23 @@ pub(crate) fn current() -> Option<&'static Named> {
 }
 
 /// The tag that has the id `pool`.
-pub(crate) fn with_id(pool: ResourceId) -> Option<&'static Tag> {
+pub(crate) fn with_id(pool: ResourceId) -> Option<Tag> {
     lock(&TAGS).values().flat_map(|named| named.parts()).find(|tag| tag.id() == pool)
 }
 
 impl Named {
-    pub(crate) fn on(&self, slot: &Slot) -> &Tag {
-        self.0[slot.number as usize].get_or_init(|| Tag::new(&slot.allocator))
+    pub(crate) fn on(&self, slot: &Slot) -> Tag {
+        let mut parts = lock(&self.0);
+        let index = parts.binary_search_by_key(&slot.number, |(device, _)| *device);
+        if let Err(index) = index {
+            parts.reserve_exact(1);
+            parts.insert(index, (slot.number, Tag::new(&slot.allocator)));
+        }
+        parts[index.unwrap_or_else(|index| index)].1.clone()
     }
 
-    fn parts(&self) -> impl Iterator<Item = &Tag> {
-        self.0.iter().filter_map(OnceLock::get)
+    fn parts(&self) -> Vec<Tag> {
+        lock(&self.0).iter().map(|(_, tag)| tag.clone()).collect()
     }
 
     /// Takes a step on every device. If one fails, it undoes those that changed another's state.
@@ -54,8 +61,8 @@ impl Named {
         step: impl Fn(&Tag) -> Result<()>,
         undo: impl Fn(&Tag) -> Result<()>,
     ) -> Result<()> {
-        let mut changed = Vec::new();
-        for tag in self.parts() {
+        let (parts, mut changed) = (self.parts(), Vec::new());
+        for tag in &parts {
             let was_asleep = tag.is_asleep();
             step(tag).inspect_err(|_| changed.drain(..).for_each(|tag| drop(undo(tag))))?;
             changed.extend((tag.is_asleep() != was_asleep).then_some(tag));
@@ -95,7 +102,7 @@ pub unsafe extern "C" fn pageloom_set_tag(name: *const c_char) -> pageloom_statu
         // SAFETY: the caller's promise.
         let name = (!name.is_null()).then(|| unsafe { text(name, "name") }).transpose()?;
         check_process()?;
-        let new = || &*Box::leak(Box::new(Named([const { OnceLock::new() }; MOST_DEVICES])));
+        let new = || &*Box::leak(Box::default());
         CURRENT.set(name.map(|name| *lock(&TAGS).entry(name.into()).or_insert_with(new)));
         ANY.store(true, Ordering::Relaxed);
         Ok(())
@@ -117,7 +124,7 @@ pub unsafe extern "C" fn pageloom_sleep(name: *const c_char, flags: u32) -> page
         let contents = if drops { Contents::Drop } else { Contents::Save };
         let sleep = |named: &Named| {
             // What one device has dropped cannot be brought back when the next refuses.
-            named.parts().try_for_each(Tag::check_can_sleep)?;
+            named.parts().iter().try_for_each(Tag::check_can_sleep)?;
             // SAFETY: the caller's promise.
             named.everywhere(|tag| unsafe { tag.sleep(contents) }, Tag::wake)
         };
@@ -140,7 +147,7 @@ pub unsafe extern "C" fn pageloom_wake(name: *const c_char, flags: u32) -> pagel
         let wake = |named: &Named| {
             // SAFETY: that part was asleep, and the caller keeps off it until a wake succeeds.
             named.everywhere(Tag::wake, |tag| unsafe { tag.sleep(Contents::Save) })?;
-            named.parts().filter(|_| frees).try_for_each(Tag::drain)
+            named.parts().iter().filter(|_| frees).try_for_each(Tag::drain)
         };
         // SAFETY: the caller's promise.
         unsafe { with_tag(name, wake) }

@@ -8,6 +8,7 @@ use pageloom::{Address, Device, Error, ErrorKind, FixedPool, Result, Stream};
 
 use crate::devices::slot;
 use crate::forward::forward;
+use crate::owned::set_chunk;
 use crate::pools::{Extra, pageloom_pool};
 use crate::status::{guard, pageloom_status, place};
 
@@ -19,7 +20,8 @@ pub type pageloom_deallocate_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, ptr: *mut c_void, size: usize)>;
 
 /// Makes a fixed pool that cuts its blocks from memory of the application's, outside the cap. It
-/// gives that back when it was destroyed and its blocks are freed.
+/// gives that back when it was destroyed and its blocks are freed. The functions may use this
+/// library: no other call can free what they have given the pool.
 ///
 /// # Safety
 ///
@@ -41,7 +43,8 @@ pub unsafe extern "C" fn pageloom_pool_create_custom(
             allocate.zip(deallocate).ok_or_else(|| Error::invalid("a pool's function is null"))?;
         let (id, device, context) = (ResourceId::unique(), slot.device().clone(), context as usize);
         let upstream = Functions { id, device, allocate, deallocate, context };
-        pool.write(slot.add_pool(FixedPool::over(upstream)?, Extra::Nothing));
+        let fixed = FixedPool::over(upstream)?;
+        pool.write(slot.add_pool(fixed.clone(), Extra::Custom(fixed)));
         Ok(())
     })
 }
@@ -83,6 +86,7 @@ unsafe impl MemoryResource for Functions {
                 format!("the pool's own function gave {address}, no multiple of {alignment}");
             return Err(Error::invalid(message));
         }
+        set_chunk(address, true);
         Ok(address)
     }
 
@@ -94,6 +98,7 @@ unsafe impl MemoryResource for Functions {
         stream: &Stream,
     ) -> Result<()> {
         stream.synchronize()?;
+        set_chunk(address, false);
         // SAFETY: the promise that came with the functions, and no work uses the memory.
         unsafe { (self.deallocate)(self.context as *mut c_void, address.0 as *mut c_void, len) };
         Ok(())

@@ -3,6 +3,7 @@
 //! The seed is fixed. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` try others, and more.
 
 mod order;
+mod pools;
 mod run;
 
 use std::cell::Cell;
@@ -11,7 +12,8 @@ use pageloom_tests::MIB;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use run::{Operation, Run, STREAMS, Setup};
+use pools::Kind;
+use run::{Operation, POOLS, Run, STREAMS, Setup};
 
 fn setup(aliasing: bool) -> impl Strategy<Value = Setup> {
     let sizes = (
@@ -32,12 +34,27 @@ fn setup(aliasing: bool) -> impl Strategy<Value = Setup> {
     )
 }
 
-fn operation() -> impl Strategy<Value = Operation> {
-    let len = prop_oneof![1 => 0..5000usize, 2 => 0..MIB, 4 => MIB..7 * MIB, 3 => (1..12usize).prop_map(|pages| pages * 2 * MIB), 1 => MIB..40 * MIB];
+fn len() -> impl Strategy<Value = usize> {
+    prop_oneof![1 => 0..5000usize, 2 => 0..MIB, 4 => MIB..7 * MIB, 3 => (1..12usize).prop_map(|pages| pages * 2 * MIB), 1 => MIB..40 * MIB]
+}
+
+fn allocate(pool: impl Strategy<Value = Option<usize>>) -> impl Strategy<Value = Operation> {
     let alignment = prop_oneof![12 => Just(512usize), 1 => Just(64 << 10), 1 => Just(4 * MIB)];
+    (pool, any::<bool>(), 0..STREAMS, len(), alignment).prop_map(
+        |(pool, raw, stream, len, alignment)| Operation::Allocate {
+            pool,
+            raw,
+            stream,
+            len,
+            alignment,
+        },
+    )
+}
+
+fn ordinary_operation() -> impl Strategy<Value = Operation> {
     let (stream, block) = (0..STREAMS, 0..1000usize);
     prop_oneof![
-        20 => (stream.clone(), len, alignment).prop_map(|(stream, len, alignment)| Operation::Allocate { stream, len, alignment }),
+        20 => allocate(Just(None)),
         17 => block.clone().prop_map(|block| Operation::Free { block }),
         4 => (block, stream.clone()).prop_map(|(block, stream)| Operation::UseOn { block, stream }),
         6 => (stream.clone(), 1..40u64).prop_map(|(stream, count)| Operation::Advance { stream, count }),
@@ -47,13 +64,38 @@ fn operation() -> impl Strategy<Value = Operation> {
     ]
 }
 
-fn check(aliasing: bool) {
+fn any_operation() -> impl Strategy<Value = Operation> {
+    let (pool, block) = (0..POOLS, 0..1000usize);
+    let kind = prop::sample::select(vec![
+        Kind::Fixed,
+        Kind::Fixed,
+        Kind::Custom,
+        Kind::Cutting,
+        Kind::Tag,
+    ]);
+    prop_oneof![
+        50 => ordinary_operation(),
+        12 => allocate(pool.clone().prop_map(Some)),
+        5 => block.clone().prop_map(|block| Operation::Free { block }),
+        8 => (block.clone(), pool.clone()).prop_map(|(block, keeper)| Operation::FreeInto { block, keeper }),
+        2 => block.prop_map(|block| Operation::FreeWrongly { block }),
+        6 => (pool.clone(), kind).prop_map(|(pool, kind)| Operation::Open { pool, kind }),
+        3 => pool.prop_map(|pool| Operation::SleepOrWake { pool }),
+        2 => (0..20 * MIB).prop_map(|len| Operation::Resize { len }),
+        1 => prop::sample::select(vec![24, 48, 96]).prop_map(|mib| Operation::SetCap { mib }),
+        1 => (0..STREAMS).prop_map(|stream| Operation::BeginCapture { stream }),
+        4 => Just(Operation::EndCapture),
+        1 => Just(Operation::Synchronize),
+    ]
+}
+
+fn check(aliasing: bool, operation: impl Strategy<Value = Operation>) {
     let mut config = Config { failure_persistence: None, ..Config::default() };
     if config.rng_seed == RngSeed::Random {
         config.rng_seed = RngSeed::Fixed(u64::from(aliasing));
     }
     let totals: [Cell<u64>; 3] = Default::default();
-    let cases = (setup(aliasing), prop::collection::vec(operation(), 0..250));
+    let cases = (setup(aliasing), prop::collection::vec(operation, 0..250));
     let result = TestRunner::new(config).run(&cases, |(setup, operations)| {
         let mut run = Run::new(setup);
         operations.into_iter().for_each(|operation| run.apply(operation));
@@ -76,10 +118,20 @@ fn check(aliasing: bool) {
 
 #[test]
 fn random_operations_keep_stream_order_with_aliasing() {
-    check(true);
+    check(true, ordinary_operation());
 }
 
 #[test]
 fn random_operations_keep_stream_order_without_aliasing() {
-    check(false);
+    check(false, ordinary_operation());
+}
+
+#[test]
+fn pools_tags_buffers_and_captures_keep_stream_order_with_aliasing() {
+    check(true, any_operation());
+}
+
+#[test]
+fn pools_tags_buffers_and_captures_keep_stream_order_without_aliasing() {
+    check(false, any_operation());
 }

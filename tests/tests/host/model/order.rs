@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use pageloom::backends::HostBackend;
 use pageloom::hal::{Address, Device, Fence, FenceHandle, MemoryHandle, Stream, StreamHandle};
+use pageloom::resource::ResourceId;
 use pageloom_tests::{Call, Outstanding};
 
 /// A block's bytes, by address and by physical page.
@@ -59,11 +60,22 @@ struct Use {
     done: Fence<HostBackend>,
 }
 
+pub struct GraphMemory {
+    pub footprint: Footprint,
+    pub pool: ResourceId,
+    /// The block was another pool's, so that not even `pool` may hand it out.
+    pub is_kept: bool,
+}
+
 pub struct Order {
     device: Device<HostBackend>,
     uses: Vec<Use>,
     streams: HashMap<StreamHandle, Clock>,
     fences: HashMap<FenceHandle, Clock>,
+    /// The freed memory that the graphs of open fixed pools use.
+    pub graphs: Vec<GraphMemory>,
+    /// Whether the operation under way may wait on the host.
+    pub may_wait: bool,
     pub violations: Vec<String>,
 }
 
@@ -75,21 +87,39 @@ impl Order {
             uses: Vec::new(),
             streams: HashMap::new(),
             fences: HashMap::new(),
+            graphs: Vec::new(),
+            may_wait: true,
             violations: Vec::new(),
         }
     }
 
+    /// The stream behind the spy's back, so that a capture does not keep work off it.
+    pub fn unwatched(&self, stream: StreamHandle) -> Stream<HostBackend> {
+        // SAFETY: callers pass a stream that is alive, and drop the wrapper at once.
+        unsafe { Stream::from_raw(&self.device, stream) }.unwrap()
+    }
+
     /// Notes that work on `footprint` was just queued on `stream`.
     pub fn add_use(&mut self, footprint: &Footprint, stream: StreamHandle) {
+        let done = self.unwatched(stream).record().unwrap();
         let number = self.streams.entry(stream).or_default().entry(stream).or_default();
         *number += 1;
-        // SAFETY: the stream is alive during this call.
-        let done = unsafe { Stream::from_raw(&self.device, stream) }.unwrap().record().unwrap();
         self.uses.push(Use { footprint: footprint.clone(), stream, number: *number, done });
     }
 
-    /// Checks that `stream` may be given `footprint`.
-    pub fn hand_out(&mut self, footprint: &Footprint, stream: StreamHandle) {
+    /// Launches the graphs of `pool` on `stream` for the last time.
+    pub fn replay(&mut self, pool: ResourceId, stream: StreamHandle) {
+        for graph in self.graphs.extract_if(.., |graph| graph.pool == pool).collect::<Vec<_>>() {
+            self.add_use(&graph.footprint, stream);
+        }
+    }
+
+    /// Checks that `pool` may give `footprint` to `stream`.
+    pub fn hand_out(&mut self, footprint: &Footprint, pool: ResourceId, stream: StreamHandle) {
+        let mut others = self.graphs.iter().filter(|graph| graph.is_kept || graph.pool != pool);
+        if others.any(|graph| graph.footprint.shares_bytes_with(footprint)) {
+            self.violations.push(format!("{footprint:x?} was handed out while a graph uses it"));
+        }
         self.uses.retain(|earlier| !earlier.done.has_passed().unwrap());
         let clock = self.streams.entry(stream).or_default();
         for earlier in
@@ -116,13 +146,18 @@ impl Order {
                 }
             }
             Call::Unmap { address, size } => {
-                let touches = |queued: &&Use| {
-                    overlap(&queued.footprint.addresses, &(address.0..(address + size).0))
-                };
-                if self.uses.iter().filter(touches).any(|queued| !queued.done.has_passed().unwrap())
-                {
+                let range = address.0..(address + size).0;
+                let touches = |footprint: &Footprint| overlap(&footprint.addresses, &range);
+                let mut uses = self.uses.iter().filter(|queued| touches(&queued.footprint));
+                if uses.any(|queued| !queued.done.has_passed().unwrap()) {
                     self.violations.push(format!("{address} was unmapped before its fence"));
                 }
+                if self.graphs.iter().any(|graph| touches(&graph.footprint)) {
+                    self.violations.push(format!("{address} was unmapped while a graph uses it"));
+                }
+            }
+            Call::WaitOnHost | Call::SynchronizeDevice if !self.may_wait => {
+                self.violations.push(format!("{call:?} was called where no wait is allowed"));
             }
             _ => {}
         }

@@ -2,15 +2,18 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use pageloom::hal::{Rows, Stream};
-use pageloom::{Allocation, Allocator, ErrorKind, Stats};
-use pageloom_tests::{Call, MIB, Outstanding, Rig, Spy};
+use pageloom::hal::{Address, Rows, Stream, StreamHandle};
+use pageloom::resource::{MemoryResource, Resource, ResourceId};
+use pageloom::{Allocation, Allocator, Capture, Contents, Error, ErrorKind, GrowableBuffer, Stats};
+use pageloom_tests::{Call, MIB, Outstanding, Rig, Spy, sleep};
 
-use super::order::{Footprint, Order};
+use super::order::{Footprint, GraphMemory, Order};
+use super::pools::{Kind, Pool};
 
 pub const STREAMS: usize = 4;
+pub const POOLS: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
@@ -27,11 +30,22 @@ pub struct Setup {
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
     Allocate {
+        pool: Option<usize>,
+        raw: bool,
         stream: usize,
         len: usize,
         alignment: usize,
     },
     Free {
+        block: usize,
+    },
+    /// Frees a block that the graphs of `keeper` go on using.
+    FreeInto {
+        block: usize,
+        keeper: usize,
+    },
+    /// Gives the allocator the address of a block that is not its to free.
+    FreeWrongly {
         block: usize,
     },
     /// Reads a block on a second stream.
@@ -47,14 +61,39 @@ pub enum Operation {
     Replace {
         stream: usize,
     },
+    /// Drops a pool while its graphs run, and makes another.
+    Open {
+        pool: usize,
+        kind: Kind,
+    },
+    SleepOrWake {
+        pool: usize,
+    },
+    /// Resizes the growable buffer.
+    Resize {
+        len: usize,
+    },
+    SetCap {
+        mib: usize,
+    },
+    BeginCapture {
+        stream: usize,
+    },
+    EndCapture,
+    Synchronize,
     Trim,
     FailNextRecord,
 }
 
 struct Block {
-    allocation: Allocation<Spy>,
-    footprint: Footprint,
-    tag: u8,
+    /// A raw block has none.
+    allocation: Option<Allocation<Spy>>,
+    address: Address,
+    len: usize,
+    pool: ResourceId,
+    /// A sleeping block has none.
+    footprint: Option<Footprint>,
+    mark: u8,
     streams: Vec<usize>,
 }
 
@@ -62,16 +101,24 @@ pub struct Run {
     setup: Setup,
     rig: Rig,
     allocator: Allocator<Spy>,
+    pools: Vec<Pool>,
     /// What the allocator is given, and the owner.
     streams: Vec<(Stream<Spy>, Stream<Spy>)>,
+    /// Graphs and the growable buffer have a stream each, which the other blocks never see.
+    graph_stream: Stream<Spy>,
+    buffer: (GrowableBuffer<Spy>, Stream<Spy>),
+    capture: Option<(Capture<Spy>, StreamHandle)>,
     blocks: Vec<Block>,
     order: Arc<Mutex<Order>>,
     fail_next_record: Arc<AtomicBool>,
     /// The host's side of every copy, and what each of its bytes must be at the end. They are
     /// leaked if a check fails while work is queued.
-    buffers: std::mem::ManuallyDrop<Vec<(Vec<u8>, u8)>>,
+    copies: std::mem::ManuallyDrop<Vec<(Vec<u8>, u8)>>,
     peak_live_bytes: usize,
+    held_bytes: usize,
 }
+
+const BUFFER_MARK: u8 = 255;
 
 impl Run {
     pub fn new(setup: Setup) -> Self {
@@ -89,17 +136,24 @@ impl Run {
             watcher.lock().unwrap().see(call);
             Ok(())
         });
-        let (streams, blocks, buffers) = Default::default();
+        let buffer_stream = rig.held_stream();
+        let buffer = GrowableBuffer::new(&allocator, 32 * MIB, &buffer_stream).unwrap();
+        let kinds: [_; POOLS] = [Kind::Fixed, Kind::Fixed, Kind::Tag];
         let mut run = Self {
             setup,
+            pools: kinds.map(|kind| Pool::new(kind, &allocator)).into(),
+            streams: Vec::new(),
+            graph_stream: rig.held_stream(),
+            buffer: (buffer, buffer_stream),
+            capture: None,
+            blocks: Vec::new(),
+            copies: Default::default(),
+            peak_live_bytes: 0,
+            held_bytes: 0,
             rig,
             allocator,
-            streams,
-            blocks,
             order,
             fail_next_record,
-            buffers,
-            peak_live_bytes: 0,
         };
         run.streams = (0..setup.streams).map(|_| run.new_stream()).collect();
         run
@@ -112,126 +166,310 @@ impl Run {
         (if self.setup.borrowed { borrowed } else { owner.clone() }, owner)
     }
 
-    pub fn apply(&mut self, operation: Operation) {
-        let (streams, blocks) = (self.streams.len(), self.blocks.len());
-        match operation {
-            Operation::Allocate { stream, len, alignment } => {
-                self.allocate(stream % streams, len, alignment)
-            }
-            Operation::Free { block } if blocks > 0 => self.free(block % blocks),
-            Operation::UseOn { block, stream } if blocks > 0 => {
-                self.use_on(block % blocks, stream % streams)
-            }
-            Operation::Free { .. } | Operation::UseOn { .. } => {}
-            Operation::Advance { stream, count } => {
-                self.rig.host.advance(self.streams[stream % streams].0.handle(), count)
-            }
-            Operation::Replace { stream } => {
-                while let Some(block) =
-                    self.blocks.iter().position(|block| block.streams.contains(&(stream % streams)))
-                {
-                    self.free(block);
-                }
-                self.streams[stream % streams] = self.new_stream();
-            }
-            Operation::Trim => {
-                self.allocator.trim().unwrap();
-                if self.setup.waits {
-                    assert_eq!(
-                        self.allocator.stats().held_bytes,
-                        self.pinned_bytes(),
-                        "trim left idle pages"
-                    );
-                }
-            }
-            Operation::FailNextRecord => self.fail_next_record.store(true, Ordering::Relaxed),
-        }
-        self.check();
+    fn order(&self) -> MutexGuard<'_, Order> {
+        self.order.lock().unwrap()
     }
 
-    fn check(&mut self) {
-        assert_eq!(self.order.lock().unwrap().violations, [""; 0]);
+    fn may_wait(&self) -> bool {
+        self.setup.waits && self.capture.is_none()
+    }
+
+    /// Ends the capture, for an operation in which the user asks for a wait.
+    fn ask_for_a_wait(&mut self) {
+        self.end_capture();
+        self.order().may_wait = true;
+    }
+
+    fn end_capture(&mut self) {
+        if let Some((_capture, stream)) = self.capture.take() {
+            self.rig.spy.set_capturing(stream, false);
+        }
+    }
+
+    pub fn apply(&mut self, operation: Operation) {
+        use Operation::*;
+        let (streams, blocks) = (self.streams.len(), self.blocks.len());
+        self.order().may_wait = self.may_wait();
+        match operation {
+            Allocate { pool, raw, stream, len, alignment } => {
+                self.allocate(pool, raw, stream % streams, len, alignment)
+            }
+            Free { .. } | FreeInto { .. } | FreeWrongly { .. } | UseOn { .. } if blocks == 0 => {}
+            Free { block } => self.free(block % blocks, None),
+            FreeInto { block, keeper } => self.free(block % blocks, Some(keeper)),
+            FreeWrongly { block } => self.free_wrongly(block % blocks),
+            UseOn { block, stream } => self.use_on(block % blocks, stream % streams),
+            Advance { stream, count } => {
+                self.rig.host.advance(self.streams[stream % streams].0.handle(), count)
+            }
+            Replace { stream } => {
+                self.end_capture();
+                self.free_all(|block| block.streams.contains(&(stream % streams)));
+                self.streams[stream % streams] = self.new_stream();
+            }
+            Open { pool, kind } => {
+                self.close(pool);
+                self.pools[pool] = Pool::new(kind, &self.allocator);
+            }
+            SleepOrWake { pool } => self.sleep_or_wake(pool),
+            Resize { len } => self.resize(len),
+            SetCap { mib } => {
+                self.allocator.set_cap_bytes(mib * MIB).unwrap();
+                self.setup.cap_mib = mib;
+            }
+            BeginCapture { stream } => {
+                self.end_capture();
+                let stream = self.streams[stream % streams].0.handle();
+                self.capture = Some((self.allocator.announce_capture().unwrap(), stream));
+                self.rig.spy.set_capturing(stream, true);
+            }
+            EndCapture => self.end_capture(),
+            Synchronize => {
+                self.ask_for_a_wait();
+                self.allocator.synchronize().unwrap();
+            }
+            Trim => {
+                self.allocator.trim().unwrap();
+                if self.may_wait() {
+                    let held = self.allocator.stats().held_bytes;
+                    assert_eq!(held, self.pinned_bytes(), "trim left idle pages");
+                }
+            }
+            FailNextRecord => self.fail_next_record.store(true, Ordering::Relaxed),
+        }
+        self.check(operation);
+    }
+
+    fn check(&mut self, operation: Operation) {
+        assert_eq!(self.order().violations, [""; 0]);
         self.allocator.audit().unwrap();
-        let (stats, live) =
-            (self.allocator.stats(), self.blocks.iter().map(|block| block.allocation.len()).sum());
+        let is_in_a_chunk = |block: &&Block| self.pool_of(block).is_some_and(Pool::has_chunks);
+        let live = self.blocks.iter().filter(|block| !is_in_a_chunk(block)).map(|block| block.len);
+        let live = live.chain(self.pools.iter().map(Pool::chunk_bytes)).sum::<usize>()
+            + self.buffer.0.committed_bytes();
+        let stats = self.allocator.stats();
         self.peak_live_bytes = self.peak_live_bytes.max(live);
+        if let Operation::Resize { .. } = operation {
+            // A commit that fails has had some of its pages.
+            self.peak_live_bytes = self.peak_live_bytes.max(stats.peak_live_bytes);
+        }
         assert_eq!((stats.live_bytes, stats.peak_live_bytes), (live, self.peak_live_bytes));
         assert_eq!(
             stats.held_bytes,
             self.rig.device.total_bytes() - self.rig.device.free_bytes().unwrap().unwrap()
         );
-        assert!(stats.peak_held_bytes <= self.setup.cap_mib * MIB);
+        assert!(stats.peak_held_bytes <= self.held_bytes.max(self.setup.cap_mib * MIB));
+        self.allocator.reset_peaks();
+        (self.held_bytes, self.peak_live_bytes) = (stats.held_bytes, live);
     }
 
-    /// The bytes of the pages that live blocks touch.
+    /// The block's pool, unless that is the allocator or is gone.
+    fn pool_of(&self, block: &Block) -> Option<&Pool> {
+        self.pools.iter().find(|pool| pool.id() == block.pool)
+    }
+
+    fn footprint(&self, address: Address, len: usize) -> Footprint {
+        Footprint::new(address, len, &self.rig.spy.outstanding())
+    }
+
+    /// The bytes of the pages that no wait can make available.
     fn pinned_bytes(&self) -> usize {
-        let pages = self.blocks.iter().flat_map(|block| &block.footprint.pages);
+        let mut ranges = Vec::new();
+        for extent in self.allocator.layout().unwrap() {
+            match self.pools.iter().find(|pool| pool.id() == extent.pool) {
+                Some(pool) if pool.is_asleep() => {}
+                Some(pool) if pool.serves_graphs() => ranges.push((extent.address, extent.size)),
+                _ => ranges.extend(extent.blocks),
+            }
+        }
+        ranges.extend(Some((self.buffer.0.address(), self.buffer.0.len())).filter(|all| all.1 > 0));
+        let mut pinned: Vec<_> = ranges.iter().map(|&(at, len)| self.footprint(at, len)).collect();
+        pinned.extend(self.order().graphs.iter().map(|graph| graph.footprint.clone()));
+        let pages = pinned.iter().flat_map(|footprint| &footprint.pages);
         pages.map(|&(memory, size, ..)| (memory, size)).collect::<HashMap<_, _>>().values().sum()
     }
 
-    fn allocate(&mut self, stream: usize, len: usize, alignment: usize) {
-        let allocation =
-            match self.allocator.allocate_aligned(len, alignment, &self.streams[stream].0) {
-                Ok(allocation) => allocation,
-                Err(error) => {
-                    assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
-                    let fits = self.pinned_bytes() + len.max(1) + (alignment - 512)
-                        <= self.setup.cap_mib * MIB;
-                    return assert!(
-                        !(fits && self.setup.waits),
-                        "idle pages were left untried: {error}"
-                    );
-                }
-            };
-        assert_eq!(allocation.address().0 % alignment as u64, 0);
-        let footprint = Footprint::new(allocation.address(), len, &self.rig.spy.outstanding());
-        for live in &self.blocks {
-            assert!(!footprint.shares_bytes_with(&live.footprint), "live blocks overlap");
+    fn check_refusal(&self, error: &Error, size: usize) {
+        assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
+        let fits = self.pinned_bytes().saturating_add(size) <= self.setup.cap_mib * MIB;
+        assert!(!(fits && self.may_wait()), "idle pages were left untried: {error}");
+    }
+
+    fn allocate(
+        &mut self,
+        pool: Option<usize>,
+        raw: bool,
+        stream: usize,
+        len: usize,
+        alignment: usize,
+    ) {
+        let (pool, on) = (pool.map(|pool| &self.pools[pool]), &self.streams[stream].0);
+        let has_chunks = pool.is_some_and(Pool::has_chunks);
+        let resource = pool
+            .map_or_else(|| Resource::new(self.allocator.clone()), |pool| pool.resource.clone());
+        // A block of a `Resource` would keep its fixed pool or tag open, and a raw one does not.
+        let result = if !has_chunks && (raw || pool.is_some()) {
+            resource.allocate_raw(len, alignment, on).map(|address| (address, None))
+        } else {
+            resource
+                .allocate_aligned(len, alignment, on)
+                .map(|block| (block.address(), Some(block)))
+        };
+        let (address, allocation) = match result {
+            Ok(served) => served,
+            Err(error) if pool.is_some_and(Pool::is_asleep) => {
+                return assert!(error.to_string().contains("asleep"), "{error}");
+            }
+            Err(error) if has_chunks => return self.check_refusal(&error, usize::MAX),
+            Err(error) => return self.check_refusal(&error, len.max(1) + alignment - 512),
+        };
+        assert_eq!(address.0 % alignment as u64, 0);
+        if pool.is_none_or(|pool| pool.kind == Kind::Tag) {
+            let stats = self.allocator.stats();
+            assert!(stats.live_bytes - stats.sleeping_bytes <= stats.cap_bytes, "past the cap");
+        }
+        let footprint = Some(self.hand_out(address, len, resource.id(), on.handle()));
+        let (mark, pool) = ((self.copies.len() % 250) as u8 + 1, resource.id());
+        let streams = vec![stream];
+        self.blocks.push(Block { allocation, address, len, pool, footprint, mark, streams });
+        self.copy_block(self.blocks.len() - 1, stream, true);
+    }
+
+    fn hand_out(&self, at: Address, len: usize, pool: ResourceId, to: StreamHandle) -> Footprint {
+        let footprint = self.footprint(at, len);
+        for live in self.blocks.iter().filter_map(|block| block.footprint.as_ref()) {
+            assert!(!footprint.shares_bytes_with(live), "live blocks overlap");
             assert!(
-                !footprint.reaches_a_page_by_another_address_than(&live.footprint),
+                !footprint.reaches_a_page_by_another_address_than(live),
                 "a page is in use through two addresses"
             );
         }
-        self.order.lock().unwrap().hand_out(&footprint, allocation.stream().handle());
-        let tag = (self.buffers.len() % 255) as u8 + 1;
-        self.blocks.push(Block { allocation, footprint, tag, streams: vec![stream] });
-        self.copy(self.blocks.len() - 1, stream, true);
+        self.order().hand_out(&footprint, pool, to);
+        footprint
     }
 
-    fn use_on(&mut self, block: usize, stream: usize) {
-        let (other, Block { allocation, streams, .. }) =
-            (&self.streams[stream].0, &mut self.blocks[block]);
-        let Ok(written) = allocation.stream().record() else { return };
-        other.wait(&written).unwrap();
-        allocation.record_stream(other).unwrap();
-        streams.push(stream);
-        self.copy(block, stream, false);
+    fn use_on(&mut self, index: usize, stream: usize) {
+        let (other, block) = (&self.streams[stream].0, &mut self.blocks[index]);
+        let own = &self.streams[block.streams[0]].0;
+        if own.record().and_then(|written| other.wait(&written)).is_err() {
+            return;
+        }
+        match &mut block.allocation {
+            Some(allocation) => allocation.record_stream(other).unwrap(),
+            None => self.allocator.record_stream_raw(block.address, other).unwrap(),
+        }
+        block.streams.push(stream);
+        self.copy_block(index, stream, false);
     }
 
-    fn free(&mut self, block: usize) {
-        self.copy(block, self.blocks[block].streams[0], false);
-        let now = Footprint::new(
-            self.blocks[block].allocation.address(),
-            self.blocks[block].allocation.len(),
-            &self.rig.spy.outstanding(),
-        );
-        assert_eq!(
-            now.pages,
-            self.blocks.swap_remove(block).footprint.pages,
-            "a live block's pages have changed"
-        );
+    fn free_all(&mut self, wanted: impl Fn(&Block) -> bool) {
+        while let Some(block) = self.blocks.iter().position(&wanted) {
+            self.free(block, None);
+        }
     }
 
-    /// Queues a write, or a read, of the block's tag in each MiB and in its last byte.
-    fn copy(&mut self, block: usize, stream: usize, write: bool) {
-        let (Block { allocation, footprint, tag, .. }, stream) =
-            (&self.blocks[block], &self.streams[stream].0);
-        let (address, len) = (allocation.address(), allocation.len());
+    fn free(&mut self, index: usize, keeper: Option<usize>) {
+        self.copy_block(index, self.blocks[index].streams[0], false);
+        let block = self.blocks.swap_remove(index);
+        let pool = self.pool_of(&block);
+        // A tag's block cannot be kept for a graph, since a sleep takes its memory away.
+        let can_be_kept = block.allocation.is_none()
+            && block.footprint.is_some()
+            && pool.is_none_or(|pool| pool.tag.is_none());
+        let keeper = keeper.and_then(|keeper| self.pools[keeper].fixed.as_ref());
+        let keeper = keeper.filter(|_| can_be_kept);
+        if let Some(footprint) = &block.footprint {
+            let now = self.footprint(block.address, block.len);
+            assert_eq!(now.pages, footprint.pages, "a live block's pages have changed");
+            let own = pool.filter(|pool| pool.serves_graphs()).map(Pool::id);
+            let graphs = own.into_iter().chain(keeper.map(|keeper| keeper.id())).map(|pool| {
+                GraphMemory { footprint: footprint.clone(), pool, is_kept: pool != block.pool }
+            });
+            self.order().graphs.extend(graphs);
+        }
+        if block.allocation.is_none() {
+            // SAFETY: the block is this run's, and only the keeper's graphs use it afterwards.
+            let freed = unsafe {
+                keeper.map_or_else(
+                    || self.allocator.free_raw(block.address),
+                    |keeper| keeper.free_raw(block.address),
+                )
+            };
+            assert_eq!(freed.unwrap(), block.len);
+        }
+    }
+
+    fn free_wrongly(&mut self, index: usize) {
+        let block = &self.blocks[index];
+        if block.allocation.is_some() {
+            // SAFETY: the allocator refuses every address but that of a raw block of its own.
+            let freed = unsafe { self.allocator.free_raw(block.address) };
+            assert!(freed.is_err(), "a free took memory from under a live block");
+        }
+    }
+
+    /// Prepares for the drop of a pool.
+    fn close(&mut self, index: usize) {
+        let id = self.pools[index].id();
+        if self.pools[index].has_chunks() {
+            // The last owner of a pool's chunks waits for the work on them.
+            self.ask_for_a_wait();
+        }
+        if self.pools[index].has_chunks() || self.pools[index].is_asleep() {
+            self.free_all(|block| block.pool == id);
+        }
+        self.order().replay(id, self.graph_stream.handle());
+    }
+
+    fn sleep_or_wake(&mut self, index: usize) {
+        let Some(tag) = self.pools[index].tag.clone() else { return };
+        self.end_capture();
+        self.order().may_wait = self.may_wait() || !tag.is_asleep();
+        if !tag.is_asleep() {
+            sleep(&tag, Contents::Save).unwrap();
+        } else if let Err(error) = tag.wake() {
+            let extents = self.allocator.layout().unwrap().into_iter();
+            let asleep = extents.filter(|extent| extent.pool == tag.id());
+            return self.check_refusal(&error, asleep.map(|extent| extent.size).sum());
+        }
+        let (mut blocks, is_awake) = (std::mem::take(&mut self.blocks), !tag.is_asleep());
+        for block in blocks.iter_mut().filter(|block| block.pool == tag.id()) {
+            block.footprint = is_awake.then(|| self.footprint(block.address, block.len));
+        }
+        self.blocks = blocks;
+    }
+
+    fn resize(&mut self, len: usize) {
+        let (address, stream) = (self.buffer.0.address(), self.buffer.1.handle());
+        let (before, committed) = (self.buffer.0.len(), self.buffer.0.committed_bytes());
+        if before > 0 {
+            self.copy(&self.footprint(address, before), before, BUFFER_MARK, stream, false);
+        }
+        match self.buffer.0.resize(len) {
+            Err(error) => self.check_refusal(&error, len.next_multiple_of(2 * MIB) - committed),
+            Ok(()) if len > 0 => {
+                let footprint = self.hand_out(address, len, self.allocator.id(), stream);
+                self.copy(&footprint, len, BUFFER_MARK, stream, true);
+            }
+            Ok(()) => {}
+        }
+    }
+
+    fn copy_block(&mut self, index: usize, stream: usize, write: bool) {
+        let Block { footprint, len, mark, .. } = &self.blocks[index];
+        if let Some(footprint) = footprint.clone() {
+            self.copy(&footprint, *len, *mark, self.streams[stream].0.handle(), write);
+        }
+    }
+
+    /// Queues a write, or a read, of `mark` in each MiB of a block and in its last byte.
+    fn copy(&mut self, footprint: &Footprint, len: usize, mark: u8, on: StreamHandle, write: bool) {
+        let (address, stream) = (Address(footprint.addresses.start), self.order().unwatched(on));
         let each_mib = Rows { address, row_bytes: 1, stride: MIB, count: len.div_ceil(MIB) };
         for rows in [each_mib, Rows::one(address + len.saturating_sub(1), len.min(1))] {
-            let mut buffer = vec![if write { *tag } else { 0 }; rows.total_bytes()];
-            let host = buffer.as_mut_ptr();
-            // SAFETY: the buffer is kept until the end. The host backend checks the rows.
+            let mut bytes = vec![if write { mark } else { 0 }; rows.total_bytes()];
+            let host = bytes.as_mut_ptr();
+            // SAFETY: the bytes are kept until the end. The host backend checks the rows.
             unsafe {
                 if write {
                     stream.copy_to_device(rows, host)
@@ -240,23 +478,23 @@ impl Run {
                 }
             }
             .unwrap();
-            self.buffers.push((buffer, *tag));
+            self.copies.push((bytes, mark));
         }
-        self.order.lock().unwrap().add_use(footprint, stream.handle());
+        self.order().add_use(footprint, on);
     }
 
     /// Drops everything while work is still queued, and checks all that was read.
     pub fn finish(mut self) -> Stats {
-        while !self.blocks.is_empty() {
-            self.free(0);
-        }
-        let Self { rig, allocator, streams, order, buffers, .. } = self;
+        self.ask_for_a_wait();
+        self.free_all(|_| true);
+        (0..POOLS).for_each(|pool| self.close(pool));
+        let Self { rig, allocator, pools, streams, graph_stream, buffer, order, copies, .. } = self;
         let stats = allocator.stats();
-        drop((streams, allocator));
+        drop((pools, buffer, graph_stream, streams, allocator));
         rig.device.synchronize().unwrap();
         assert_eq!(order.lock().unwrap().violations, [""; 0]);
-        for (buffer, tag) in std::mem::ManuallyDrop::into_inner(buffers) {
-            assert!(buffer.iter().all(|&byte| byte == tag), "read {buffer:?}, not {tag}");
+        for (bytes, mark) in std::mem::ManuallyDrop::into_inner(copies) {
+            assert!(bytes.iter().all(|&byte| byte == mark), "read {bytes:?}, not {mark}");
         }
         assert_eq!(rig.spy.outstanding(), Outstanding::default());
         stats

@@ -81,3 +81,18 @@ fn the_cap_can_be_lowered_and_raised() -> Result<()> {
     assert_eq!(figures(), (rig.device.total_bytes(), 36 * MIB));
     allocator.audit()
 }
+
+#[test]
+fn a_lowered_cap_holds_once_the_live_blocks_are_freed() -> Result<()> {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(64).build()?, rig.held_stream());
+    let fill =
+        || std::iter::from_fn(|| allocator.allocate(4 * MIB, &stream).ok()).collect::<Vec<_>>();
+    let before = fill();
+    allocator.set_cap_bytes(16 * MIB)?;
+    drop(before);
+    assert_eq!(fill().len(), 4);
+    rig.host.resume(stream.handle());
+    assert_eq!((fill().len(), allocator.stats().held_bytes), (4, 16 * MIB));
+    Ok(())
+}

@@ -1,0 +1,145 @@
+//! What every source of memory has in common.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Address, Device, Error, MemoryKind, Result, Stream};
+
+use super::AllocatorBackend;
+
+/// Tells resources apart. Those with one id can free each other's blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ResourceId(u64);
+
+impl ResourceId {
+    /// An id that no other resource in this process has.
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The id as a number, which is never zero.
+    #[inline]
+    pub fn number(self) -> u64 {
+        self.0
+    }
+}
+
+/// A source of memory in stream order. Wrap one in a [`Resource`](crate::resource::Resource) to get blocks that free themselves.
+///
+/// # Safety
+///
+/// A block from `allocate_raw` has the length and alignment that were asked for, starts at a
+/// multiple of 512, and shares no byte with another live block. Work that is queued on its stream
+/// after the call and before `deallocate_raw` can read and write it, while the resource lives.
+/// `id`, `device` and `kind` never change.
+pub unsafe trait MemoryResource<B: AllocatorBackend = AnyBackend>:
+    Send + Sync + 'static
+{
+    /// Its identity, which its clones share.
+    fn id(&self) -> ResourceId;
+
+    /// The device whose streams it allocates on.
+    fn device(&self) -> &Device<B>;
+
+    /// Who can use its blocks.
+    fn kind(&self) -> MemoryKind;
+
+    /// Allocates `len` bytes for work that is queued on `stream` from now on. A block of no bytes
+    /// has an address of its own too.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `alignment` is not a power of two
+    /// up to 1 GiB, or the stream is another device's. No block has changed then.
+    fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address>;
+
+    /// Frees a block behind the work that is queued now, on `stream` and on the stream that it was
+    /// allocated on. It does not wait for that work.
+    ///
+    /// # Errors
+    ///
+    /// Pageloom's resources refuse an address at which none of their live blocks starts, with
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument), and change nothing.
+    ///
+    /// # Safety
+    ///
+    /// The block came from `allocate_raw` of a resource with this id, with this `len` and
+    /// `alignment`, and is the caller's to free. No work on it is queued afterwards.
+    unsafe fn deallocate_raw(
+        &self,
+        address: Address,
+        len: usize,
+        alignment: usize,
+        stream: &Stream<B>,
+    ) -> Result<()>;
+
+    /// Waits until earlier frees have taken effect, and gives back what it then need not hold.
+    fn drain(&self) -> Result<()>;
+}
+
+/// Names a set of an allocator's blocks that shares no page with the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PoolId {
+    pub id: ResourceId,
+    pub kind: PoolKind,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum PoolKind {
+    #[default]
+    Ordinary,
+    /// The pool's pages stay where they are, idle or not, until it is closed.
+    Fixed,
+    /// The pool's blocks lie at their pages' homes, and can be put to sleep.
+    Tag,
+}
+
+impl PoolId {
+    pub(crate) fn new(kind: PoolKind) -> Self {
+        Self { id: ResourceId::unique(), kind }
+    }
+
+    #[inline]
+    pub(crate) fn is_fixed(self) -> bool {
+        self.kind == PoolKind::Fixed
+    }
+
+    /// Names the pool's lane for `stream`. A live block proves that its lane's stream is alive, so
+    /// the blocks of a transient handle of that stream have another lane.
+    #[inline]
+    pub(crate) fn lane_key<B: AllocatorBackend>(self, stream: &Stream<B>) -> (u64, u64) {
+        (self.id.number() << 1 | u64::from(stream.is_transient()), stream.id())
+    }
+}
+
+/// Checks that a block of `device` can be used on `stream`.
+pub(crate) fn check_other_stream<B: AllocatorBackend>(
+    device: &Device<B>,
+    stream: &Stream<B>,
+) -> Result<()> {
+    let theirs = stream.device();
+    if device.shares_backend_with(theirs) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("a block of {device} cannot be used by another backend's {theirs}")))
+}
+
+/// Adds `stream` to the `others` that use a block of the stream `own`, unless it is there already.
+pub(crate) fn add_other<B: AllocatorBackend>(
+    others: &mut Vec<Stream<B>>,
+    own: &Stream<B>,
+    stream: &Stream<B>,
+) {
+    if stream != own && !others.contains(stream) {
+        others.push(stream.clone());
+    }
+}
+
+#[cold]
+pub(crate) fn no_such_block(address: Address) -> Error {
+    Error::invalid(format!(
+        "no live block of this pool starts at {address}: it was freed before, or is another's"
+    ))
+}

@@ -1,0 +1,47 @@
+//! An allocator's settings.
+
+use pageloom_hal::{Device, MemoryKind};
+
+use super::AllocatorBackend;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub cap_bytes: usize,
+    pub headroom_bytes: usize,
+    pub slack: f64,
+    pub max_slack: f64,
+    pub page_bytes: Option<usize>,
+    pub aliasing: bool,
+    pub max_spare_mappings: usize,
+    /// None for a pool that has no such setting, and follows its device's allocators.
+    pub waits: Option<bool>,
+    pub guard: bool,
+    /// The smallest page, of which every page is a multiple.
+    pub granule: usize,
+    /// Every page's address is a multiple of this.
+    pub page_alignment: usize,
+    /// The memory comes from an upstream, and not from the driver's pages.
+    pub chunked: bool,
+    pub kind: MemoryKind,
+}
+
+impl Settings {
+    pub(crate) fn default_for<B: AllocatorBackend>(device: &Device<B>, kind: MemoryKind) -> Self {
+        Self {
+            // Only the driver knows how much of the host's memory it can pin.
+            cap_bytes: if kind == MemoryKind::Host { 1 << 46 } else { device.total_bytes() },
+            headroom_bytes: 0,
+            slack: 0.01,
+            max_slack: 0.1,
+            page_bytes: None,
+            aliasing: device.capabilities().aliasing,
+            max_spare_mappings: 16_384,
+            waits: None,
+            guard: false,
+            granule: device.granularity().recommended.max(2 << 20),
+            page_alignment: device.granularity().recommended,
+            chunked: false,
+            kind,
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Where a lane's blocks lie: in its two heaps, or in views.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rangemap::RangeSet;
+
+use crate::base::{Class, Request};
+use crate::fit::{Block, Heap, LiveBlock, UNIT};
+
+/// What a lane needs, with its address, in order to free a block.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Place {
+    /// At its pages' home addresses.
+    Home(Class, Block),
+    /// At the start of a view.
+    View,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Placed {
+    pub place: Place,
+    pub address: usize,
+}
+
+pub(crate) struct Blocks {
+    heaps: [Heap; 2],
+    largest_small: usize,
+    /// Each view that a live or pending block lies in, by its address.
+    views: BTreeMap<usize, InView>,
+}
+
+struct InView {
+    /// The homes of the block's pages count as used, so that a page is in use through one address.
+    homes: Vec<Block>,
+    live: Option<LiveBlock>,
+}
+
+impl Blocks {
+    pub(super) fn new(largest_small: usize) -> Self {
+        Self { heaps: [Heap::new(), Heap::new()], largest_small, views: BTreeMap::new() }
+    }
+
+    #[inline]
+    pub(crate) fn class_of(&self, size: usize) -> Class {
+        if size <= self.largest_small { Class::Small } else { Class::Large }
+    }
+
+    #[inline]
+    pub(crate) fn heap(&mut self, class: Class) -> &mut Heap {
+        &mut self.heaps[class as usize]
+    }
+
+    /// The runs of addresses that the lane has pages at.
+    pub(crate) fn runs(&self) -> impl Iterator<Item = Range<usize>> {
+        self.heaps.iter().flat_map(Heap::runs)
+    }
+
+    pub(crate) fn is_in_the_large_heap(&self, range: Range<usize>) -> bool {
+        self.heaps[Class::Large as usize].has_all_of(range)
+    }
+
+    pub(super) fn page_bytes(&self) -> usize {
+        self.heaps.iter().map(Heap::bytes).sum()
+    }
+
+    /// Takes a free block that fits well, in constant time.
+    #[inline(always)]
+    pub(super) fn hit(&mut self, request: Request) -> Option<Placed> {
+        let class = self.class_of(request.padded());
+        if request.alignment != UNIT {
+            return self.search(class, request);
+        }
+        let (block, address) = self.heap(class).allocate(request.size())?;
+        Some(Placed { place: Place::Home(class, block), address })
+    }
+
+    /// Takes a free block from the heap `class`, if any there fits.
+    pub(crate) fn search(&mut self, class: Class, request: Request) -> Option<Placed> {
+        let (size, alignment, padded) = (request.size(), request.alignment, request.padded());
+        let (block, address) = self.heap(class).allocate_aligned(size, alignment, padded)?;
+        Some(Placed { place: Place::Home(class, block), address })
+    }
+
+    /// Takes the block at `address` from the large heap, if all of it is free there.
+    pub(crate) fn claim(&mut self, address: usize, request: Request) -> Option<Placed> {
+        let block = self.heap(Class::Large).claim(address..address.checked_add(request.size())?)?;
+        Some(Placed { place: Place::Home(Class::Large, block), address })
+    }
+
+    pub(crate) fn enter_view(&mut self, address: usize, homes: Vec<Block>) -> Placed {
+        self.views.insert(address, InView { homes, live: None });
+        Placed { place: Place::View, address }
+    }
+
+    pub(super) fn leave_view(&mut self, address: usize) -> Vec<Block> {
+        self.views.remove(&address).map(|view| view.homes).unwrap_or_default()
+    }
+
+    /// Lets the block be found by its address.
+    #[inline(always)]
+    pub(super) fn enter(&mut self, Placed { place, address }: Placed, len: usize, raw: bool) {
+        match place {
+            Place::Home(class, block) => self.heap(class).enter(block, len, raw),
+            Place::View => self.set_in_view(address, Some(LiveBlock { start: address, len, raw })),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn leave(&mut self, Placed { place, address }: Placed) {
+        match place {
+            Place::Home(class, block) => self.heap(class).leave(block),
+            Place::View => self.set_in_view(address, None),
+        }
+    }
+
+    #[cold]
+    fn set_in_view(&mut self, address: usize, live: Option<LiveBlock>) {
+        self.views.entry(address).and_modify(|view| view.live = live);
+    }
+
+    /// The live block around `address`.
+    pub(super) fn find(&self, address: usize) -> Option<(Place, LiveBlock)> {
+        let at_home = |class| {
+            let (block, live) = self.heaps[class as usize].live_block(address)?;
+            Some((Place::Home(class, block), live))
+        };
+        let in_a_view = || {
+            let live = self.views.range(..=address).next_back()?.1.live?;
+            (address - live.start < live.len.max(1)).then_some((Place::View, live))
+        };
+        at_home(Class::Small).or_else(in_a_view).or_else(|| at_home(Class::Large))
+    }
+
+    /// The raw block that starts at `address`, and its length. A right `size` finds it sooner.
+    #[inline(always)]
+    pub(super) fn find_raw(&self, address: usize, size: usize) -> Option<(Placed, usize)> {
+        let class = self.class_of(size);
+        let (place, live) = match self.heaps[class as usize].guess_live_block(address, size) {
+            Some((block, live)) => (Place::Home(class, block), live),
+            None => self.find(address)?,
+        };
+        (live.raw && live.start == address).then_some((Placed { place, address }, live.len))
+    }
+
+    pub(crate) fn live(&self) -> impl Iterator<Item = LiveBlock> {
+        let at_home = self.heaps.iter().flat_map(Heap::live_blocks);
+        at_home.chain(self.views.values().filter_map(|view| view.live))
+    }
+
+    /// The runs of addresses at which the lane's pages are in use or idle. A page that a view uses
+    /// is shown there, and not at home.
+    pub(super) fn extents(&self) -> Vec<(Range<usize>, Class)> {
+        let [small, large] = &self.heaps;
+        let (mut extents, mut at_home) = (Vec::new(), large.runs().collect::<RangeSet<_>>());
+        for (&address, view) in &self.views {
+            let homes = view.homes.iter().map(|&home| large.range_of(home));
+            homes.clone().for_each(|home| at_home.remove(home));
+            let size: usize = homes.map(|home| home.len()).sum();
+            extents.push((address..address + size, Class::Large));
+        }
+        extents.extend(at_home.into_iter().map(|run| (run, Class::Large)));
+        extents.extend(small.runs().map(|run| (run, Class::Small)));
+        extents
+    }
+}

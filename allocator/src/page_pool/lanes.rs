@@ -1,0 +1,318 @@
+//! An allocator's lanes and its shelf: all that the shelf lock guards.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pageloom_hal::{Result, Stream};
+
+use crate::base::{AllocatorBackend, Class, PoolId, PoolKind, Settings, Stats};
+use crate::fit::Block;
+use crate::lane::{Lane, Locked, Pause, Shared};
+use crate::mapper::Ledger;
+use crate::order::{Gate, StreamPoint};
+use crate::owners;
+use crate::plan::{Idle, LaneId, Piece, Policy, Readiness, Shelf};
+
+/// Idle pages that a call has taken for itself. They count as used in their lane, so that nobody
+/// else gets them while no lock is held.
+#[must_use]
+pub(super) struct Taken {
+    pub lane: LaneId,
+    pub class: Class,
+    pub block: Block,
+    pub range: Range<usize>,
+    group: u32,
+}
+
+/// While this lives, hits miss. Only the holder of the mapper lock makes one.
+pub(super) struct Paused<'a>(&'a Shared);
+
+impl<'a> Paused<'a> {
+    pub(super) fn new(shared: &'a Shared) -> Self {
+        shared.set_pause(Pause::LastLook, true);
+        Self(shared)
+    }
+}
+
+impl Drop for Paused<'_> {
+    fn drop(&mut self) {
+        self.0.set_pause(Pause::LastLook, false);
+    }
+}
+
+/// No method holds two lanes' locks at once, and each leaves the shelf with its lanes' reports.
+pub(super) struct Lanes<B: AllocatorBackend> {
+    pub all: BTreeMap<LaneId, Arc<Lane<B>>>,
+    pub shelf: Shelf,
+    pub policy: Policy,
+    /// The peak of live bytes, and the counts of events.
+    pub stats: Stats,
+    /// The tags that are asleep.
+    pub sleeping: Vec<PoolId>,
+    /// The layer of the allocator's pages among the owners.
+    pub depth: usize,
+    pub last_id: LaneId,
+    /// The highest peak that a lane has reported since `take_peak`.
+    lane_peak: usize,
+    ledger: Arc<Ledger<B>>,
+    shared: Arc<Shared>,
+    gate: Gate,
+}
+
+impl<B: AllocatorBackend> Lanes<B> {
+    pub(super) fn new(
+        settings: Settings,
+        ledger: Arc<Ledger<B>>,
+        shared: Arc<Shared>,
+        gate: Gate,
+    ) -> Self {
+        let (all, shelf, stats, sleeping) = Default::default();
+        let policy = Policy::new(settings);
+        Self {
+            all,
+            shelf,
+            policy,
+            stats,
+            sleeping,
+            depth: 0,
+            last_id: 0,
+            lane_peak: 0,
+            ledger,
+            shared,
+            gate,
+        }
+    }
+
+    /// Runs `action` on one lane, locked.
+    pub(super) fn with<T>(
+        &mut self,
+        id: LaneId,
+        action: impl FnOnce(&mut Locked<B>) -> T,
+    ) -> Result<T> {
+        let mut lane = self.all[&id].lock()?;
+        lane.set_counted(self.all.len() > 1 || self.ledger.own_memory_bytes.load(Relaxed) > 0);
+        let result = action(&mut lane);
+        lane.report(&mut self.shelf);
+        self.lane_peak = self.lane_peak.max(std::mem::take(&mut lane.peak_bytes));
+        Ok(result)
+    }
+
+    /// Runs `action` on each lane in turn.
+    pub(super) fn each(
+        &mut self,
+        mut action: impl FnMut(&mut Locked<B>) -> Result<()>,
+    ) -> Result<()> {
+        let mut next = 0;
+        while let Some((&id, _)) = self.all.range(next..).next() {
+            self.with(id, &mut action)??;
+            next = id + 1;
+        }
+        self.take_peak();
+        Ok(())
+    }
+
+    /// Learns how far the streams have come, but for that of the lane `except`. `in_use` is a stream
+    /// that the caller has passed in. With `expect_misses`, the lanes fence each free for a while.
+    pub(super) fn refresh(
+        &mut self,
+        in_use: Option<&Stream<B>>,
+        except: Option<LaneId>,
+        expect_misses: bool,
+    ) -> Result<()> {
+        let gate = self.gate.clone();
+        let pass = gate.enter();
+        self.each(|lane| {
+            if except != Some(lane.lane.id) {
+                lane.refresh(in_use, pass.as_ref())?;
+                expect_misses.then(|| lane.expect_misses());
+            }
+            Ok(())
+        })?;
+        self.forget_empty_lanes();
+        Ok(())
+    }
+
+    /// The lane of a stream that lives on stays, since it knows how its frees should be fenced.
+    pub(super) fn forget_empty_lanes(&mut self) {
+        let facts = &mut self.shelf.lanes;
+        self.all.retain(|id, lane| {
+            let can_go = facts[id].is_abandoned || lane.pool.kind != PoolKind::Ordinary;
+            let is_empty = facts[id].page_bytes == 0 && facts[id].is_at_rest;
+            !(can_go && is_empty && Arc::strong_count(lane) == 1 && facts.remove(id).is_some())
+        });
+    }
+
+    pub(super) fn live_bytes(&self) -> usize {
+        self.shelf.sum(|lane| lane.live_bytes) + self.ledger.own_memory_bytes.load(Relaxed)
+    }
+
+    /// Takes in the peak of live bytes since the last call.
+    pub(super) fn take_peak(&mut self) {
+        let mut peak = self.shared.peak.take_peak().max(std::mem::take(&mut self.lane_peak));
+        if !self.shared.peak.is_exact() {
+            peak = peak.max(self.live_bytes());
+        }
+        self.stats.peak_live_bytes = self.stats.peak_live_bytes.max(peak);
+        let in_use = self.shelf.bytes_in_use() + self.ledger.own_memory_bytes.load(Relaxed);
+        self.policy.note_in_use(in_use.max(peak.saturating_sub(self.shelf.sleeping_bytes())));
+    }
+
+    /// The idle pages that no work uses.
+    pub(super) fn passed(&self) -> Idle<'_> {
+        Idle::new(&self.shelf, None, Readiness::Passed)
+    }
+
+    /// Those of them that can go to the driver, the highest first. A chunk's cannot.
+    pub(super) fn releasable(&self) -> impl Iterator<Item = Piece> {
+        self.passed().pages().rev().take_while(|page| page.group == 0)
+    }
+
+    /// Takes a `run` of one heap, unless a hit has used it since the shelf offered it. The lane
+    /// `own` needs no order against its own hits, so for its pieces only a live block counts.
+    pub(super) fn take(&mut self, run: &[Piece], own: Option<LaneId>) -> Result<Option<Taken>> {
+        let Piece { lane: id, class, group, start, .. } = run[0];
+        let (range, mut lane) = (start..run[run.len() - 1].end, self.all[&id].lock()?);
+        lane.report(&mut self.shelf);
+        if own != Some(id) {
+            let now = Idle::new(&self.shelf, None, Readiness::Unfenced).pieces(range.clone());
+            let is_as_ready = |(now, then): &(Piece, &Piece)| {
+                now.readiness == Readiness::Passed || now.epoch <= then.epoch
+            };
+            if now.zip(run).take_while(is_as_ready).count() < run.len() {
+                return Ok(None);
+            }
+        }
+        let Some(free) = self.shelf.free_around(id, &range) else { return Ok(None) };
+        let block = lane.blocks.heap(class).claim_in(free, range.clone());
+        lane.report(&mut self.shelf);
+        Ok(Some(Taken { lane: id, class, block, range, group }))
+    }
+
+    /// Takes each of `pages`, which have passed, unless a hit has used it.
+    pub(super) fn take_each(&mut self, pages: Vec<Piece>) -> Result<Vec<Taken>> {
+        pages.into_iter().filter_map(|page| self.take(&[page], None).transpose()).collect()
+    }
+
+    pub(super) fn put_back(&mut self, taken: impl IntoIterator<Item = Taken>) -> Result<()> {
+        taken.into_iter().try_for_each(|Taken { lane, class, block, .. }| {
+            self.with(lane, |lane| _ = lane.blocks.heap(class).free(block))
+        })
+    }
+
+    /// Takes pages out of their lane and off the shelf.
+    pub(super) fn remove(&mut self, taken: Taken) -> Result<()> {
+        self.shelf.remove_pages(taken.range);
+        self.with(taken.lane, |lane| lane.blocks.heap(taken.class).remove(taken.block))
+    }
+
+    /// Gives a run of pages, which the shelf has, to the heap `class` of the lane `own`.
+    pub(super) fn add(
+        &mut self,
+        own: LaneId,
+        class: Class,
+        range: Range<usize>,
+        group: u32,
+    ) -> Result<Taken> {
+        owners::add_pages(self.depth, range.clone(), self.all[&own].this.clone());
+        let block = self.with(own, |lane| lane.add_pages(class, range.clone(), group))?;
+        Ok(Taken { lane: own, class, block, range, group })
+    }
+
+    /// Takes `pieces` for the heap `class` of the lane `own`, and adds them to `hand`. That lane's
+    /// stream first waits, on the device, for those that another stream may still use. Says whether
+    /// all were still idle.
+    pub(super) fn hand_over(
+        &mut self,
+        pieces: &[Piece],
+        (own, class): (LaneId, Class),
+        hand: &mut Vec<Taken>,
+    ) -> Result<bool> {
+        let mut awaited = BTreeMap::new();
+        for piece in pieces.iter().filter(|piece| piece.readiness == Readiness::Fenced) {
+            awaited
+                .entry(piece.lane)
+                .and_modify(|epoch: &mut u64| *epoch = piece.epoch.max(*epoch))
+                .or_insert(piece.epoch);
+        }
+        let mut points = Vec::new();
+        for (lane, epoch) in awaited {
+            points.extend(self.all[&lane].lock()?.point(epoch));
+        }
+        if points.iter().any(|point| point.fence().is_none()) {
+            return Ok(false);
+        }
+        let mut after_waits = 0;
+        if !points.is_empty() {
+            after_waits = self.all[&own].lock()?.wait_on_device(&points)?;
+            self.stats.device_wait_count += points.len() as u64;
+        }
+        for run in pieces.chunk_by(|a, b| a.adjoins(b) && (a.lane, a.class) == (b.lane, b.class)) {
+            let Some(mut taken) = self.take(run, Some(own))? else { return Ok(false) };
+            if taken.lane != own {
+                let waited = run.iter().any(|piece| piece.readiness == Readiness::Fenced);
+                self.shelf.stamp(taken.range.clone(), if waited { after_waits } else { 0 });
+            }
+            if (taken.lane, taken.class) != (own, class) {
+                self.with(taken.lane, |lane| lane.blocks.heap(taken.class).remove(taken.block))?;
+                taken = self.add(own, class, taken.range, taken.group)?;
+            }
+            hand.push(taken);
+        }
+        Ok(true)
+    }
+
+    /// Gives `own` the pages of the lanes that nobody can allocate on, so that those can be
+    /// forgotten. Says whether there were any.
+    pub(super) fn adopt_abandoned_pages(&mut self, own: LaneId) -> Result<bool> {
+        let mut pages = Vec::new();
+        for (id, facts) in &self.shelf.lanes {
+            if facts.is_abandoned && facts.page_bytes > 0 && *id != own {
+                let lane = self.all[id].lock()?;
+                pages.extend(lane.blocks.runs().flat_map(|run| self.passed().pieces(run)));
+            }
+        }
+        for run in pages.chunk_by(|a, b| a.small == b.small) {
+            let (mut hand, class) =
+                (Vec::new(), if run[0].small { Class::Small } else { Class::Large });
+            let handed = self.hand_over(run, (own, class), &mut hand);
+            self.put_back(hand).and(handed)?;
+        }
+        self.forget_empty_lanes();
+        Ok(!pages.is_empty())
+    }
+
+    /// Makes one lane's stream wait, on the device, for a pending block. Says whether there was one.
+    pub(super) fn wait_for_a_pending_block(&mut self, in_use: &Stream<B>) -> Result<bool> {
+        let (gate, mut found) = (self.gate.clone(), false);
+        let pass = gate.enter();
+        self.each(|lane| {
+            found = found
+                || (lane.can_be_fenced(Some(in_use), pass.as_ref())
+                    && lane.wait_for_a_pending_block()?);
+            Ok(())
+        })?;
+        self.stats.device_wait_count += u64::from(found);
+        Ok(found)
+    }
+
+    /// The points that could each make some memory available: the oldest behind an idle page of each
+    /// lane, and then those of pending blocks.
+    pub(super) fn oldest_points(&self) -> Result<Vec<StreamPoint<B>>> {
+        let mut oldest = BTreeMap::new();
+        for page in Idle::new(&self.shelf, None, Readiness::Unfenced).pages() {
+            if page.readiness != Readiness::Passed {
+                let epoch = oldest.entry(page.lane).or_insert(page.epoch);
+                *epoch = page.epoch.min(*epoch);
+            }
+        }
+        let (mut of_pages, mut of_blocks) = (Vec::new(), Vec::new());
+        for (id, lane) in &self.all {
+            let lane = lane.lock()?;
+            of_pages.extend(oldest.get(id).and_then(|&epoch| lane.point(epoch)));
+            of_blocks.extend(lane.points_of_pending_blocks());
+        }
+        Ok([of_pages, of_blocks].concat())
+    }
+}

@@ -1,0 +1,165 @@
+//! What a request does, with no lock held, after it has found no room.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use pageloom_hal::{Bytes, Error, ErrorKind, Result, Stream};
+
+use super::PagePool;
+use super::lanes::Lanes;
+use super::upstream_calls::UpstreamCall;
+use crate::base::AllocatorBackend;
+use crate::lane::Lane;
+use crate::order::StreamPoint;
+use crate::plan::{Counts, Idle, LaneId, Readiness};
+
+/// A request waits this often for the oldest fence alone, which is the least that may do.
+const SHORT_WAITS: usize = 32;
+/// Then it waits this often for every free so far. Other threads may go on freeing for ever.
+const LONG_WAITS: usize = 8;
+
+pub(super) enum Attempt<'a, T, B: AllocatorBackend> {
+    Done(T),
+    /// A hit has taken pages that the plan counted on.
+    Overtaken,
+    /// The ledger was charged `most` for a chunk, which may have as little as `least`.
+    Grow {
+        least: usize,
+        most: usize,
+        call: UpstreamCall<'a>,
+    },
+    /// `could_fit` says whether waits can help. Each of `oldest` may make some memory available.
+    Full {
+        could_fit: bool,
+        oldest: Vec<StreamPoint<B>>,
+        refusal: Option<Error>,
+    },
+}
+
+impl<T, B: AllocatorBackend> Attempt<'_, T, B> {
+    pub(super) fn full(
+        lanes: &Lanes<B>,
+        size: usize,
+        lane: Option<LaneId>,
+        counts: &Counts,
+        refusal: Option<Error>,
+    ) -> Result<Self> {
+        let could_fit = lanes.shelf.could_fit(size, lane, counts);
+        let oldest = if could_fit { lanes.oldest_points()? } else { Vec::new() };
+        Ok(Self::Full { could_fit, oldest, refusal })
+    }
+}
+
+/// What the earlier attempts of one request came to.
+pub(super) struct Tries {
+    /// The upstream's last word that it is out of memory.
+    pub refusal: Option<Error>,
+    /// The request fails after this attempt, unless it finds something to wait for.
+    pub is_last_look: bool,
+}
+
+/// Repeats `attempt`, which needs `len` bytes, while something can make room in between. A request
+/// for a block passes its lane, and its own handle of that lane's stream.
+pub(super) fn retry<'a, T, B: AllocatorBackend>(
+    pool: &'a PagePool<B>,
+    len: usize,
+    asker: Option<(&Lane<B>, &Stream<B>)>,
+    mut attempt: impl FnMut(&Tries) -> Result<Attempt<'a, T, B>>,
+) -> Result<T> {
+    if pool.has_prompt_frees.load(Relaxed) {
+        pool.own_memory().release_prompt_frees()?;
+    }
+    // Memory outside the lanes needs the mapper lock anyway, so its first look is as good as any.
+    let mut tries = Tries { refusal: None, is_last_look: asker.is_none() };
+    let (mut wait_count, mut seen) = (0, pool.calls.ended());
+    loop {
+        let (could_fit, oldest, refusal) = match attempt(&tries)? {
+            Attempt::Done(value) => return Ok(value),
+            Attempt::Full { could_fit, oldest, refusal } => (could_fit, oldest, refusal),
+            Attempt::Overtaken => {
+                tries.is_last_look = true;
+                continue;
+            }
+            Attempt::Grow { least, most, call } => {
+                match asker.map_or(Ok(()), |(lane, _)| pool.grow(lane, least, most)) {
+                    Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                        tries.refusal = Some(error)
+                    }
+                    result => result?,
+                }
+                drop(call);
+                seen.growths += 1;
+                continue;
+            }
+        };
+        // The gate cannot ask a stream that has no live block whether it is capturing.
+        let is_capturing = asker.is_some_and(|(_, it)| it.is_capturing().unwrap_or(false));
+        let gate = if is_capturing { pool.gate.with_waits(Some(false)) } else { pool.gate.clone() };
+        let own = super::OwnMemory { pool, gate };
+        let mut wait_for_pages = || {
+            let waited = match wait_count {
+                ..SHORT_WAITS => oldest
+                    .iter()
+                    .map(|it| it.wait(&own.gate))
+                    .find(|it| !matches!(it, Ok(false)))
+                    .unwrap_or(Ok(false))?,
+                _ if oldest.is_empty() || wait_count >= SHORT_WAITS + LONG_WAITS => false,
+                _ => pool.wait_for_frees(&own.gate)?,
+            };
+            wait_count += usize::from(waited);
+            pool.lanes()
+                .map(|mut lanes| lanes.stats.host_wait_count += u64::from(waited))
+                .map(|()| waited)
+        };
+        let has_made_room = (could_fit && pool.release_chunks(&own.gate, true)? > 0)
+            || own.release_passed(|freed| could_fit || freed.is_a_value())?
+            || wait_for_pages()?
+            || own.release_oldest(|freed| could_fit || freed.is_a_value())?
+            || (could_fit && pool.calls.wait_past(seen));
+        if !has_made_room && std::mem::replace(&mut tries.is_last_look, true) {
+            return Err(out_of_memory(pool, len, refusal));
+        }
+        if std::mem::replace(&mut seen, pool.calls.ended()).releases != seen.releases {
+            // The upstream has more room than when it refused.
+            tries.refusal = None;
+        }
+    }
+}
+
+/// The error for a request of `len` bytes. `refusal` is the driver's or the upstream's last, if it
+/// was one of those that said no.
+pub(super) fn out_of_memory<B: AllocatorBackend>(
+    pool: &PagePool<B>,
+    len: usize,
+    refusal: Option<Error>,
+) -> Error {
+    let (ledger, stats) = (&pool.ledger, pool.stats().unwrap_or_default());
+    let (mut idle, mut waiting) = (0, stats.deferred_bytes);
+    if let Ok(lanes) = pool.lanes() {
+        for page in Idle::new(&lanes.shelf, None, Readiness::Unfenced).pages() {
+            *(if page.readiness == Readiness::Passed { &mut idle } else { &mut waiting }) +=
+                page.size();
+        }
+    }
+    let mut has = match (ledger.device.free_bytes(), Bytes(ledger.device.total_bytes())) {
+        (Ok(Some(free)), total) => format!("{} of {total} free", Bytes(free)),
+        (_, total) => format!("{total} in all"),
+    };
+    if ledger.headroom_bytes > 0 {
+        has += &format!(", with a headroom of {}", Bytes(ledger.headroom_bytes));
+    }
+    let lacks_addresses =
+        refusal.as_ref().is_some_and(|it| it.kind() == ErrorKind::OutOfAddressSpace);
+    let message = format!(
+        "out of {}: cannot allocate {} on {}: {} is live, {} is idle, {} waits on a fence, \
+         {} is held under a cap of {}, and the device has {has}",
+        if lacks_addresses { "addresses" } else { "memory" },
+        Bytes(len),
+        ledger.device,
+        Bytes(stats.live_bytes - stats.sleeping_bytes),
+        Bytes(idle),
+        Bytes(waiting),
+        Bytes(stats.held_bytes),
+        Bytes(stats.cap_bytes),
+    );
+    refusal.map_or_else(|| Error::new(ErrorKind::OutOfMemory, &message), |it| it.context(&message))
+}

@@ -1,0 +1,379 @@
+//! The ways to serve a miss, in order of cost.
+
+use std::ops::Range;
+
+use super::idle::span;
+use super::policy::Budget;
+use super::space::side_by_side;
+use super::{
+    Ask, Idle, LaneId, Piece, Placement, Policy, Readiness, Shelf, Shortage, Site, Step, Zone,
+};
+use crate::base::{Class, PoolKind};
+
+/// A search for the best page ends after so many, so that its cost does not grow with what is idle.
+const LOOKAHEAD: usize = 64;
+
+/// A pool grows by an eighth, and by at least this, so that it seldom calls its upstream.
+const SMALLEST_GROWTH: usize = 2 << 20;
+
+type Way<'a> = fn(&Planner<'a>, Idle<'a>) -> Option<Step>;
+
+/// The next step for a request, and the number of the way that it belongs to. If that step fails,
+/// ask again from the next way on.
+pub(crate) fn plan(ask: &Ask, shelf: &Shelf, policy: &Policy) -> (usize, Step) {
+    let in_use = shelf.bytes_in_use() + ask.counts.own_memory + ask.request.size();
+    let planner = Planner { ask, shelf, policy, budget: policy.budget(in_use) };
+    let mut ways = planner.ways().enumerate().skip(ask.first_way);
+    let found = ways.find_map(|(number, (way, idle))| Some((number, way(&planner, idle?)?)));
+    found.unwrap_or((usize::MAX, Step::Full))
+}
+
+struct Planner<'a> {
+    ask: &'a Ask,
+    shelf: &'a Shelf,
+    policy: &'a Policy,
+    budget: Budget,
+}
+
+/// Vacant addresses, and the free runs next to them that a block can also lie in.
+struct Window {
+    /// None if a segment must be reserved for it.
+    hole: Option<Range<usize>>,
+    below: Vec<Piece>,
+    above: Vec<Piece>,
+    /// How much of the hole must be filled, in whole granules.
+    need: usize,
+}
+
+impl<'a> Planner<'a> {
+    /// Each way with the idle pages that it may use, or with none if it is closed to this request.
+    fn ways(&self) -> impl Iterator<Item = (Way<'a>, Option<Idle<'a>>)> {
+        let Ask { request, lane, class, counts, may_wait, shortage, .. } = *self.ask;
+        let (settings, kind) = (&self.policy.settings, self.kind());
+        let is_guarded = settings.guard && kind != PoolKind::Fixed;
+        let placing: &[Way<'a>] = match class {
+            _ if is_guarded => &[Self::place_guarded],
+            _ if settings.chunked => &[Self::take_a_run],
+            Class::Small => &[Self::grow_small, Self::take_one_page],
+            Class::Large => &[
+                Self::grow_rather_than_take,
+                Self::take_a_run,
+                Self::reuse_a_view,
+                Self::grow_if_cheap,
+                Self::map_a_view,
+                Self::move_pages,
+            ],
+        };
+        let when = |is_open: bool, readiness| {
+            is_open.then(|| Idle::new(self.shelf, Some(lane), readiness))
+        };
+        let place = move |all: Option<Idle<'a>>| {
+            let choices = [all.and_then(|all| self.sparing(all)), all].into_iter();
+            choices.flat_map(move |idle| placing.iter().map(move |&way| (way, idle)))
+        };
+        let only = |way: Way<'a>, idle| [(way, idle)];
+        let ready = when(!is_guarded, Readiness::Ordered);
+        let could_fit = self.shelf.could_fit(request.size(), Some(lane), &counts);
+        let fenced = when(!is_guarded && may_wait && could_fit, Readiness::Fenced);
+        let cramped = ready.filter(|_| shortage == Some(Shortage::Addresses));
+        place(when(true, Readiness::Ordered))
+            .chain(only(Self::ask_upstream, ready))
+            .chain(only(|_, _| Some(Step::TryOtherHeap), ready))
+            .chain([fenced].into_iter().flat_map(place))
+            .chain(only(|_, _| Some(Step::WaitOnDevice), fenced))
+            .chain(only(|_, _| Some(Step::ReleaseIdle), cramped))
+            .chain([cramped].into_iter().flat_map(place))
+    }
+
+    fn kind(&self) -> PoolKind {
+        self.shelf.lanes[&self.ask.lane].kind
+    }
+
+    /// `all` without the pages that a large request leaves alone if it can, if there are any: a few
+    /// small pages will be wanted again, and a fixed lane would pin all of a far larger page.
+    fn sparing(&self, all: Idle<'a>) -> Option<Idle<'a>> {
+        let (Ask { request, lane, class, .. }, mut idle) = (self.ask, all);
+        if *class == Class::Small || self.policy.settings.chunked {
+            return None;
+        }
+        idle.spares_small_pages = self.shelf.small_page_bytes <= self.budget.slack
+            || !come_to_more_than(self.small_pages(all), self.budget.slack);
+        if self.kind() == PoolKind::Fixed {
+            idle.largest_foreign_page =
+                2 * request.size().max(self.shelf.lanes[lane].page_bytes / 8);
+        }
+        let spares_any = idle.largest_foreign_page < usize::MAX
+            || (idle.spares_small_pages && self.small_pages(all).next().is_some());
+        spares_any.then_some(idle)
+    }
+
+    fn small_pages(&self, idle: Idle<'a>) -> impl Iterator<Item = Piece> {
+        let segments = self.shelf.space.segments().filter(|(zone, _)| *zone == Zone::Small);
+        segments.flat_map(move |(_, range)| idle.pieces(range)).filter(|piece| piece.is_page)
+    }
+
+    fn is_within_budget(&self, new_bytes: usize) -> bool {
+        let pages = self.shelf.sum(|lane| if lane.is_asleep { 0 } else { lane.page_bytes });
+        pages + self.ask.counts.own_memory + new_bytes <= self.budget.total
+    }
+
+    /// Another lane would miss its pages in turn. So they are left alone while the slack has room
+    /// for several such requests.
+    fn grow_rather_than_take(&self, idle: Idle<'a>) -> Option<Step> {
+        let size = self.ask.request.size();
+        let can_give = |lane: &LaneId| *lane != self.ask.lane && !self.shelf.lanes[lane].is_pinned;
+        let is_better = size <= self.budget.slack / 8
+            && self.kind() != PoolKind::Fixed
+            && self.is_within_budget(size)
+            && self.shelf.idle_large_bytes.keys().any(can_give);
+        is_better.then(|| self.grow_if_cheap(Idle { largest_foreign_page: 0, ..idle }))?
+    }
+
+    /// Takes a run of idle pages that is long enough where it lies.
+    fn take_a_run(&self, idle: Idle<'a>) -> Option<Step> {
+        let size = self.ask.request.padded();
+        let take = idle.stretches(size).find_map(|stretch| {
+            let mut run: Vec<Piece> = Vec::new();
+            let is_enough = |piece: Piece| {
+                if run.last().is_some_and(|last| !last.adjoins(&piece)) {
+                    run.clear();
+                }
+                run.push(piece);
+                span(&run) >= size
+            };
+            idle.pieces(stretch).any(is_enough).then_some(run)
+        })?;
+        Some(Step::Place(Placement { take, ..Placement::default() }))
+    }
+
+    /// How much of a view the request needs. A graph and a tag can use none, since views come and
+    /// go. Nor can a request with a coarser alignment than a page's: its block must start the view.
+    fn size_in_a_view(&self) -> Option<usize> {
+        let is_aligned = self.ask.request.alignment <= self.policy.settings.page_alignment;
+        (is_aligned && self.kind() == PoolKind::Ordinary).then(|| self.ask.request.size())
+    }
+
+    /// Puts the block in a view that is still mapped, if the pages that it needs are idle.
+    fn reuse_a_view(&self, idle: Idle<'a>) -> Option<Step> {
+        let size = self.size_in_a_view()?;
+        self.shelf.views.iter().filter(|view| view.usable_bytes >= size).find_map(|view| {
+            let mut covered = 0;
+            let is_needed = |home: &&Range<usize>| {
+                covered += home.len();
+                covered - home.len() < size
+            };
+            let homes = view.homes.iter().take_while(is_needed);
+            let take = homes.map(|home| idle.page_at(home)).collect::<Option<_>>()?;
+            let site = Site::OldView(view.address);
+            Some(Step::Place(Placement { take, site, ..Placement::default() }))
+        })
+    }
+
+    /// Fills the best window with new pages, if that is within the budget or leaves too little idle
+    /// to be worth moving.
+    fn grow_if_cheap(&self, idle: Idle<'a>) -> Option<Step> {
+        let window = self.window(idle, 0);
+        let most_idle = self.budget.slack / 2 + self.ask.request.padded();
+        let leaves_little_idle = || {
+            most_idle >= window.need && !come_to_more_than(idle.pages(), most_idle - window.need)
+        };
+        (self.is_within_budget(window.need) || leaves_little_idle())
+            .then(|| self.fill(window, 0, Vec::new()))?
+    }
+
+    /// Maps idle pages, and new ones if they are too few, side by side in a new view. They stay
+    /// mapped at home too, so queued work on them is not disturbed.
+    fn map_a_view(&self, idle: Idle<'a>) -> Option<Step> {
+        let space = &self.shelf.space;
+        let size =
+            self.size_in_a_view().filter(|_| self.policy.settings.aliasing && !space.is_scarce)?;
+        let ready = Idle { readiness: Readiness::Ordered, ..idle }.pages();
+        let fenced = (idle.readiness > Readiness::Ordered).then(|| idle.pages()).into_iter();
+        let fenced = fenced.flatten().filter(|page| page.readiness > Readiness::Ordered);
+        let take = Some(choose(ready.chain(fenced), size)).filter(|take| !take.is_empty())?;
+        let taken: usize = take.iter().map(Piece::size).sum();
+        let sizes = self.page_sizes(size.saturating_sub(taken), usize::MAX)?;
+        let created = sizes.iter().sum();
+        let hole = if created > 0 { space.hole_for(Zone::Large, created) } else { Some(0..0) };
+        let Some(hole) = hole else {
+            return Some(Step::Reserve { zone: Zone::Large, size: created });
+        };
+        let Some(view) = space.hole_for(Zone::Views, taken + created) else {
+            return Some(Step::Reserve { zone: Zone::Views, size: taken + created });
+        };
+        let (create, site) = (side_by_side(hole.start, sizes), Site::NewView(view.start));
+        Some(Step::Place(Placement { take, create, site, ..Placement::default() }))
+    }
+
+    /// Gives idle pages new homes in the best window, and creates pages if they are too few. That
+    /// is an unmap and a map, so only pages whose fence has passed can go.
+    fn move_pages(&self, idle: Idle<'a>) -> Option<Step> {
+        // Short runs go first: they are of the least use where they are.
+        let passed = Idle { readiness: Readiness::Passed, ..idle };
+        let movable = || passed.stretches(0).flat_map(|stretch| passed.pieces(stretch));
+        let needed = choose(movable(), self.ask.request.padded()).len();
+        let margin = movable().take(needed + LOOKAHEAD).map(|page| page.size()).max().unwrap_or(0);
+        let window = self.window(idle, margin);
+        let anchors = [&window.below, &window.above]
+            .map(|run| run.first().map_or(0..0, |first| first.start..first.start + span(run)));
+        let can_go = |page: &Piece| {
+            page.size() <= margin && !anchors.iter().any(|anchor| anchor.contains(&page.start))
+        };
+        let moving = choose(movable().filter(can_go), window.need);
+        self.fill(window, margin, moving)
+    }
+
+    /// The window that needs the least filling. With a `margin`, its hole is that much larger than
+    /// its need; with none, a hole between two runs may have to be filled exactly.
+    fn window(&self, idle: Idle<'a>, margin: usize) -> Window {
+        let (size, granule) = (self.ask.request.padded(), self.policy.settings.granule);
+        let beside =
+            |run: &[Piece]| size.saturating_sub(span(run)).max(1).next_multiple_of(granule);
+        let mut best =
+            Window { hole: None, below: Vec::new(), above: Vec::new(), need: beside(&[]) };
+        for hole in self.shelf.space.holes(Zone::Large).filter(|hole| hole.len() > margin) {
+            let (below, above) = (idle.run_to(hole.start, size), idle.run_from(hole.end, size));
+            let ways = [
+                (&below[..], &[][..], beside(&below)),
+                (&[], &above, beside(&above)),
+                (&below, &above, hole.len()),
+            ];
+            for (below, above, need) in ways {
+                let fits = need + margin <= hole.len() && span(below) + need + span(above) >= size;
+                if fits && (best.hole.is_none() || need < best.need) {
+                    let (below, above) = (below.to_vec(), above.to_vec());
+                    best = Window { hole: Some(hole.clone()), below, above, need };
+                }
+            }
+        }
+        best
+    }
+
+    /// Fills `window` with the pages `moving`, and with new ones for the rest.
+    fn fill(&self, window: Window, margin: usize, moving: Vec<Piece>) -> Option<Step> {
+        let moved: usize = moving.iter().map(Piece::size).sum();
+        let most = window.hole.as_ref().map_or(usize::MAX, |hole| hole.len() - moved);
+        let sizes = self.page_sizes(window.need.saturating_sub(moved), most)?;
+        let Some(hole) = window.hole else {
+            return Some(Step::Reserve { zone: Zone::Large, size: window.need + margin });
+        };
+        let total = moved + sizes.iter().sum::<usize>();
+        let start = if window.above.is_empty() { hole.start } else { hole.end - total };
+        let homes = side_by_side(start, moving.iter().map(Piece::size));
+        Some(Step::Place(Placement {
+            take: [window.below, window.above].concat(),
+            moves: moving.into_iter().zip(homes).map(|(page, home)| (page, home.start)).collect(),
+            create: side_by_side(start + moved, sizes),
+            ..Placement::default()
+        }))
+    }
+
+    /// The sizes of new pages that come to at least `need` bytes and at most `most`, if there is
+    /// room for them. The last is cut short only where it must be.
+    fn page_sizes(&self, need: usize, most: usize) -> Option<Vec<usize>> {
+        let Ask { lane, class, counts, shortage, .. } = self.ask;
+        let (need, most) =
+            (need.next_multiple_of(self.policy.settings.granule), most.min(counts.room));
+        let footprint = match class {
+            _ if need > most => return None,
+            _ if self.kind() == PoolKind::Fixed => self.shelf.lanes[lane].page_bytes,
+            Class::Small => self.shelf.small_page_bytes,
+            Class::Large => counts.held,
+        };
+        let page = self.policy.page_bytes(*class, footprint + need, counts.cap);
+        let mut sizes = vec![page; need / page];
+        if !need.is_multiple_of(page) {
+            let is_whole = need.next_multiple_of(page) <= most && shortage.is_none();
+            sizes.push(if is_whole { page } else { need % page });
+        }
+        Some(sizes)
+    }
+
+    /// Any one page holds a small request. A large page is the last choice, since a small block
+    /// would pin all of it.
+    fn best_page(&self, idle: Idle<'a>) -> Option<Piece> {
+        let rank = |page: &Piece| (page.readiness > Readiness::Ordered, page.size());
+        let small = self.small_pages(idle).take(LOOKAHEAD).min_by_key(rank);
+        small.or_else(|| idle.pages().take(LOOKAHEAD).min_by_key(rank))
+    }
+
+    fn is_small_hop(&self, page: Option<Piece>) -> bool {
+        page.is_some_and(|page| page.small && page.lane != self.ask.lane)
+    }
+
+    fn grow_small(&self, idle: Idle<'a>) -> Option<Step> {
+        let (best, granule) = (self.best_page(idle), self.policy.settings.granule);
+        let (is_small_hop, small_bytes) = (self.is_small_hop(best), self.shelf.small_page_bytes);
+        let is_affordable = || self.is_within_budget(granule) || small_bytes < self.budget.slack;
+        let is_better = best.is_none_or(|page| !page.small && is_affordable())
+            || (is_small_hop && self.policy.ends_small_hops(self.shelf.lanes.len(), small_bytes));
+        let hole = self.shelf.space.hole_for(Zone::Small, granule);
+        let sizes = self.page_sizes(granule, hole.as_ref().map_or(granule, Range::len));
+        let (sizes, Some(hole)) = (sizes.filter(|_| is_better)?, hole) else {
+            return Some(Step::Reserve { zone: Zone::Small, size: granule });
+        };
+        let create = side_by_side(hole.start, sizes);
+        Some(Step::Place(Placement { create, is_small_hop, ..Placement::default() }))
+    }
+
+    fn take_one_page(&self, idle: Idle<'a>) -> Option<Step> {
+        let best = self.best_page(idle);
+        let (take, is_small_hop) = (vec![best?], self.is_small_hop(best));
+        Some(Step::Place(Placement { take, is_small_hop, ..Placement::default() }))
+    }
+
+    /// Puts the block at the end of a new page, between unmapped ones. Pages go up through the
+    /// addresses, so that those of a freed block stay unmapped for as long as possible.
+    fn place_guarded(&self, _: Idle<'a>) -> Option<Step> {
+        let (request, gap) = (self.ask.request, self.policy.settings.granule);
+        let size = Some(request.padded().next_multiple_of(gap))
+            .filter(|&size| size <= self.ask.counts.room)?;
+        let start_above = |lowest: usize| {
+            self.shelf.space.holes(Zone::Large).find_map(|hole| {
+                Some(lowest.max(hole.start + gap)).filter(|start| start + size + gap <= hole.end)
+            })
+        };
+        let Some(start) = start_above(self.policy.last_guarded).or_else(|| start_above(0)) else {
+            return Some(Step::Reserve { zone: Zone::Large, size: size + 2 * gap });
+        };
+        let site = Site::At((start + size - request.size()) & !(request.alignment - 1));
+        Some(Step::Place(Placement {
+            create: side_by_side(start, [size]),
+            site,
+            ..Placement::default()
+        }))
+    }
+
+    /// Asks for a chunk, unless the upstream has just refused one or the cap has no room.
+    fn ask_upstream(&self, _: Idle<'a>) -> Option<Step> {
+        let (Ask { request, counts, shortage, .. }, settings) = (self.ask, &self.policy.settings);
+        let least = request.padded().next_multiple_of(settings.granule);
+        let room = counts.room / settings.granule * settings.granule;
+        let most = least.max(counts.held / 8).next_multiple_of(SMALLEST_GROWTH).min(room);
+        (settings.chunked && shortage.is_none() && least <= room)
+            .then_some(Step::AskUpstream { least, most })
+    }
+}
+
+/// The first of `pages` that come to `size` bytes, or all. The last is the smallest in sight that
+/// is enough and needs no longer wait, since the rest of it is wasted.
+fn choose(mut pages: impl Iterator<Item = Piece>, size: usize) -> Vec<Piece> {
+    let (mut chosen, mut missing) = (Vec::new(), size);
+    while let Some(page) = pages.next() {
+        if page.size() >= missing {
+            let readiness = page.readiness.max(Readiness::Ordered);
+            let others = pages.take(LOOKAHEAD);
+            let enough =
+                others.filter(|other| other.readiness <= readiness && other.size() >= missing);
+            chosen.extend([page].into_iter().chain(enough).min_by_key(Piece::size));
+            break;
+        }
+        missing -= page.size();
+        chosen.push(page);
+    }
+    chosen
+}
+
+fn come_to_more_than(mut pages: impl Iterator<Item = Piece>, bytes: usize) -> bool {
+    pages.try_fold(bytes, |left, page| left.checked_sub(page.size())).is_none()
+}

@@ -1,0 +1,167 @@
+//! Waits, and calls on other threads' streams: where they are forbidden, and during captures.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use pageloom::backends::HostBackend;
+use pageloom::hal::{Device, Reservation, Stream, StreamBackend};
+use pageloom::resource::{MemoryResource, PlainResource, PoolResource, Resource, WholeResource};
+use pageloom::{Allocator, ErrorKind, FixedPool, GrowableBuffer, Result};
+use pageloom_tests::{Call, MIB, Rig, Spy};
+
+fn waits(rig: &Rig) -> Vec<Call> {
+    let mut calls = rig.spy.take_calls();
+    calls.retain(|call| {
+        matches!(call, Call::WaitOnHost | Call::WaitOnStream { .. } | Call::SynchronizeDevice)
+    });
+    calls
+}
+
+#[test]
+fn an_announcement_returns_only_after_the_wait_that_is_under_way() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(8).build().unwrap(), rig.held_stream());
+    drop(FixedPool::new(&allocator).allocate(8 * MIB, &stream).unwrap());
+    let (announcer, returned) = (Arc::new(Mutex::new(None)), Arc::new(AtomicBool::new(false)));
+    let (other, thread, flag) = (allocator.clone(), Arc::clone(&announcer), Arc::clone(&returned));
+    rig.spy.set_hook(move |call| {
+        if call == Call::SynchronizeDevice && thread.lock().unwrap().is_none() {
+            let (announcing, has_returned) = (other.clone(), Arc::clone(&flag));
+            *thread.lock().unwrap() = Some(std::thread::spawn(move || {
+                announcing
+                    .announce_capture()
+                    .inspect(|_| has_returned.store(true, Ordering::SeqCst))
+            }));
+            // The gate is closed once it refuses this thread's own wait.
+            while other.synchronize().is_ok() {}
+            (0..1000).for_each(|_| std::thread::yield_now());
+            assert!(!flag.load(Ordering::SeqCst), "a capture began during the wait");
+        }
+        Ok(())
+    });
+    // The hook's panic would be this call's error.
+    allocator.trim().unwrap();
+    rig.spy.clear_hook();
+    drop(announcer.lock().unwrap().take().unwrap().join().unwrap().unwrap());
+    assert!(returned.load(Ordering::SeqCst));
+}
+
+#[test]
+fn during_an_announced_capture_a_miss_touches_no_other_stream_and_still_gets_its_pages() {
+    let rig = Rig::new(true);
+    let (allocator, [own, other, third]) =
+        (rig.allocator(16).build().unwrap(), [(); 3].map(|()| rig.held_stream()));
+    let used_twice = allocator.allocate(8 * MIB, &other).unwrap();
+    drop(allocator.allocate(8 * MIB, &other).unwrap());
+    let _capture = allocator.announce_capture().unwrap();
+    rig.host.resume(other.handle());
+    used_twice.free_on(&third).unwrap();
+    rig.spy.take_calls();
+
+    let _block = allocator.allocate(8 * MIB, &own).unwrap();
+    assert_eq!(allocator.allocate(8 * MIB, &own).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert!(rig.spy.take_calls().iter().all(|call| *call == Call::Query));
+}
+
+#[test]
+fn no_wait_for_a_device_breaks_a_capture_on_its_peer() -> Result<()> {
+    let rig = Rig::with(HostBackend::builder().device_count(2));
+    let (allocator, peer) = (rig.allocator(8).build()?, Device::open(rig.spy.clone(), 1)?);
+    allocator.add_peer(&peer)?;
+    let capture = Allocator::new(&peer)?.announce_capture()?;
+    let refusal = allocator.synchronize().unwrap_err().to_string();
+    assert!(refusal.contains("device 1 while a graph is being captured"), "{refusal}");
+    assert_eq!(waits(&rig), []);
+    drop(capture);
+    allocator.synchronize()?;
+    assert_eq!(waits(&rig), [Call::SynchronizeDevice; 2]);
+    Ok(())
+}
+
+#[test]
+fn the_users_own_wait_releases_what_forbidden_waits_would_leave() -> Result<()> {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(64).waits(false).build()?, rig.held_stream());
+    drop(FixedPool::new(&allocator).allocate(8 * MIB, &stream)?);
+    drop(Resource::new(PlainResource::under(&allocator)).allocate(8 * MIB, &stream)?);
+    allocator.trim()?;
+    assert_eq!((allocator.stats().held_bytes, waits(&rig)), (16 * MIB, vec![]));
+    allocator.synchronize()?;
+    allocator.trim()?;
+    assert_eq!(allocator.stats().held_bytes, 0);
+    Ok(())
+}
+
+#[test]
+fn a_commit_or_a_placement_that_must_wait_says_why_it_may_not() -> Result<()> {
+    for (allows_waits, cause) in [(false, "`waits` forbids"), (true, "being captured")] {
+        let rig = Rig::new(true);
+        let allocator = rig.allocator(64).waits(allows_waits).build()?;
+        let (own, other) = (rig.held_stream(), rig.held_stream());
+        let mut buffer = GrowableBuffer::new(&allocator, 8 * MIB, &own)?;
+        buffer.resize(2 * MIB).and_then(|()| buffer.record_stream(&other))?;
+        buffer.resize(0)?;
+        let (whole, place) =
+            (WholeResource::under(&allocator), Reservation::new(&rig.device, 4 * MIB)?);
+        let block = Resource::new(whole.clone()).allocate(2 * MIB, &own)?;
+        let old = whole.allocate_at(&place, 0, 4 * MIB, &other)?;
+        // SAFETY: the block is this test's, and has no work.
+        unsafe { whole.deallocate_raw(old, 4 * MIB, 512, &other) }?;
+
+        let capture = allows_waits.then(|| allocator.announce_capture()).transpose()?;
+        for refusal in [
+            buffer.resize(2 * MIB).unwrap_err(),
+            whole.allocate_at(&place, 0, 2 * MIB, &own).unwrap_err(),
+            whole.add_alias(block.address(), &place, 2 * MIB, &own).unwrap_err(),
+        ] {
+            assert!(refusal.to_string().contains(cause), "{refusal}");
+        }
+        assert_eq!((waits(&rig), buffer.len()), (vec![], 0));
+        drop(capture);
+        [&own, &other].map(|stream| rig.host.resume(stream.handle()));
+        buffer.resize(2 * MIB)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_pool_with_no_setting_waits_only_where_its_devices_allocators_may() -> Result<()> {
+    for allows_waits in [true, false] {
+        let rig = Rig::new(true);
+        let allocator = rig.allocator(64).waits(allows_waits).build()?;
+        let pool = PoolResource::builder(allocator.clone()).max_bytes(4 * MIB).build()?;
+        drop(pool.allocate(4 * MIB, &rig.held_stream())?);
+        let second = pool.allocate(4 * MIB, &rig.held_stream());
+        assert_eq!((second.is_ok(), !waits(&rig).is_empty()), (allows_waits, allows_waits));
+    }
+    Ok(())
+}
+
+/// The spy ends the process if a destroyed stream is asked whether it is capturing.
+#[test]
+fn a_transient_stream_is_not_touched_once_its_owner_may_have_destroyed_it() -> Result<()> {
+    for aliasing in [true, false] {
+        let rig = Rig::new(aliasing);
+        let (allocator, handle) = (rig.allocator(16).build()?, rig.host.create_stream(0)?);
+        rig.host.hold(handle);
+        let resources: [Resource<Spy>; 3] = [
+            Resource::new(allocator.clone()),
+            Resource::new(FixedPool::new(&allocator)),
+            Resource::new(WholeResource::under(&allocator)),
+        ];
+        // SAFETY: the stream is destroyed after the last call that passes it in.
+        let stream = unsafe { Stream::from_raw_transient(&rig.device, handle) }?;
+        let blocks = resources.map(|it| [(); 2].map(|()| it.allocate(2 * MIB, &stream).unwrap()));
+        let mut lasting = allocator.allocate(4 * MIB, &rig.held_stream())?;
+        lasting.record_stream(&stream)?;
+        let work = stream.record()?;
+        // SAFETY: as above.
+        unsafe { rig.host.destroy_stream(0, handle) }?;
+
+        allocator.trim()?;
+        drop((blocks, lasting));
+        let _all = allocator.allocate(16 * MIB, &rig.device.create_stream()?)?;
+        assert!(work.has_passed()?);
+    }
+    Ok(())
+}
