@@ -6,30 +6,7 @@
 
 #![expect(non_camel_case_types, reason = "the names are those of the C header")]
 
-mod blocks;
-mod cache;
-mod devices;
-mod forward;
-mod growable;
-mod gzip;
-mod info;
-mod owned;
-mod pools;
-mod recorder;
-mod setup;
-mod share;
-mod status;
-mod streams;
-mod tags;
-mod upstream;
+mod api;
+mod state;
 
-pub use blocks::*;
-pub use growable::*;
-pub use info::*;
-pub use pools::*;
-pub use setup::*;
-pub use share::*;
-pub use status::*;
-pub use streams::*;
-pub use tags::*;
-pub use upstream::*;
+pub use api::*;

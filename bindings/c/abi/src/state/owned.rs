@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use pageloom::share::{Import, ShareableResource};
 use pageloom::{Address, Allocation, GrowableBuffer, KeepAwake, Result, Stream};
 
-use crate::devices::{lock, open_slots};
-use crate::pools::pageloom_pool;
+use crate::api::pools::pageloom_pool;
+use crate::state::devices::{lock, open_slots};
 
 pub(crate) enum Held {
     Block(Allocation),

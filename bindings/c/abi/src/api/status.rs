@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pageloom::{Error, ErrorKind, Result};
 
-use crate::forward::forward;
+use crate::api::forward::forward;
 
 /// `PAGELOOM_OK`, or what went wrong. Later releases may add codes.
 pub type pageloom_status = i32;
@@ -66,7 +66,7 @@ pub(crate) fn forget_failure() {
 #[inline]
 pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> pageloom_status {
     let body = || {
-        crate::streams::notice_context();
+        crate::api::streams::notice_context();
         body()
     };
     match catch_unwind(AssertUnwindSafe(body)) {

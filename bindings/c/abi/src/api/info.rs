@@ -6,10 +6,10 @@ use pageloom::hal::{Backend, MemoryKind};
 use pageloom::resource::MemoryResource;
 use pageloom::{Address, Error, Stream};
 
-use crate::devices::{Slot, open_slots, slot};
-use crate::forward::forward;
-use crate::pools::{Extra, PAGELOOM_ALLOCATOR, pageloom_pool};
-use crate::status::{guard, pageloom_status, write_prefix};
+use crate::api::forward::forward;
+use crate::api::pools::{Extra, PAGELOOM_ALLOCATOR, pageloom_pool};
+use crate::api::status::{guard, pageloom_status, write_prefix};
+use crate::state::devices::{Slot, open_slots, slot};
 
 /// An allocator's figures at one moment. Later releases may add fields at the end.
 #[derive(Clone, Copy, Debug, Default)]

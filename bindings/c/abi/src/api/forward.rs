@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use pageloom::{Error, ErrorKind};
 
-use crate::status::{PAGELOOM_OK, fail, forget_failure, pageloom_status, say};
+use crate::api::status::{PAGELOOM_OK, fail, forget_failure, pageloom_status, say};
 
 /// Its address tells the copies apart.
 pub(crate) static VERSION: [u8; TEXT.len()] = *TEXT.as_bytes().first_chunk().unwrap();
@@ -142,23 +142,23 @@ pub(crate) fn relay<T: Answer>(answer: T) -> T {
 /// With `if_present`, this copy answers for a first copy that lacks the function.
 macro_rules! forward {
     ($name:ident($($argument:ident),*)) => {{
-        let (name, target) = $crate::forward::forward!(@find $name);
+        let (name, target) = $crate::api::forward::forward!(@find $name);
         if !target.is_null() {
-            if target == $crate::forward::MISSING {
-                return $crate::forward::refuse(name);
+            if target == $crate::api::forward::MISSING {
+                return $crate::api::forward::refuse(name);
             }
-            let answer = $crate::forward::forward!(@call target, $name($($argument),*));
-            return $crate::forward::relay(answer);
+            let answer = $crate::api::forward::forward!(@call target, $name($($argument),*));
+            return $crate::api::forward::relay(answer);
         }
     }};
     (if_present $name:ident()) => {{
-        let (_, target) = $crate::forward::forward!(@find $name);
-        if !target.is_null() && target != $crate::forward::MISSING {
-            return $crate::forward::forward!(@call target, $name());
+        let (_, target) = $crate::api::forward::forward!(@find $name);
+        if !target.is_null() && target != $crate::api::forward::MISSING {
+            return $crate::api::forward::forward!(@call target, $name());
         }
     }};
     (@find $name:ident) => {{
-        static TARGET: $crate::forward::Target = $crate::forward::Target::new();
+        static TARGET: $crate::api::forward::Target = $crate::api::forward::Target::new();
         const NAME: &std::ffi::CStr =
             match std::ffi::CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
                 Ok(name) => name,
@@ -167,9 +167,9 @@ macro_rules! forward {
         (NAME, TARGET.get(NAME))
     }};
     (@call $target:ident, $name:ident($($argument:ident),*)) => {{
-        let own: unsafe extern "C" fn($($crate::forward::forward!(@any $argument)),*) -> _ = $name;
+        let own: unsafe extern "C" fn($($crate::api::forward::forward!(@any $argument)),*) -> _ = $name;
         // SAFETY: it is the same function of another copy, and no release changes a signature.
-        unsafe { $crate::forward::like(own, $target)($($argument),*) }
+        unsafe { $crate::api::forward::like(own, $target)($($argument),*) }
     }};
     (@any $argument:ident) => { _ };
 }

@@ -8,8 +8,8 @@ use pageloom::backends::{BackendKind, Choice};
 use pageloom::share::ShareableResource;
 use pageloom::{Allocator, Capture, Device, Error, ErrorKind, Result, Stream};
 
-use crate::owned::Table;
-use crate::recorder::Recorder;
+use crate::state::owned::Table;
+use crate::state::recorder::Recorder;
 
 const MOST_DEVICES: usize = 64;
 
@@ -91,7 +91,7 @@ impl Setup {
             number,
             kind,
             allocator: Allocator::shared_or(device, make)?,
-            default_stream: crate::streams::default_stream(kind, device)?,
+            default_stream: crate::api::streams::default_stream(kind, device)?,
             recorder: Recorder::from_env(number)?,
             unknown_stream: OnceLock::new(),
             owned: Table::default(),
@@ -100,7 +100,7 @@ impl Setup {
         };
         let slot = place.get_or_init(|| slot);
         SLOTS_END.fetch_max(number as usize + 1, Ordering::Release);
-        crate::streams::notice_context();
+        crate::api::streams::notice_context();
         Ok(slot)
     }
 }

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 
 use pageloom::{Address, LaneHandle, Stream};
 
-use crate::streams::Tenure;
+use crate::api::streams::Tenure;
 
 /// A device's number, and a handle.
 pub(crate) type Key = (c_int, u64);

@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex};
 
 use pageloom::{Address, Error, GrowableBuffer, Result};
 
-use crate::blocks::on_its_device;
-use crate::devices::{lock, slot};
-use crate::forward::forward;
-use crate::owned::{Held, Owned};
-use crate::pools::PAGELOOM_ALLOCATOR;
-use crate::status::{guard, pageloom_status, place, write_prefix};
-use crate::streams::Tenure;
+use crate::api::blocks::on_its_device;
+use crate::api::forward::forward;
+use crate::api::pools::PAGELOOM_ALLOCATOR;
+use crate::api::status::{guard, pageloom_status, place, write_prefix};
+use crate::api::streams::Tenure;
+use crate::state::devices::{lock, slot};
+use crate::state::owned::{Held, Owned};
 
 /// A growable buffer's figures. Later releases may add fields at the end.
 #[derive(Clone, Copy, Debug)]

@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering;
 use pageloom::resource::MemoryResource;
 use pageloom::{Address, Error, ErrorKind, Result, Stream};
 
-use crate::devices::{Slot, open_slots, slot};
-use crate::forward::forward;
-use crate::owned::{Held, Owned};
-use crate::pools::{PAGELOOM_ALLOCATOR, Pool, pageloom_pool, pool};
-use crate::status::{guard, pageloom_status, place, say};
-use crate::streams::Tenure;
-use crate::{cache, tags};
+use crate::api::forward::forward;
+use crate::api::pools::{PAGELOOM_ALLOCATOR, Pool, pageloom_pool, pool};
+use crate::api::status::{guard, pageloom_status, place, say};
+use crate::api::streams::Tenure;
+use crate::api::tags;
+use crate::state::cache;
+use crate::state::devices::{Slot, open_slots, slot};
+use crate::state::owned::{Held, Owned};
 
 const ALIGNMENT: usize = 512;
 

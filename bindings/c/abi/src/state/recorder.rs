@@ -10,9 +10,9 @@ use std::sync::Mutex;
 use pageloom::resource::TraceWriter;
 use pageloom::{Address, Error, ErrorKind, Result, Stream};
 
-use crate::devices::lock;
-use crate::gzip::WholeGzip;
-use crate::status::say;
+use crate::api::status::say;
+use crate::state::devices::lock;
+use crate::state::gzip::WholeGzip;
 
 /// Each row goes to the file at once, so that a crash loses none.
 pub(crate) struct Recorder {

@@ -8,10 +8,10 @@ use pageloom::backends::{AnyBackend, BackendKind, SyclBackend, SyclQueue};
 use pageloom::hal::StreamHandle;
 use pageloom::{Device, Error, ErrorKind, Result, Stream};
 
-use crate::cache::{self, Key};
-use crate::devices::{Slot, lock, open_slot, open_slots, setup_for_driver, slot};
-use crate::forward::forward;
-use crate::status::{guard, known_flags, pageloom_status, place};
+use crate::api::forward::forward;
+use crate::api::status::{guard, known_flags, pageloom_status, place};
+use crate::state::cache::{self, Key};
+use crate::state::devices::{Slot, lock, open_slot, open_slots, setup_for_driver, slot};
 
 /// A flag: the stream is never destroyed. That spares a fence and a question to the driver
 /// whenever it has no live block.
@@ -186,7 +186,7 @@ pub unsafe extern "C" fn pageloom_adopt_sycl_queue(
         let (queue, stream) =
             unsafe { (queue.cast::<SyclQueue>().as_ref(), place(stream, "stream")?) };
         let queue = queue.ok_or_else(|| Error::invalid("the argument `queue` is null"))?;
-        crate::setup::require(BackendKind::Sycl)?;
+        crate::api::setup::require(BackendKind::Sycl)?;
         let setup = setup_for_driver()?;
         let slot = match open_slot(device) {
             Some(slot) => slot,

@@ -6,11 +6,11 @@ use pageloom::hal::{Bytes, MemoryKind};
 use pageloom::resource::{MemoryResource, ResourceId};
 use pageloom::{Address, Device, Error, ErrorKind, FixedPool, Result, Stream};
 
-use crate::devices::slot;
-use crate::forward::forward;
-use crate::owned::set_chunk;
-use crate::pools::{Extra, pageloom_pool};
-use crate::status::{guard, pageloom_status, place};
+use crate::api::forward::forward;
+use crate::api::pools::{Extra, pageloom_pool};
+use crate::api::status::{guard, pageloom_status, place};
+use crate::state::devices::slot;
+use crate::state::owned::set_chunk;
 
 /// Gives `size` bytes of device memory that any stream can use at once, at a multiple of 512, or null.
 pub type pageloom_allocate_fn =

@@ -7,13 +7,13 @@ use pageloom::resource::{MemoryResource, Resource};
 use pageloom::share::{Import, ShareableResource, Ticket};
 use pageloom::{Address, Error, Result};
 
-use crate::blocks::on_its_device;
-use crate::devices::{Slot, setup_for_driver, slot};
-use crate::forward::forward;
-use crate::owned::{Held, Owned};
-use crate::pools::PAGELOOM_ALLOCATOR;
-use crate::status::{guard, known_flags, pageloom_status, place, text};
-use crate::tags;
+use crate::api::blocks::on_its_device;
+use crate::api::forward::forward;
+use crate::api::pools::PAGELOOM_ALLOCATOR;
+use crate::api::status::{guard, known_flags, pageloom_status, place, text};
+use crate::api::tags;
+use crate::state::devices::{Slot, setup_for_driver, slot};
+use crate::state::owned::{Held, Owned};
 
 /// A flag: the importer can only read.
 pub const PAGELOOM_READ_ONLY: u32 = 1;

@@ -10,9 +10,9 @@ use pageloom::resource::{MemoryResource, PlainResource, PoolResource, Resource, 
 use pageloom::share::ShareableResource;
 use pageloom::{Error, FixedPool, KeepAwake, Result, Tag};
 
-use crate::devices::{Slot, check_process, lock, open_slots, slot};
-use crate::forward::forward;
-use crate::status::{guard, pageloom_status, place};
+use crate::api::forward::forward;
+use crate::api::status::{guard, pageloom_status, place};
+use crate::state::devices::{Slot, check_process, lock, open_slots, slot};
 
 /// Names a pool. No number is used twice.
 pub type pageloom_pool = u64;
@@ -63,7 +63,7 @@ impl Pool {
     /// Others hold on to the physical memory of its blocks, so a tag cannot sleep while it has one.
     pub(crate) fn keep_awake(&self, tag: Option<&Tag>) -> Result<Option<KeepAwake>> {
         let reason = match self.extra {
-            Extra::Shareable(_) => crate::share::EXPORTED,
+            Extra::Shareable(_) => crate::api::share::EXPORTED,
             _ => {
                 "one of its blocks is in a pool whose memory stays put, so that it can be registered"
             }

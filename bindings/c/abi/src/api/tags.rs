@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use pageloom::resource::{MemoryResource, ResourceId};
 use pageloom::{Contents, Error, Result, Tag};
 
-use crate::devices::{Slot, check_process, lock};
-use crate::forward::forward;
-use crate::status::{guard, known_flags, pageloom_status, text};
+use crate::api::forward::forward;
+use crate::api::status::{guard, known_flags, pageloom_status, text};
+use crate::state::devices::{Slot, check_process, lock};
 
 /// A flag of `pageloom_sleep`: the contents are not saved, and are unspecified after the wake.
 pub const PAGELOOM_DROP_CONTENTS: u32 = 1;

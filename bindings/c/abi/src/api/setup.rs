@@ -7,9 +7,9 @@ use pageloom::backends::BackendKind;
 use pageloom::hal::Backend;
 use pageloom::{Error, Result};
 
-use crate::devices::{lock, open_slots, setup, setup_for_driver, slot};
-use crate::forward::{VERSION, forward};
-use crate::status::{guard, pageloom_status, place, text};
+use crate::api::forward::{VERSION, forward};
+use crate::api::status::{guard, pageloom_status, place, text};
+use crate::state::devices::{lock, open_slots, setup, setup_for_driver, slot};
 
 /// The library's version, such as `0.1.0`.
 #[unsafe(no_mangle)]
