@@ -118,7 +118,7 @@ fn a_commit_or_a_placement_that_must_wait_says_why_it_may_not() -> Result<()> {
         }
         assert_eq!((waits(&rig), buffer.len()), (vec![], 0));
         drop(capture);
-        [&own, &other].map(|stream| rig.host.resume(stream.handle()));
+        [&own, &other].into_iter().for_each(|stream| rig.host.resume(stream.handle()));
         buffer.resize(2 * MIB)?;
     }
     Ok(())

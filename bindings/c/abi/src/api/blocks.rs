@@ -2,19 +2,18 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::atomic::Ordering;
 
-use pageloom::resource::MemoryResource;
-use pageloom::{Address, Error, ErrorKind, Result, Stream};
+use pageloom::{Address, ErrorKind, Result};
 
-use crate::api::forward::forward;
-use crate::api::pools::{PAGELOOM_ALLOCATOR, Pool, pageloom_pool, pool};
-use crate::api::status::{guard, pageloom_status, place, say};
-use crate::api::streams::Tenure;
-use crate::api::tags;
-use crate::state::cache;
-use crate::state::devices::{Slot, open_slots, slot};
-use crate::state::owned::{Held, Owned};
+use super::forward::forward;
+use super::status::{guard, pageloom_status, place};
+use super::streams::lifetime_of;
+use crate::state::cache::{self, StreamLifetime};
+use crate::state::device::Free;
+use crate::state::devices::{on_its_device, state_of};
+use crate::state::pools::{PAGELOOM_ALLOCATOR, pageloom_pool, pool, pool_on};
+use crate::state::process::say;
+use crate::state::tags;
 
 const ALIGNMENT: usize = 512;
 
@@ -35,7 +34,8 @@ pub unsafe extern "C" fn pageloom_malloc(
     let mut block = ptr::null_mut();
     guard(|| {
         // SAFETY: the caller's promise.
-        block = unsafe { allocate(size, device, stream, Tenure::Current) }?.0 as *mut c_void;
+        block =
+            unsafe { allocate(size, device, stream, StreamLifetime::Current) }?.0 as *mut c_void;
         Ok(())
     });
     block
@@ -68,9 +68,9 @@ pub unsafe extern "C" fn pageloom_free(
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        let freed = slot(device).and_then(|slot| unsafe {
-            let stream = slot.stream(stream, Tenure::WithBlock)?;
-            on_its_device(address, |slot| slot.free(address, Free::On(&stream))).map(drop)
+        let freed = state_of(device).and_then(|state| unsafe {
+            let stream = state.streams.get(stream, StreamLifetime::WithBlock)?;
+            on_its_device(address, |state| state.free(address, Free::On(&stream))).map(drop)
         });
         freed.inspect_err(|error| {
             if error.kind() != ErrorKind::DeviceLost {
@@ -100,13 +100,13 @@ pub unsafe extern "C" fn pageloom_allocate(
     forward!(pageloom_allocate(pool, size, alignment, device, stream, flags, ptr));
     guard(|| {
         // SAFETY: the caller's promise.
-        let (ptr, tenure) = (unsafe { place(ptr, "ptr") }?, Tenure::of(flags)?);
+        let (ptr, lifetime) = (unsafe { place(ptr, "ptr") }?, lifetime_of(flags)?);
         let alignment = if alignment == 0 { ALIGNMENT } else { alignment };
         // SAFETY: the caller's promise.
         let address = unsafe {
             match (pool, alignment) {
-                (PAGELOOM_ALLOCATOR, ALIGNMENT) => allocate(size, device, stream, tenure),
-                _ => slot(device)?.allocate(pool, size, alignment, stream, tenure),
+                (PAGELOOM_ALLOCATOR, ALIGNMENT) => allocate(size, device, stream, lifetime),
+                _ => state_of(device)?.allocate(pool, size, alignment, stream, lifetime),
             }
         };
         ptr.write(address?.0 as *mut c_void);
@@ -131,12 +131,12 @@ pub unsafe extern "C" fn pageloom_allocate_at(
 ) -> pageloom_status {
     forward!(pageloom_allocate_at(pool, ptr, size, device, stream, flags));
     guard(|| {
-        let (slot, address) = (slot(device)?, Address(ptr as u64));
-        let pool = slot.pool(pool)?;
+        let (state, address) = (state_of(device)?, Address(ptr as u64));
+        let pool = pool_on(device, pool)?;
         // SAFETY: the caller's promise.
-        let stream = unsafe { slot.stream(stream, Tenure::of(flags)?) }?;
+        let stream = unsafe { state.streams.get(stream, lifetime_of(flags)?) }?;
         pool.fixed()?.allocate_raw_at(address, size, &stream)?;
-        slot.recorder.iter().for_each(|recorder| recorder.allocated(Ok(address), size, &stream));
+        state.recorder.iter().for_each(|recorder| recorder.allocated(Ok(address), size, &stream));
         Ok(())
     })
 }
@@ -169,7 +169,7 @@ pub unsafe extern "C" fn pageloom_deallocate(
         unsafe {
             let (len, number) = match keeper.is_none().then(|| cache::free_on_latest(address)) {
                 Some(Some(freed)) => freed,
-                _ => on_its_device(address, |slot| Ok((slot.free(address, how)?, slot.number)))?,
+                _ => on_its_device(address, |state| Ok((state.free(address, how)?, state.number)))?,
             };
             size.as_mut().into_iter().for_each(|size| *size = len);
             device.as_mut().into_iter().for_each(|device| *device = number);
@@ -194,137 +194,35 @@ pub unsafe extern "C" fn pageloom_record_stream(
 ) -> pageloom_status {
     forward!(pageloom_record_stream(ptr, device, stream, flags));
     guard(|| {
-        let stream = match (slot(device)?, Tenure::of(flags)?) {
-            (slot, Tenure::Transient) => slot.unknown_stream()?,
+        let stream = match (state_of(device)?, lifetime_of(flags)?) {
+            (state, StreamLifetime::Transient) => state.streams.unknown()?,
             // SAFETY: the caller's promise.
-            (slot, tenure) => unsafe { slot.stream(stream, tenure) }?,
+            (state, lifetime) => unsafe { state.streams.get(stream, lifetime) }?,
         };
-        on_its_device(Address(ptr as u64), |slot| slot.record_stream(Address(ptr as u64), &stream))
+        on_its_device(Address(ptr as u64), |state| {
+            state.record_stream(Address(ptr as u64), &stream)
+        })
     })
-}
-
-#[derive(Clone, Copy)]
-enum Free<'a> {
-    InOrder,
-    On(&'a Stream),
-    Into(&'a Pool),
 }
 
 /// A block of the device's own allocator, or of this thread's tag.
 ///
 /// # Safety
 ///
-/// As for `Slot::stream`.
+/// As for `Streams::get`.
 #[inline(always)]
 unsafe fn allocate(
     len: usize,
     device: c_int,
     stream: *mut c_void,
-    tenure: Tenure,
+    lifetime: StreamLifetime,
 ) -> Result<Address> {
     // SAFETY: the caller's promise.
     unsafe {
-        let hit = || cache::allocate((device, stream as u64), tenure, len);
+        let hit = || cache::allocate((device, stream as u64), lifetime, len);
         match tags::current().is_none().then(hit) {
             Some(Some(address)) => Ok(address),
-            _ => slot(device)?.allocate(PAGELOOM_ALLOCATOR, len, ALIGNMENT, stream, tenure),
+            _ => state_of(device)?.allocate(PAGELOOM_ALLOCATOR, len, ALIGNMENT, stream, lifetime),
         }
-    }
-}
-
-/// Runs `action` on the device that has a block at `address`.
-pub(crate) fn on_its_device<T>(
-    address: Address,
-    action: impl FnOnce(&'static Slot) -> Result<T>,
-) -> Result<T> {
-    let mut slots = open_slots();
-    let first = slots.next().ok_or_else(|| Error::invalid("nothing has been allocated"))?;
-    first.check()?;
-    action(slots.next().and_then(|_| Slot::owner_of(address)).map_or(first, |(slot, _)| slot))
-}
-
-impl Slot {
-    /// # Safety
-    ///
-    /// As for `stream`.
-    #[inline(never)]
-    unsafe fn allocate(
-        &self,
-        pool: pageloom_pool,
-        len: usize,
-        alignment: usize,
-        handle: *mut c_void,
-        tenure: Tenure,
-    ) -> Result<Address> {
-        let pool = (pool != PAGELOOM_ALLOCATOR).then(|| self.pool(pool)).transpose()?;
-        // SAFETY: the caller's promise.
-        let stream = &unsafe { self.stream(handle, tenure) }?;
-        let tag = tags::current().map(|tag| tag.on(self));
-        let result = match (&pool, &tag) {
-            (None, None) => self.allocator.allocate_raw(len, alignment, stream),
-            (None, Some(tag)) => tag.allocate_raw(len, alignment, stream),
-            (Some(pool), _) if pool.fixed().is_ok() => {
-                pool.resource.allocate_raw(len, alignment, stream)
-            }
-            (Some(pool), _) => pool.keep_awake(tag.as_ref()).and_then(|keeps_awake| {
-                let block = Held::Block(pool.resource.allocate_aligned(len, alignment, stream)?);
-                let shareable = pool.shareable().cloned();
-                Ok(self.owned.add(Owned { keeps_awake, shareable, ..Owned::new(block, pool.id()) }))
-            }),
-        };
-        match &self.recorder {
-            Some(recorder) => recorder.allocated(result.as_ref().copied(), len, stream),
-            None if pool.is_none() && tag.is_none() => {
-                cache::put((self.number, handle as u64), stream, self.allocator.shortcut(stream));
-            }
-            None => {}
-        }
-        result
-    }
-
-    /// Returns the block's length.
-    ///
-    /// # Safety
-    ///
-    /// No work on the block is queued afterwards, but by the graphs of the pool that it goes into.
-    unsafe fn free(&self, address: Address, how: Free<'_>) -> Result<usize> {
-        match how {
-            Free::InOrder => {}
-            Free::On(stream) => self.record_stream(address, stream)?,
-            Free::Into(pool) => _ = pool.keeper()?,
-        }
-        self.recorder.iter().for_each(|recorder| recorder.freeing(address));
-        if let Some(owned) = self.owned.remove(address) {
-            let len = owned.len();
-            match how {
-                Free::Into(pool) if pool.id() != owned.pool => {
-                    pool.keeps_on.fetch_or(1 << self.number, Ordering::AcqRel);
-                    self.allocator.drop_behind_all_work(owned, pool.keeper().ok());
-                }
-                _ if owned.waits_for_device => {
-                    self.allocator.drop_behind_all_work(owned, None);
-                    // During a capture the wait is refused, and a later one frees the block.
-                    let _ = self.allocator.synchronize();
-                }
-                _ => drop(owned),
-            }
-            return Ok(len);
-        }
-        // SAFETY: the caller's promise. The allocator refuses what is not a raw block of its own.
-        unsafe {
-            match how {
-                Free::Into(pool) => pool.keeper()?.free_raw(address),
-                _ => self.allocator.free_raw(address),
-            }
-        }
-    }
-
-    fn record_stream(&self, address: Address, stream: &Stream) -> Result<()> {
-        match self.owned.record_stream(address, stream) {
-            Some(result) => result,
-            None => self.allocator.record_stream_raw(address, stream),
-        }?;
-        self.recorder.iter().for_each(|recorder| recorder.used_on(address, stream));
-        Ok(())
     }
 }

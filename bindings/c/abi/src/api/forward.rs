@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use pageloom::{Error, ErrorKind};
 
-use crate::api::status::{PAGELOOM_OK, fail, forget_failure, pageloom_status, say};
+use super::status::{PAGELOOM_OK, fail, forget_failure, pageloom_status};
+use crate::state::process::say;
 
 /// Its address tells the copies apart.
 pub(crate) static VERSION: [u8; TEXT.len()] = *TEXT.as_bytes().first_chunk().unwrap();

@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex};
 
 use pageloom::{Address, Error, GrowableBuffer, Result};
 
-use crate::api::blocks::on_its_device;
-use crate::api::forward::forward;
-use crate::api::pools::PAGELOOM_ALLOCATOR;
-use crate::api::status::{guard, pageloom_status, place, write_prefix};
-use crate::api::streams::Tenure;
-use crate::state::devices::{lock, slot};
+use super::forward::forward;
+use super::status::{guard, pageloom_status, place, write_prefix};
+use crate::state::cache::StreamLifetime;
+use crate::state::devices::{on_its_device, state_of};
 use crate::state::owned::{Held, Owned};
+use crate::state::pools::PAGELOOM_ALLOCATOR;
+use crate::state::process::lock;
 
 /// A growable buffer's figures. Later releases may add fields at the end.
 #[derive(Clone, Copy, Debug)]
@@ -44,16 +44,17 @@ pub unsafe extern "C" fn pageloom_growable_create(
 ) -> pageloom_status {
     forward!(pageloom_growable_create(capacity, page_size, device, stream, ptr));
     guard(|| {
-        let slot = slot(device)?;
+        let state = state_of(device)?;
         // SAFETY: the caller's promise.
-        let (ptr, stream) = unsafe { (place(ptr, "ptr")?, slot.stream(stream, Tenure::Current)?) };
+        let (ptr, stream) =
+            unsafe { (place(ptr, "ptr")?, state.streams.get(stream, StreamLifetime::Current)?) };
         let buffer = match page_size {
-            0 => GrowableBuffer::new(&slot.allocator, capacity, &stream),
-            _ => GrowableBuffer::with_page_bytes(&slot.allocator, capacity, page_size, &stream),
+            0 => GrowableBuffer::new(&state.allocator, capacity, &stream),
+            _ => GrowableBuffer::with_page_bytes(&state.allocator, capacity, page_size, &stream),
         }?;
         let address = buffer.address();
         let held = Held::Growable(Arc::new(Mutex::new(buffer)), address, capacity);
-        ptr.write(slot.owned.add(Owned::new(held, PAGELOOM_ALLOCATOR)).0 as *mut c_void);
+        ptr.write(state.owned.add(Owned::new(held, PAGELOOM_ALLOCATOR)).0 as *mut c_void);
         Ok(())
     })
 }
@@ -64,7 +65,7 @@ fn with_buffer(
 ) -> pageloom_status {
     let address = Address(ptr as u64);
     guard(|| {
-        let buffer = on_its_device(address, |slot| Ok(slot.owned.growable(address)))?;
+        let buffer = on_its_device(address, |state| Ok(state.owned.growable(address)))?;
         let none = || Error::invalid(format!("no growable buffer starts at {address}"));
         action(&mut lock(&*buffer.ok_or_else(none)?))
     })

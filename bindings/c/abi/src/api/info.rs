@@ -2,14 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 
-use pageloom::hal::{Backend, MemoryKind};
-use pageloom::resource::MemoryResource;
+use pageloom::hal::MemoryKind;
 use pageloom::{Address, Error, Stream};
 
-use crate::api::forward::forward;
-use crate::api::pools::{Extra, PAGELOOM_ALLOCATOR, pageloom_pool};
-use crate::api::status::{guard, pageloom_status, write_prefix};
-use crate::state::devices::{Slot, open_slots, slot};
+use super::forward::forward;
+use super::status::{guard, pageloom_status, write_prefix};
+use crate::state::devices::{owner_of, state_of};
+use crate::state::pools::{Extra, PAGELOOM_ALLOCATOR, pageloom_pool, pool_on};
 
 /// An allocator's figures at one moment. Later releases may add fields at the end.
 #[derive(Clone, Copy, Debug, Default)]
@@ -68,10 +67,10 @@ pub unsafe extern "C" fn pageloom_get_stats(
 ) -> pageloom_status {
     forward!(pageloom_get_stats(pool, device, stats, stats_size));
     guard(|| {
-        let slot = slot(device)?;
+        let state = state_of(device)?;
         let now = match pool {
-            PAGELOOM_ALLOCATOR => slot.allocator.stats(),
-            id => match &slot.pool(id)?.extra {
+            PAGELOOM_ALLOCATOR => state.allocator.stats(),
+            id => match &pool_on(device, id)?.extra {
                 Extra::Cutting(pool) => pool.stats(),
                 _ => return Err(Error::invalid(format!("pool {id} has no figures of its own"))),
             },
@@ -85,7 +84,7 @@ pub unsafe extern "C" fn pageloom_get_stats(
             held_bytes: now.held_bytes as u64,
             peak_held_bytes: now.peak_held_bytes as u64,
             cap_bytes: now.cap_bytes as u64,
-            device_bytes: slot.device().total_bytes() as u64,
+            device_bytes: state.device().total_bytes() as u64,
             page_count: now.page_count as u64,
             created_count: now.created_count,
             created_bytes: now.created_bytes,
@@ -105,7 +104,7 @@ pub unsafe extern "C" fn pageloom_get_stats(
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_reset_peaks(device: c_int) -> pageloom_status {
     forward!(pageloom_reset_peaks(device));
-    guard(|| slot(device).map(|slot| slot.allocator.reset_peaks()))
+    guard(|| state_of(device).map(|state| state.allocator.reset_peaks()))
 }
 
 /// Who can use a block.
@@ -152,12 +151,12 @@ pub unsafe extern "C" fn pageloom_owner_of(
 ) -> pageloom_status {
     forward!(pageloom_owner_of(ptr, owner, owner_size));
     guard(|| {
-        let found = Slot::owner_of(Address(ptr as u64)).map(|(slot, found)| pageloom_owner {
+        let found = owner_of(Address(ptr as u64)).map(|(state, found)| pageloom_owner {
             base: found.base.0 as *mut c_void,
             size: found.len,
-            pool: slot.pool_number(found.pool.number()),
-            device: slot.number,
-            flags: slot.shareable_of(found.base).map_or(0, |_| PAGELOOM_EXPORTABLE),
+            pool: state.pool_number(found.pool.number()),
+            device: state.number,
+            flags: state.shareable_of(found.base).map_or(0, |_| PAGELOOM_EXPORTABLE),
             kind: match found.kind {
                 MemoryKind::Host => PAGELOOM_MEMORY_HOST,
                 MemoryKind::Shared => PAGELOOM_MEMORY_SHARED,
@@ -225,8 +224,10 @@ pub unsafe extern "C" fn pageloom_walk(
 ) -> pageloom_status {
     forward!(pageloom_walk(device, visit, context));
     guard(|| {
-        let (visit, slot) =
-            (visit.ok_or_else(|| Error::invalid("the argument `visit` is null"))?, slot(device)?);
+        let (visit, state) = (
+            visit.ok_or_else(|| Error::invalid("the argument `visit` is null"))?,
+            state_of(device)?,
+        );
         let show =
             |address: Address, size, pool, stream: &Stream, small, blocks: &[(Address, usize)]| {
                 let block = |&(address, size): &(Address, usize)| pageloom_block {
@@ -237,8 +238,8 @@ pub unsafe extern "C" fn pageloom_walk(
                 let extent = pageloom_extent {
                     ptr: address.0 as *mut c_void,
                     size,
-                    pool: slot.pool_number(pool),
-                    stream: if *stream == slot.default_stream { 0 } else { stream.handle().0 }
+                    pool: state.pool_number(pool),
+                    stream: if *stream == state.streams.default { 0 } else { stream.handle().0 }
                         as *mut c_void,
                     blocks: blocks.as_ptr(),
                     block_count: blocks.len(),
@@ -247,7 +248,7 @@ pub unsafe extern "C" fn pageloom_walk(
                 // SAFETY: the caller's promise.
                 unsafe { visit(context, &extent) };
             };
-        for each in slot.allocator.layout()? {
+        for each in state.allocator.layout()? {
             show(
                 each.address,
                 each.size,
@@ -257,7 +258,7 @@ pub unsafe extern "C" fn pageloom_walk(
                 &each.blocks,
             );
         }
-        for (address, len, pool, stream) in slot.owned.blocks() {
+        for (address, len, pool, stream) in state.owned.blocks() {
             show(
                 address,
                 len.max(1).next_multiple_of(512),
@@ -269,19 +270,4 @@ pub unsafe extern "C" fn pageloom_walk(
         }
         Ok(())
     })
-}
-
-impl Slot {
-    /// The live block around `address`, and its device.
-    pub(crate) fn owner_of(address: Address) -> Option<(&'static Self, pageloom::Owner)> {
-        let owner = pageloom::owner_of(address)?;
-        let is_it = |slot: &&Self| {
-            (slot.device().backend().id(), slot.device().index()) == (owner.backend, owner.device)
-        };
-        open_slots().find(is_it).map(|slot| (slot, owner))
-    }
-
-    fn pool_number(&self, id: u64) -> pageloom_pool {
-        if id == self.allocator.id().number() { PAGELOOM_ALLOCATOR } else { id }
-    }
 }

@@ -1,16 +1,16 @@
 //! The C functions. Each checks its arguments, and hands the call to the library's state.
 
-pub(crate) mod blocks;
-pub(crate) mod custom;
-pub(crate) mod forward;
-pub(crate) mod growable;
-pub(crate) mod info;
-pub(crate) mod pools;
-pub(crate) mod setup;
-pub(crate) mod share;
-pub(crate) mod status;
-pub(crate) mod streams;
-pub(crate) mod tags;
+mod blocks;
+mod custom;
+mod forward;
+mod growable;
+mod info;
+mod pools;
+mod setup;
+mod share;
+mod status;
+mod streams;
+mod tags;
 
 pub use blocks::*;
 pub use custom::*;

@@ -3,13 +3,13 @@
 use std::ffi::{CString, c_char, c_int};
 use std::sync::OnceLock;
 
-use pageloom::backends::BackendKind;
+use pageloom::Error;
 use pageloom::hal::Backend;
-use pageloom::{Error, Result};
 
-use crate::api::forward::{VERSION, forward};
-use crate::api::status::{guard, pageloom_status, place, text};
-use crate::state::devices::{lock, open_slots, setup, setup_for_driver, slot};
+use super::forward::{VERSION, forward};
+use super::status::{guard, pageloom_status, place, text};
+use crate::state::devices::{self, open_devices, require, setup, setup_for_driver, state_of};
+use crate::state::process::lock;
 
 /// The library's version, such as `0.1.0`.
 #[unsafe(no_mangle)]
@@ -37,7 +37,7 @@ pub unsafe extern "C" fn pageloom_configure(settings: *const c_char) -> pageloom
         if settings.is_empty() || setup.settings.ends_with(&addition) {
             return Ok(());
         }
-        if open_slots().next().is_some() {
+        if open_devices().next().is_some() {
             return Err(Error::invalid(format!(
                 "it is too late for the settings {settings:?}: give them before the first allocation"
             )));
@@ -58,26 +58,6 @@ pub unsafe extern "C" fn pageloom_require_backend(name: *const c_char) -> pagelo
     forward!(pageloom_require_backend(name));
     // SAFETY: the caller's promise.
     guard(|| require(unsafe { text(name, "name") }?.parse()?))
-}
-
-pub(crate) fn require(kind: BackendKind) -> Result<()> {
-    let mut setup = setup()?;
-    let variable =
-        std::env::var("PAGELOOM_BACKEND").unwrap_or_default().trim().to_ascii_lowercase();
-    if !["", "auto", kind.name()].contains(&variable.as_str()) {
-        return Err(Error::invalid(format!(
-            "this needs the {kind} backend, but PAGELOOM_BACKEND is {variable:?}: unset it"
-        )));
-    }
-    match setup.chosen.as_ref().map(|choice| choice.kind).or(setup.required) {
-        Some(other) if other != kind => Err(Error::invalid(format!(
-            "this needs the {kind} backend, but the process already uses the {other} backend"
-        ))),
-        _ => {
-            setup.required = Some(kind);
-            Ok(())
-        }
-    }
 }
 
 /// Loads the backend, and gives its name and how many devices it has. The name lasts for ever.
@@ -110,14 +90,14 @@ pub unsafe extern "C" fn pageloom_backend(
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_set_cap(device: c_int, bytes: usize) -> pageloom_status {
     forward!(pageloom_set_cap(device, bytes));
-    guard(|| slot(device)?.allocator.set_cap_bytes(bytes))
+    guard(|| state_of(device)?.allocator.set_cap_bytes(bytes))
 }
 
 /// Waits for the work before each free, and gives the idle pages of `device` back to the driver.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_trim(device: c_int) -> pageloom_status {
     forward!(pageloom_trim(device));
-    guard(|| slot(device)?.allocator.trim().map(drop))
+    guard(|| state_of(device)?.allocator.trim().map(drop))
 }
 
 /// Lets the device `peer` read and write the blocks, growable buffers and imports of `device`, old
@@ -125,7 +105,9 @@ pub extern "C" fn pageloom_trim(device: c_int) -> pageloom_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_add_peer(device: c_int, peer: c_int) -> pageloom_status {
     forward!(pageloom_add_peer(device, peer));
-    guard(|| slot(device).and_then(|slot| slot.allocator.add_peer(&slot.peer(peer)?)))
+    guard(|| {
+        state_of(device).and_then(|state| state.allocator.add_peer(&devices::peer(state, peer)?))
+    })
 }
 
 /// Until the matching `pageloom_end_capture`, nothing is done that would break a graph's capture.
@@ -133,9 +115,9 @@ pub extern "C" fn pageloom_add_peer(device: c_int, peer: c_int) -> pageloom_stat
 pub extern "C" fn pageloom_begin_capture(device: c_int) -> pageloom_status {
     forward!(pageloom_begin_capture(device));
     guard(|| {
-        let slot = slot(device)?;
-        let capture = slot.allocator.announce_capture()?;
-        lock(&slot.captures).push(capture);
+        let state = state_of(device)?;
+        let capture = state.allocator.announce_capture()?;
+        lock(&state.captures).push(capture);
         Ok(())
     })
 }
@@ -145,7 +127,7 @@ pub extern "C" fn pageloom_begin_capture(device: c_int) -> pageloom_status {
 pub extern "C" fn pageloom_end_capture(device: c_int) -> pageloom_status {
     forward!(pageloom_end_capture(device));
     guard(|| {
-        let capture = lock(&slot(device)?.captures).pop();
+        let capture = lock(&state_of(device)?.captures).pop();
         capture
             .map(drop)
             .ok_or_else(|| Error::invalid(format!("no capture was begun on device {device}")))

@@ -3,17 +3,14 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use pageloom::hal::Access;
-use pageloom::resource::{MemoryResource, Resource};
-use pageloom::share::{Import, ShareableResource, Ticket};
-use pageloom::{Address, Error, Result};
+use pageloom::share::{Import, Ticket};
+use pageloom::{Address, Error};
 
-use crate::api::blocks::on_its_device;
-use crate::api::forward::forward;
-use crate::api::pools::PAGELOOM_ALLOCATOR;
-use crate::api::status::{guard, known_flags, pageloom_status, place, text};
-use crate::api::tags;
-use crate::state::devices::{Slot, setup_for_driver, slot};
+use super::forward::forward;
+use super::status::{guard, known_flags, pageloom_status, place, text};
+use crate::state::devices::{on_its_device, setup_for_driver, state_of};
 use crate::state::owned::{Held, Owned};
+use crate::state::pools::PAGELOOM_ALLOCATOR;
 
 /// A flag: the importer can only read.
 pub const PAGELOOM_READ_ONLY: u32 = 1;
@@ -22,9 +19,6 @@ pub const PAGELOOM_READ_ONLY: u32 = 1;
 pub const PAGELOOM_EXPORT_ONCE: u32 = 2;
 /// Every ticket fits into so many bytes, with its closing zero.
 pub const PAGELOOM_TICKET_SIZE: usize = 256;
-
-/// Why a shareable block keeps its tag awake.
-pub(crate) const EXPORTED: &str = "one of its blocks is exported, or can be, to another process";
 
 fn access(flags: u32) -> Access {
     if flags & PAGELOOM_READ_ONLY == 0 { Access::ReadWrite } else { Access::Read }
@@ -48,7 +42,7 @@ pub unsafe extern "C" fn pageloom_export(
         known_flags(flags, PAGELOOM_READ_ONLY | PAGELOOM_EXPORT_ONCE)?;
         // SAFETY: the caller's promise.
         let place = unsafe { place(ticket.cast::<[u8; PAGELOOM_TICKET_SIZE]>(), "ticket") }?;
-        let shareable = on_its_device(address, |slot| Ok(slot.shareable_of(address)))?;
+        let shareable = on_its_device(address, |state| Ok(state.shareable_of(address)))?;
         let shareable = shareable.ok_or_else(|| {
             Error::invalid(format!("no block of a shareable pool starts at {address}"))
         })?;
@@ -105,10 +99,10 @@ pub unsafe extern "C" fn pageloom_import(
         // SAFETY: the caller's promise.
         let (ticket, ptr, size) =
             unsafe { (text(ticket, "ticket")?.parse()?, place(ptr, "ptr")?, place(size, "size")?) };
-        let (access, slot) = (access(known_flags(flags, PAGELOOM_READ_ONLY)?), slot(device)?);
-        let import = Import::open(&slot.allocator, &ticket, access)?;
+        let (access, state) = (access(known_flags(flags, PAGELOOM_READ_ONLY)?), state_of(device)?);
+        let import = Import::open(&state.allocator, &ticket, access)?;
         size.write(import.len());
-        let address = slot.owned.add(Owned::new(Held::Import(import), PAGELOOM_ALLOCATOR));
+        let address = state.owned.add(Owned::new(Held::Import(import), PAGELOOM_ALLOCATOR));
         ptr.write(address.0 as *mut c_void);
         Ok(())
     })
@@ -130,42 +124,8 @@ pub unsafe extern "C" fn pageloom_copy_to_shareable(
         // SAFETY: the caller's promise.
         let (address, result) = (Address(ptr as u64), unsafe { place(shareable, "shareable") }?);
         // SAFETY: the caller's promise.
-        let copy = on_its_device(address, |slot| unsafe { slot.copy(address) })?;
+        let copy = on_its_device(address, |state| unsafe { state.copy(address) })?;
         result.write(copy.0 as *mut c_void);
         Ok(())
     })
-}
-
-impl Slot {
-    pub(crate) fn shareable_of(&self, address: Address) -> Option<ShareableResource> {
-        self.owned.with(address, |owned| owned.shareable.clone())?
-    }
-
-    /// # Safety
-    ///
-    /// The block at `address`, if there is one, stays live during the call.
-    unsafe fn copy(&self, address: Address) -> Result<Address> {
-        let owner = pageloom::owner_of(address).filter(|owner| owner.base == address);
-        let owner = owner.ok_or_else(|| Error::invalid(format!("no block starts at {address}")))?;
-        let tag = tags::with_id(owner.pool);
-        if owner.pool != self.allocator.id() && tag.is_none() {
-            return Err(Error::invalid(
-                "the block is in a pool whose blocks stay put, such as a graph's: share a copy",
-            ));
-        }
-        let keeps_awake = tag.map(|tag| tag.keep_awake(EXPORTED)).transpose()?;
-        self.allocator.synchronize()?;
-        let made = ShareableResource::under(&self.allocator)?;
-        let (shareable, stream) = (self.shareable.get_or_init(|| made), &self.default_stream);
-        let block = Resource::new(shareable.clone()).allocate(owner.len, stream)?;
-        // SAFETY: both blocks are live and awake, and the new one is freed in this stream's order.
-        unsafe { stream.copy_on_device(block.address(), address, owner.len) }?;
-        stream.synchronize()?;
-        if let Some(recorder) = &self.recorder {
-            recorder.allocated(Ok(block.address()), owner.len, stream);
-        }
-        let owned = Owned::new(Held::Block(block), shareable.id().number());
-        let shareable = Some(shareable.clone());
-        Ok(self.owned.add(Owned { keeps_awake, shareable, waits_for_device: true, ..owned }))
-    }
 }

@@ -2,12 +2,11 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pageloom::{Error, ErrorKind, Result};
 
-use crate::api::forward::forward;
+use super::forward::forward;
 
 /// `PAGELOOM_OK`, or what went wrong. Later releases may add codes.
 pub type pageloom_status = i32;
@@ -66,7 +65,7 @@ pub(crate) fn forget_failure() {
 #[inline]
 pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> pageloom_status {
     let body = || {
-        crate::api::streams::notice_context();
+        crate::state::devices::notice_context();
         body()
     };
     match catch_unwind(AssertUnwindSafe(body)) {
@@ -91,11 +90,6 @@ pub(crate) fn fail(error: &Error) -> pageloom_status {
     // A thread that is ending has nowhere to keep it.
     let _ = LAST.try_with(|last| last.replace((status, text)));
     status
-}
-
-/// Says on standard error what no caller can be told.
-pub(crate) fn say(text: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stderr(), "pageloom: {text}");
 }
 
 /// `flags`, if all of them are among `known`.

@@ -5,7 +5,18 @@ use std::ffi::c_int;
 
 use pageloom::{Address, LaneHandle, Stream};
 
-use crate::api::streams::Tenure;
+/// What a caller knows of a handle.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum StreamLifetime {
+    /// The handle names a stream now, which need not be the one that it named before.
+    Current,
+    /// The handle is passed with a live block. If it has named another stream, that costs only a fence.
+    WithBlock,
+    /// The stream is never destroyed.
+    Lasting,
+    /// The handle names a stream now, which may be gone by the free.
+    Transient,
+}
 
 /// A device's number, and a handle.
 pub(crate) type Key = (c_int, u64);
@@ -47,30 +58,32 @@ fn places((device, handle): Key) -> std::ops::Range<usize> {
 }
 
 impl Cache {
-    /// The entry of `key`, if its stream was wrapped as `tenure` needs. The handle may be stale.
+    /// The entry of `key`, if its stream was wrapped as `lifetime` needs. The handle may be stale.
     #[inline(always)]
-    fn find(&mut self, key: Key, tenure: Tenure) -> Option<&Entry> {
+    fn find(&mut self, key: Key, lifetime: StreamLifetime) -> Option<&Entry> {
         let has_key = |entry: &Option<Entry>| entry.as_ref().is_some_and(|entry| entry.key == key);
         let places = places(key);
         self.latest = places.start + self.entries.get(places)?.iter().position(has_key)?;
-        self.entries[self.latest].as_ref().filter(|Entry { stream, .. }| match tenure {
-            Tenure::WithBlock => true,
-            Tenure::Current => !stream.is_transient(),
-            Tenure::Lasting => stream.is_durable(),
-            Tenure::Transient => stream.is_transient() || stream.is_durable(),
+        self.entries[self.latest].as_ref().filter(|Entry { stream, .. }| match lifetime {
+            StreamLifetime::WithBlock => true,
+            StreamLifetime::Current => !stream.is_transient(),
+            StreamLifetime::Lasting => stream.is_durable(),
+            StreamLifetime::Transient => stream.is_transient() || stream.is_durable(),
         })
     }
 }
 
-/// The stream that `key` was last known to name, if that is good enough for `tenure`.
+/// The stream that `key` was last known to name, if that is good enough for `lifetime`.
 ///
 /// # Safety
 ///
 /// The key's handle names a stream.
-pub(crate) unsafe fn stream(key: Key, tenure: Tenure) -> Option<Stream> {
-    with(|cache| Some(cache.find(key, tenure)?.stream.clone())).filter(|stream| {
+pub(crate) unsafe fn stream(key: Key, lifetime: StreamLifetime) -> Option<Stream> {
+    with(|cache| Some(cache.find(key, lifetime)?.stream.clone())).filter(|stream| {
         // SAFETY: the caller's promise.
-        tenure == Tenure::WithBlock || stream.is_durable() || !unsafe { stream.is_stale() }
+        lifetime == StreamLifetime::WithBlock
+            || stream.is_durable()
+            || !unsafe { stream.is_stale() }
     })
 }
 
@@ -94,9 +107,9 @@ pub(crate) fn put(key: Key, stream: &Stream, lane: Option<LaneHandle>) {
 ///
 /// The key's handle names a stream.
 #[inline]
-pub(crate) unsafe fn allocate(key: Key, tenure: Tenure, len: usize) -> Option<Address> {
+pub(crate) unsafe fn allocate(key: Key, lifetime: StreamLifetime, len: usize) -> Option<Address> {
     // SAFETY: the caller's promise. The lane asks by itself whether the handle is stale.
-    with(|cache| unsafe { cache.find(key, tenure)?.lane.as_ref()?.allocate(len) })
+    with(|cache| unsafe { cache.find(key, lifetime)?.lane.as_ref()?.allocate(len) })
 }
 
 /// Frees a block that was allocated on the stream `key`, if it is one. `len` is a guess.
@@ -108,7 +121,7 @@ pub(crate) unsafe fn allocate(key: Key, tenure: Tenure, len: usize) -> Option<Ad
 pub(crate) unsafe fn free(key: Key, address: Address, len: usize) -> Option<usize> {
     // SAFETY: the caller's promise.
     with(|cache| unsafe {
-        cache.find(key, Tenure::WithBlock)?.lane.as_ref()?.free(address, Some(len))
+        cache.find(key, StreamLifetime::WithBlock)?.lane.as_ref()?.free(address, Some(len))
     })
 }
 

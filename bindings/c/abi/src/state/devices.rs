@@ -1,32 +1,18 @@
 //! The process's backend, and its devices, each opened at its first use.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
-use pageloom::backends::{BackendKind, Choice};
-use pageloom::share::ShareableResource;
-use pageloom::{Allocator, Capture, Device, Error, ErrorKind, Result, Stream};
+use pageloom::backends::{AnyBackend, BackendKind, Choice};
+use pageloom::hal::Backend;
+use pageloom::{Address, Allocator, Device, Error, Owner, Result};
 
-use crate::state::owned::Table;
-use crate::state::recorder::Recorder;
+use super::device::DeviceState;
+use super::pools::{self, pageloom_pool};
+use super::process::{check_process, claim_for_this_process, lock};
 
 const MOST_DEVICES: usize = 64;
-
-/// An open device. It lives as long as the process.
-pub(crate) struct Slot {
-    pub number: c_int,
-    pub kind: BackendKind,
-    pub allocator: Allocator,
-    pub recorder: Option<Recorder>,
-    /// What the null handle names.
-    pub default_stream: Stream,
-    pub unknown_stream: OnceLock<(Stream, Stream)>,
-    pub owned: Table,
-    /// Where `pageloom_copy_to_shareable` puts its blocks.
-    pub shareable: OnceLock<ShareableResource>,
-    pub captures: Mutex<Vec<Capture>>,
-}
 
 /// What is decided before the first device is opened.
 pub(crate) struct Setup {
@@ -35,35 +21,18 @@ pub(crate) struct Setup {
     pub chosen: Option<Choice>,
 }
 
-static SLOTS: [OnceLock<Slot>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
+static DEVICES: [OnceLock<DeviceState>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
 /// One more than the highest number of an open device.
-static SLOTS_END: AtomicUsize = AtomicUsize::new(0);
+static DEVICES_END: AtomicUsize = AtomicUsize::new(0);
 static SETUP: Mutex<Setup> =
     Mutex::new(Setup { settings: String::new(), required: None, chosen: None });
-/// The process that has loaded a driver, or is about to.
-static OWNER: AtomicU32 = AtomicU32::new(0);
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Call it before taking any lock: in a forked child, one may be held by a thread that is not there.
-pub(crate) fn check_process() -> Result<()> {
-    if [0, std::process::id()].contains(&OWNER.load(Ordering::Acquire)) {
-        return Ok(());
-    }
-    let message = "Pageloom was in use before this process was forked, and only the parent can use \
-                   it: start the child with exec (in Python, the \"spawn\" method)";
-    Err(Error::new(ErrorKind::DeviceLost, message))
-}
-
 pub(crate) fn setup() -> Result<MutexGuard<'static, Setup>> {
     check_process().map(|()| lock(&SETUP))
 }
 
 /// As `setup`, for a call that may load a driver.
 pub(crate) fn setup_for_driver() -> Result<MutexGuard<'static, Setup>> {
-    let _ = OWNER.compare_exchange(0, std::process::id(), Ordering::AcqRel, Ordering::Acquire);
+    claim_for_this_process();
     setup()
 }
 
@@ -83,82 +52,126 @@ impl Setup {
         number: c_int,
         kind: BackendKind,
         device: &Device,
-    ) -> Result<&'static Slot> {
+    ) -> Result<&'static DeviceState> {
         let place = place(number)?;
         let make =
             || Allocator::builder(device).configure_from_env()?.configure(&self.settings)?.build();
-        let slot = Slot {
-            number,
-            kind,
-            allocator: Allocator::shared_or(device, make)?,
-            default_stream: crate::api::streams::default_stream(kind, device)?,
-            recorder: Recorder::from_env(number)?,
-            unknown_stream: OnceLock::new(),
-            owned: Table::default(),
-            shareable: OnceLock::new(),
-            captures: Mutex::default(),
-        };
-        let slot = place.get_or_init(|| slot);
-        SLOTS_END.fetch_max(number as usize + 1, Ordering::Release);
-        crate::api::streams::notice_context();
-        Ok(slot)
+        let state = DeviceState::new(number, kind, Allocator::shared_or(device, make)?)?;
+        let state = place.get_or_init(|| state);
+        DEVICES_END.fetch_max(number as usize + 1, Ordering::Release);
+        notice_context();
+        Ok(state)
     }
 }
 
-fn place(number: c_int) -> Result<&'static OnceLock<Slot>> {
-    SLOTS.get(number as usize).ok_or_else(|| Error::invalid(format!("there is no device {number}")))
+fn place(number: c_int) -> Result<&'static OnceLock<DeviceState>> {
+    DEVICES
+        .get(number as usize)
+        .ok_or_else(|| Error::invalid(format!("there is no device {number}")))
 }
 
 /// The device `number`, if it is open.
 #[inline]
-pub(crate) fn open_slot(number: c_int) -> Option<&'static Slot> {
-    SLOTS.get(number as usize)?.get()
+pub(crate) fn if_open(number: c_int) -> Option<&'static DeviceState> {
+    DEVICES.get(number as usize)?.get()
 }
 
 #[inline]
-pub(crate) fn open_slots() -> impl Iterator<Item = &'static Slot> {
-    SLOTS[..SLOTS_END.load(Ordering::Acquire)].iter().filter_map(OnceLock::get)
+pub(crate) fn open_devices() -> impl Iterator<Item = &'static DeviceState> {
+    DEVICES[..DEVICES_END.load(Ordering::Acquire)].iter().filter_map(OnceLock::get)
 }
 
 /// The device `number`, ready for use by this process.
 #[inline]
-pub(crate) fn slot(number: c_int) -> Result<&'static Slot> {
-    match open_slot(number) {
-        Some(slot) => slot.check().map(|()| slot),
+pub(crate) fn state_of(number: c_int) -> Result<&'static DeviceState> {
+    match if_open(number) {
+        Some(state) => state.check().map(|()| state),
         None => open(number),
     }
 }
 
 #[cold]
-fn open(number: c_int) -> Result<&'static Slot> {
+fn open(number: c_int) -> Result<&'static DeviceState> {
     let mut setup = setup_for_driver()?;
-    if let Some(slot) = place(number)?.get() {
-        return Ok(slot);
+    if let Some(state) = place(number)?.get() {
+        return Ok(state);
     }
     let Choice { kind, backend, .. } = setup.choice()?.clone();
     setup.install(number, kind, &pageloom::open_device_of(backend, number as u32)?)
 }
 
-impl Slot {
-    #[inline]
-    pub(crate) fn device(&self) -> &Device {
-        self.allocator.device()
-    }
-
-    /// The device `number`, to be made a peer. On CUDA that needs no context there, which would take
-    /// hundreds of MiB of a device that the process may never use.
-    pub(crate) fn peer(&self, number: c_int) -> Result<Device> {
-        match (open_slot(number), self.kind) {
-            (None, BackendKind::Cuda) => {
-                place(number)?;
-                Device::open_plain(self.device().backend().clone(), number as u32)
-            }
-            _ => slot(number).map(|peer| peer.device().clone()),
+/// The device `number`, to be made a peer of `of`. On CUDA that needs no context there, which would
+/// take hundreds of MiB of a device that the process may never use.
+pub(crate) fn peer(of: &DeviceState, number: c_int) -> Result<Device> {
+    match (place(number)?.get(), of.streams.kind) {
+        (None, BackendKind::Cuda) => {
+            Device::open_plain(of.device().backend().clone(), number as u32)
         }
+        _ => state_of(number).map(|peer| peer.device().clone()),
     }
+}
 
-    #[inline]
-    pub(crate) fn check(&self) -> Result<()> {
-        self.device().process().check()
+/// On CUDA the null handle names a stream of the calling thread's context, which may be a green one.
+/// So every call looks at that, a hit and a free too.
+#[inline]
+pub(crate) fn notice_context() {
+    if let Some(AnyBackend::Cuda(cuda)) =
+        open_devices().next().map(|state| state.device().backend())
+    {
+        cuda.notice_context();
+    }
+}
+
+/// The live block around `address`, and its device.
+pub(crate) fn owner_of(address: Address) -> Option<(&'static DeviceState, Owner)> {
+    let owner = pageloom::owner_of(address)?;
+    let is_it = |state: &&DeviceState| {
+        (state.device().backend().id(), state.device().index()) == (owner.backend, owner.device)
+    };
+    open_devices().find(is_it).map(|state| (state, owner))
+}
+
+/// Runs `action` on the device that has a block at `address`.
+pub(crate) fn on_its_device<T>(
+    address: Address,
+    action: impl FnOnce(&'static DeviceState) -> Result<T>,
+) -> Result<T> {
+    let mut states = open_devices();
+    let first = states.next().ok_or_else(|| Error::invalid("nothing has been allocated"))?;
+    first.check()?;
+    action(states.next().and_then(|_| owner_of(address)).map_or(first, |(state, _)| state))
+}
+
+pub(crate) fn destroy_pool(id: pageloom_pool) -> Result<()> {
+    let state = state_of(pools::pool(id)?.device)?;
+    let gone = pools::remove(id)?;
+    // SAFETY: a keeper's graphs use its blocks only while it lives.
+    gone.keeper().into_iter().for_each(|keeper| unsafe { keeper.end_graphs() });
+    // What it has kept is freed on streams that may be destroyed after this call. During a
+    // capture the wait is refused, and a later one frees it.
+    let keeps_on = gone.keeps_on.load(Ordering::Acquire);
+    let keeping = open_devices().filter(|other| keeps_on >> other.number & 1 != 0);
+    let first = Some(state).filter(|_| keeps_on & !(1 << state.number) != 0);
+    first.into_iter().chain(keeping).for_each(|state| _ = state.allocator.synchronize());
+    Ok(())
+}
+
+pub(crate) fn require(kind: BackendKind) -> Result<()> {
+    let mut setup = setup()?;
+    let variable =
+        std::env::var("PAGELOOM_BACKEND").unwrap_or_default().trim().to_ascii_lowercase();
+    if !["", "auto", kind.name()].contains(&variable.as_str()) {
+        return Err(Error::invalid(format!(
+            "this needs the {kind} backend, but PAGELOOM_BACKEND is {variable:?}: unset it"
+        )));
+    }
+    match setup.chosen.as_ref().map(|choice| choice.kind).or(setup.required) {
+        Some(other) if other != kind => Err(Error::invalid(format!(
+            "this needs the {kind} backend, but the process already uses the {other} backend"
+        ))),
+        _ => {
+            setup.required = Some(kind);
+            Ok(())
+        }
     }
 }

@@ -1,7 +1,14 @@
-//! The library's state.
+//! What the library keeps between calls. Each file imports only those before it in this order:
+//! process, gzip, recorder, pools, owned, cache, streams, tags, device, devices, custom.
 
 pub(crate) mod cache;
+pub(crate) mod custom;
+pub(crate) mod device;
 pub(crate) mod devices;
-pub(crate) mod gzip;
+mod gzip;
 pub(crate) mod owned;
+pub(crate) mod pools;
+pub(crate) mod process;
 pub(crate) mod recorder;
+pub(crate) mod streams;
+pub(crate) mod tags;

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use pageloom::share::{Import, ShareableResource};
 use pageloom::{Address, Allocation, GrowableBuffer, KeepAwake, Result, Stream};
 
-use crate::api::pools::pageloom_pool;
-use crate::state::devices::{lock, open_slots};
+use super::pools::pageloom_pool;
+use super::process::lock;
 
 pub(crate) enum Held {
     Block(Allocation),
@@ -124,9 +124,4 @@ impl Table {
         };
         lock(&self.all).values().flatten().filter_map(describe).collect()
     }
-}
-
-/// Sets whether the entry at `address`, on whichever device, is a custom pool's chunk.
-pub(crate) fn set_chunk(address: Address, is_chunk: bool) {
-    open_slots().for_each(|slot| _ = slot.owned.with(address, |owned| owned.is_chunk = is_chunk));
 }

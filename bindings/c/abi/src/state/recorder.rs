@@ -10,9 +10,8 @@ use std::sync::Mutex;
 use pageloom::resource::TraceWriter;
 use pageloom::{Address, Error, ErrorKind, Result, Stream};
 
-use crate::api::status::say;
-use crate::state::devices::lock;
-use crate::state::gzip::WholeGzip;
+use super::gzip::WholeGzip;
+use super::process::{lock, say};
 
 /// Each row goes to the file at once, so that a crash loses none.
 pub(crate) struct Recorder {

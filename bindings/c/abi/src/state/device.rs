@@ -1,0 +1,177 @@
+//! One open device, and the blocks that the application has on it.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering;
+use std::sync::{Mutex, OnceLock};
+
+use pageloom::backends::BackendKind;
+use pageloom::resource::{MemoryResource, Resource};
+use pageloom::share::ShareableResource;
+use pageloom::{Address, Allocator, Capture, Device, Error, Result, Stream};
+
+use super::cache::{self, StreamLifetime};
+use super::owned::{Held, Owned, Table};
+use super::pools::{self, EXPORTED, PAGELOOM_ALLOCATOR, Pool, pageloom_pool};
+use super::recorder::Recorder;
+use super::streams::Streams;
+use super::tags;
+
+/// An open device. It lives as long as the process.
+pub(crate) struct DeviceState {
+    pub number: c_int,
+    pub allocator: Allocator,
+    pub recorder: Option<Recorder>,
+    pub streams: Streams,
+    pub owned: Table,
+    /// Where `pageloom_copy_to_shareable` puts its blocks.
+    pub shareable: OnceLock<ShareableResource>,
+    pub captures: Mutex<Vec<Capture>>,
+}
+
+/// What a free waits for, besides the block's own stream.
+#[derive(Clone, Copy)]
+pub(crate) enum Free<'a> {
+    InOrder,
+    On(&'a Stream),
+    Into(&'a Pool),
+}
+
+impl DeviceState {
+    pub(super) fn new(number: c_int, kind: BackendKind, allocator: Allocator) -> Result<Self> {
+        let (streams, recorder) =
+            (Streams::new(number, kind, allocator.device())?, Recorder::from_env(number)?);
+        let (owned, shareable, captures) = Default::default();
+        Ok(Self { number, allocator, recorder, streams, owned, shareable, captures })
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> &Device {
+        self.allocator.device()
+    }
+
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.device().process().check()
+    }
+
+    pub(crate) fn pool_number(&self, id: u64) -> pageloom_pool {
+        if id == self.allocator.id().number() { PAGELOOM_ALLOCATOR } else { id }
+    }
+
+    /// # Safety
+    ///
+    /// As for `Streams::get`.
+    #[inline(never)]
+    pub(crate) unsafe fn allocate(
+        &self,
+        pool: pageloom_pool,
+        len: usize,
+        alignment: usize,
+        handle: *mut c_void,
+        lifetime: StreamLifetime,
+    ) -> Result<Address> {
+        let pool =
+            (pool != PAGELOOM_ALLOCATOR).then(|| pools::pool_on(self.number, pool)).transpose()?;
+        // SAFETY: the caller's promise.
+        let stream = &unsafe { self.streams.get(handle, lifetime) }?;
+        let tag = tags::current().map(|tag| tag.on(self.number, &self.allocator));
+        let result = match (&pool, &tag) {
+            (None, None) => self.allocator.allocate_raw(len, alignment, stream),
+            (None, Some(tag)) => tag.allocate_raw(len, alignment, stream),
+            (Some(pool), _) if pool.fixed().is_ok() => {
+                pool.resource.allocate_raw(len, alignment, stream)
+            }
+            (Some(pool), _) => pool.keep_awake(tag.as_ref()).and_then(|keeps_awake| {
+                let block = Held::Block(pool.resource.allocate_aligned(len, alignment, stream)?);
+                let shareable = pool.shareable().cloned();
+                Ok(self.owned.add(Owned { keeps_awake, shareable, ..Owned::new(block, pool.id()) }))
+            }),
+        };
+        match &self.recorder {
+            Some(recorder) => recorder.allocated(result.as_ref().copied(), len, stream),
+            None if pool.is_none() && tag.is_none() => {
+                cache::put((self.number, handle as u64), stream, self.allocator.shortcut(stream));
+            }
+            None => {}
+        }
+        result
+    }
+
+    /// Returns the block's length.
+    ///
+    /// # Safety
+    ///
+    /// No work on the block is queued afterwards, but by the graphs of the pool that it goes into.
+    pub(crate) unsafe fn free(&self, address: Address, how: Free<'_>) -> Result<usize> {
+        match how {
+            Free::InOrder => {}
+            Free::On(stream) => self.record_stream(address, stream)?,
+            Free::Into(pool) => _ = pool.keeper()?,
+        }
+        self.recorder.iter().for_each(|recorder| recorder.freeing(address));
+        if let Some(owned) = self.owned.remove(address) {
+            let len = owned.len();
+            match how {
+                Free::Into(pool) if pool.id() != owned.pool => {
+                    pool.keeps_on.fetch_or(1 << self.number, Ordering::AcqRel);
+                    self.allocator.drop_behind_all_work(owned, pool.keeper().ok());
+                }
+                _ if owned.waits_for_device => {
+                    self.allocator.drop_behind_all_work(owned, None);
+                    // During a capture the wait is refused, and a later one frees the block.
+                    let _ = self.allocator.synchronize();
+                }
+                _ => drop(owned),
+            }
+            return Ok(len);
+        }
+        // SAFETY: the caller's promise. The allocator refuses what is not a raw block of its own.
+        unsafe {
+            match how {
+                Free::Into(pool) => pool.keeper()?.free_raw(address),
+                _ => self.allocator.free_raw(address),
+            }
+        }
+    }
+
+    pub(crate) fn record_stream(&self, address: Address, stream: &Stream) -> Result<()> {
+        match self.owned.record_stream(address, stream) {
+            Some(result) => result,
+            None => self.allocator.record_stream_raw(address, stream),
+        }?;
+        self.recorder.iter().for_each(|recorder| recorder.used_on(address, stream));
+        Ok(())
+    }
+
+    pub(crate) fn shareable_of(&self, address: Address) -> Option<ShareableResource> {
+        self.owned.with(address, |owned| owned.shareable.clone())?
+    }
+
+    /// # Safety
+    ///
+    /// The block at `address`, if there is one, stays live during the call.
+    pub(crate) unsafe fn copy(&self, address: Address) -> Result<Address> {
+        let owner = pageloom::owner_of(address).filter(|owner| owner.base == address);
+        let owner = owner.ok_or_else(|| Error::invalid(format!("no block starts at {address}")))?;
+        let tag = tags::with_id(owner.pool);
+        if owner.pool != self.allocator.id() && tag.is_none() {
+            return Err(Error::invalid(
+                "the block is in a pool whose blocks stay put, such as a graph's: share a copy",
+            ));
+        }
+        let keeps_awake = tag.map(|tag| tag.keep_awake(EXPORTED)).transpose()?;
+        self.allocator.synchronize()?;
+        let made = ShareableResource::under(&self.allocator)?;
+        let (shareable, stream) = (self.shareable.get_or_init(|| made), &self.streams.default);
+        let block = Resource::new(shareable.clone()).allocate(owner.len, stream)?;
+        // SAFETY: both blocks are live and awake, and the new one is freed in this stream's order.
+        unsafe { stream.copy_on_device(block.address(), address, owner.len) }?;
+        stream.synchronize()?;
+        if let Some(recorder) = &self.recorder {
+            recorder.allocated(Ok(block.address()), owner.len, stream);
+        }
+        let owned = Owned::new(Held::Block(block), shareable.id().number());
+        let shareable = Some(shareable.clone());
+        Ok(self.owned.add(Owned { keeps_awake, shareable, waits_for_device: true, ..owned }))
+    }
+}

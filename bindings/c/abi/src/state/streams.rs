@@ -1,0 +1,102 @@
+//! The application's stream handles, as streams.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::sync::{Mutex, OnceLock};
+
+use pageloom::backends::BackendKind;
+use pageloom::hal::StreamHandle;
+use pageloom::{Device, Result, Stream};
+
+use super::cache::{self, Key, StreamLifetime};
+use super::process::lock;
+
+/// CUDA's name for the legacy default stream, besides null.
+const LEGACY: u64 = 1;
+
+/// Each is wrapped once, so that it has one id even if it was capturing then.
+static LASTING: Mutex<BTreeMap<Key, Stream>> = Mutex::new(BTreeMap::new());
+
+/// One device's.
+pub(crate) struct Streams {
+    number: c_int,
+    pub kind: BackendKind,
+    /// What the null handle names. Intel's drivers have no default stream, so there it has no work.
+    pub default: Stream,
+    /// The owner of the unknown stream, and that stream.
+    unknown: OnceLock<(Stream, Stream)>,
+}
+
+impl Streams {
+    pub(super) fn new(number: c_int, kind: BackendKind, device: &Device) -> Result<Self> {
+        let default = match kind {
+            // SAFETY: on these backends the null handle is always a stream.
+            BackendKind::Cuda | BackendKind::Host => unsafe {
+                Stream::from_raw_static(device, StreamHandle(0))
+            },
+            _ => device.create_stream(),
+        }?;
+        Ok(Self { number, kind, default, unknown: OnceLock::new() })
+    }
+
+    /// The stream that `handle` names.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is null or a stream of this device, which lives until the blocks that were
+    /// allocated or recorded on it are freed, unless `lifetime` says otherwise.
+    pub(crate) unsafe fn get(
+        &self,
+        handle: *mut c_void,
+        lifetime: StreamLifetime,
+    ) -> Result<Stream> {
+        let key = (self.number, handle as u64);
+        if handle.is_null() || (key.1 == LEGACY && self.kind == BackendKind::Cuda) {
+            return Ok(self.default.clone());
+        }
+        // SAFETY: the caller's promise.
+        if let Some(stream) = unsafe { cache::stream(key, lifetime) } {
+            return Ok(stream);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.wrap(key, lifetime) }.inspect(|stream| cache::put(key, stream, None))
+    }
+
+    /// Stands for any stream of the device: it is transient and no call passes it in, so a block
+    /// that is recorded on it waits for the device.
+    pub(crate) fn unknown(&self) -> Result<Stream> {
+        if let Some((_, unknown)) = self.unknown.get() {
+            return Ok(unknown.clone());
+        }
+        let owner = self.default.device().create_stream()?;
+        // SAFETY: the owner is kept beside it for good.
+        let unknown = unsafe { Stream::from_raw_transient(self.default.device(), owner.handle()) }?;
+        Ok(self.unknown.get_or_init(|| (owner, unknown)).1.clone())
+    }
+
+    /// # Safety
+    ///
+    /// As for `get`.
+    #[cold]
+    unsafe fn wrap(&self, key: Key, lifetime: StreamLifetime) -> Result<Stream> {
+        let (mut lasting, handle) = (lock(&LASTING), StreamHandle(key.1));
+        if let Some(stream) = lasting.get(&key) {
+            return Ok(stream.clone());
+        }
+        if lifetime == StreamLifetime::Transient {
+            // SAFETY: the caller's promise.
+            return unsafe { Stream::from_raw_transient(self.default.device(), handle) };
+        }
+        // No stream of the host backend is ever destroyed here.
+        if lifetime != StreamLifetime::Lasting && self.kind != BackendKind::Host {
+            // SAFETY: the caller's promise.
+            return unsafe { Stream::from_raw(self.default.device(), handle) };
+        }
+        // SAFETY: the caller's promise.
+        let stream = unsafe { Stream::from_raw_static(self.default.device(), handle) }?;
+        if stream.is_durable() && lifetime == StreamLifetime::Lasting {
+            lasting.insert(key, stream.clone());
+        }
+        Ok(stream)
+    }
+}
