@@ -1,5 +1,6 @@
 """PyTorch's figures, limits and streams."""
 
+import ctypes
 import pickle
 import sys
 
@@ -243,3 +244,22 @@ def test_an_annotation_is_recorded_and_the_command_knows_it(
     torch.cuda.memory._dump_snapshot(str(file))
     done = run(sys.executable, "-m", "pageloom", "report", file, "-o", tmp_path / "report.html")
     assert "unknown" not in done.stderr
+
+
+@pytest.mark.any_allocator
+def test_a_tensor_may_outlive_an_external_stream(torch, block, values):
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    block(1)
+    assert driver.cuStreamCreate(ctypes.byref(handle), 1) == 0
+    stream = torch.cuda.ExternalStream(handle.value)
+    with torch.cuda.stream(stream):
+        kept, freed = block(20, 1), block(20, 2)
+    stream.synchronize()
+    assert driver.cuStreamDestroy_v2(handle) == 0
+
+    del freed
+    torch.cuda.empty_cache()
+    assert (values(block(40, 3)), values(kept)) == ({3}, {1})
+    del kept
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < 20 * MIB

@@ -56,8 +56,7 @@ impl Shared {
     }
 }
 
-/// Aligned so that two threads' lanes share no cache line.
-#[repr(align(128))]
+#[repr(C)]
 pub(crate) struct Lane<B: AllocatorBackend> {
     state: QuickLock<State<B>>,
     shared: Arc<Shared>,
@@ -72,6 +71,9 @@ pub(crate) struct Lane<B: AllocatorBackend> {
     pub this: Weak<Self>,
     /// Keeps the pages mapped for blocks that outlive their allocator.
     pub page_pool: Arc<dyn Any + Send + Sync>,
+    /// Keeps two threads' lanes out of one cache line. An alignment would do that too, but glibc
+    /// cannot reuse a freed aligned block for the next, and each short-lived pool would leave a hole.
+    _padding: [u8; 128],
 }
 
 /// What a raw block's free must wait for, besides its own stream and those that were recorded.
@@ -121,6 +123,7 @@ impl<B: AllocatorBackend> Lane<B> {
             owner: Owner::of_pool(pool.id, stream.device(), settings.kind),
             this: this.clone(),
             page_pool,
+            _padding: [0; 128],
         });
         Gate::of(stream.device()).add_witness(lane.this.clone());
         lane

@@ -28,6 +28,11 @@
 // whenever it has no live block.
 #define PAGELOOM_LASTING_STREAM 1
 
+// A flag: the stream may be destroyed before its blocks are freed, so it is touched only by a call
+// that passes it in, and by an export. Other streams get its freed memory only after its next miss,
+// or after a wait for the device.
+#define PAGELOOM_TRANSIENT_STREAM 2
+
 // A flag of `pageloom_sleep`: the contents are not saved, and are unspecified after the wake.
 #define PAGELOOM_DROP_CONTENTS 1
 
@@ -39,6 +44,12 @@ typedef int32_t pageloom_status;
 
 // Names a pool. No number is used twice.
 typedef uint64_t pageloom_pool;
+
+// Gives `size` bytes of device memory that any stream can use at once, at a multiple of 512, or null.
+typedef void *(*pageloom_allocate_fn)(void *context, size_t size);
+
+// Takes back memory that no work uses.
+typedef void (*pageloom_deallocate_fn)(void *context, void *ptr, size_t size);
 
 // A growable buffer's figures. Later releases may add fields at the end.
 typedef struct pageloom_growable_info {
@@ -141,12 +152,6 @@ typedef void (*pageloom_visit_fn)(void *context, const struct pageloom_extent *e
 // What a pool's blocks are.
 typedef int32_t pageloom_pool_kind;
 
-// Gives `size` bytes of device memory that any stream can use at once, at a multiple of 512, or null.
-typedef void *(*pageloom_allocate_fn)(void *context, size_t size);
-
-// Takes back memory that no work uses.
-typedef void (*pageloom_deallocate_fn)(void *context, void *ptr, size_t size);
-
 // The device's own memory.
 #define PAGELOOM_MEMORY_DEVICE 0
 
@@ -155,9 +160,6 @@ typedef void (*pageloom_deallocate_fn)(void *context, void *ptr, size_t size);
 
 // Shared memory, which CUDA calls managed.
 #define PAGELOOM_MEMORY_SHARED 2
-
-// In place of a pool: the device's own allocator.
-#define PAGELOOM_ALLOCATOR 0
 
 // Their pages stay where they are, idle or not, as a captured graph needs.
 #define PAGELOOM_POOL_FIXED 1
@@ -201,6 +203,9 @@ typedef void (*pageloom_deallocate_fn)(void *context, void *ptr, size_t size);
 // Any other failure.
 #define PAGELOOM_FAILED 7
 
+// In place of a pool: the device's own allocator.
+#define PAGELOOM_ALLOCATOR 0
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -226,7 +231,8 @@ void *pageloom_malloc(size_t size, int device, void *stream);
 void pageloom_free(void *ptr, size_t size, int device, void *stream);
 
 // As `pageloom_malloc`, from a `pool` of `device`, at a multiple of `alignment`, which is 0 or a
-// power of two up to 1 GiB. `flags` is 0 or `PAGELOOM_LASTING_STREAM`.
+// power of two up to 1 GiB. `flags` is 0, `PAGELOOM_LASTING_STREAM` or
+// `PAGELOOM_TRANSIENT_STREAM`.
 //
 // # Safety
 //
@@ -256,8 +262,8 @@ pageloom_status pageloom_allocate_at(pageloom_pool pool,
 // growable buffer, or an import.
 // Unless they are null, `size` and `device` get the block's.
 //
-// `keeper` is `PAGELOOM_ALLOCATOR`, or a fixed pool whose graphs use the block. The block is then
-// not reused outside that pool while the pool lives.
+// `keeper` is `PAGELOOM_ALLOCATOR`, or a fixed or custom pool, of any device, whose graphs use the
+// block. The block is then not reused outside that pool while the pool lives.
 //
 // # Safety
 //
@@ -270,12 +276,30 @@ pageloom_status pageloom_deallocate(void *ptr,
                                     int *device);
 
 // Says that a block is also used on `stream`, which is one of `device`. After the free, the block
-// is not reused until that stream has passed the point of the free.
+// is not reused until that stream has passed the point of the free. With `PAGELOOM_TRANSIENT_STREAM`,
+// `stream` is not looked at, and the block is not reused until `device` was synchronised.
 //
 // # Safety
 //
 // `stream` is null or a stream of `device`, and is not destroyed before the block is freed.
-pageloom_status pageloom_record_stream(void *ptr, int device, void *stream, uint32_t flags);
+pageloom_status pageloom_record_stream(void *ptr,
+                                       int device,
+                                       void *stream,
+                                       uint32_t flags);
+
+// Makes a fixed pool that cuts its blocks from memory of the application's, outside the cap. It
+// gives that back when it was destroyed and its blocks are freed. The functions may use this
+// library: no other call can free what they have given the pool.
+//
+// # Safety
+//
+// `pool` can be written. Until the memory is back, any thread can call both functions with
+// `context`. They do not unwind.
+pageloom_status pageloom_pool_create_custom(pageloom_allocate_fn allocate,
+                                            pageloom_deallocate_fn deallocate,
+                                            void *context,
+                                            int device,
+                                            pageloom_pool *pool);
 
 // Reserves an empty buffer that can grow to `capacity` bytes at one address, for work on `stream`.
 // A `page_size` of 0 chooses one. It is freed, and recorded on other streams, as a block is.
@@ -498,19 +522,6 @@ pageloom_status pageloom_sleep(const char *name, uint32_t flags);
 //
 // `name` is a C string.
 pageloom_status pageloom_wake(const char *name, uint32_t flags);
-
-// Makes a fixed pool that cuts its blocks from memory of the application's, outside the cap. It
-// gives that back when it was destroyed and its blocks are freed.
-//
-// # Safety
-//
-// `pool` can be written. Until the memory is back, any thread can call both functions with
-// `context`. They do not unwind.
-pageloom_status pageloom_pool_create_custom(pageloom_allocate_fn allocate,
-                                            pageloom_deallocate_fn deallocate,
-                                            void *context,
-                                            int device,
-                                            pageloom_pool *pool);
 
 #ifdef __cplusplus
 }  // extern "C"

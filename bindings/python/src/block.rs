@@ -19,7 +19,7 @@ pub(crate) struct Memory {
     pub device: i32,
     /// The objects that own its streams, which must outlive the free.
     stream_owners: Mutex<Vec<Py<PyAny>>>,
-    /// It was used on a stream that may be gone, so only a wait for the device covers its use.
+    /// The block was used on a stream that may be gone, so only a wait for the device covers its use.
     waits_for_device: AtomicBool,
 }
 
@@ -44,7 +44,6 @@ impl Block {
         stream_owner: Py<PyAny>,
     ) -> PyResult<Self> {
         let address = call_for(py, |ptr| {
-            free_waiting_blocks();
             // SAFETY: the Python caller answers for the stream, and the result can be written.
             unsafe {
                 pageloom_allocate(pool, size, alignment, device, stream as *mut c_void, 0, ptr)
@@ -120,52 +119,33 @@ impl Block {
     }
 }
 
-/// A block that has lost its last owner.
-struct Unowned {
-    address: usize,
-    device: i32,
-    _stream_owners: Vec<Py<PyAny>>,
-}
-
-/// Those that could not wait for the device, since a graph was being captured. No thread ever
-/// blocks on it, so a fork cannot leave it in the way.
-static WAITING: Mutex<Vec<Unowned>> = Mutex::new(Vec::new());
-
-impl Unowned {
-    /// It fails only where the block must be left alone: in a forked child, and during exit.
-    fn free(self) {
-        let ptr = self.address as *mut c_void;
-        // SAFETY: nothing else owns the block.
-        unsafe { pageloom_deallocate(ptr, PAGELOOM_ALLOCATOR, ptr::null_mut(), ptr::null_mut()) };
-    }
-
-    fn free_after_the_device(self) {
-        if pageloom_synchronize(self.device) == PAGELOOM_OK {
-            return self.free();
+impl Memory {
+    /// Each call fails only where the block must be left alone, in a forked child and during exit,
+    /// or during a capture: a later wait for the device then makes the block available.
+    fn free(&self) {
+        let (ptr, waits) =
+            (self.address as *mut c_void, self.waits_for_device.load(Ordering::Relaxed));
+        // SAFETY: nothing else owns the block, and a transient stream is not looked at.
+        unsafe {
+            let flags = PAGELOOM_TRANSIENT_STREAM;
+            if waits
+                && pageloom_record_stream(ptr, self.device, ptr::null_mut(), flags) != PAGELOOM_OK
+            {
+                return;
+            }
+            pageloom_deallocate(ptr, PAGELOOM_ALLOCATOR, ptr::null_mut(), ptr::null_mut());
         }
-        match WAITING.try_lock() {
-            Ok(mut waiting) => waiting.push(self),
-            // The block is leaked, so its streams must stay.
-            Err(_) => std::mem::forget(self),
+        if waits {
+            pageloom_synchronize(self.device);
         }
     }
-}
-
-/// Frees the blocks that had to wait, if they can be now. It may block.
-pub(crate) fn free_waiting_blocks() {
-    let waiting = WAITING.try_lock().map(|mut waiting| std::mem::take(&mut *waiting));
-    waiting.into_iter().flatten().for_each(Unowned::free_after_the_device);
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let owners = self.stream_owners.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let (address, device, _stream_owners) = (self.address, self.device, std::mem::take(owners));
-        let mut block = Some(Unowned { address, device, _stream_owners });
-        let waits = *self.waits_for_device.get_mut();
-        let free = if waits { Unowned::free_after_the_device } else { Unowned::free };
-        // Any free can wait: for another thread's miss, which locks its lane, or for the device.
-        Python::try_attach(|py| py.detach(|| block.take().map(free)));
-        block.into_iter().for_each(free);
+        // Some frees wait for the device, and a guarded one for the driver too.
+        if Python::try_attach(|py| py.detach(|| self.free())).is_none() {
+            self.free();
+        }
     }
 }

@@ -50,10 +50,7 @@ pub fn set_cap(py: Python<'_>, device: i32, bytes: usize) -> PyResult<()> {
 
 #[pyfunction]
 pub fn trim(py: Python<'_>, device: i32) -> PyResult<()> {
-    call(py, || {
-        crate::block::free_waiting_blocks();
-        pageloom_trim(device)
-    })
+    call(py, || pageloom_trim(device))
 }
 
 #[pyfunction]

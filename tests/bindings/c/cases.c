@@ -316,12 +316,12 @@ static void an_empty_tag_costs_little_more_than_its_name(void) {
     size_t before = 0;
     for (int number = 0; number < 4000; number++) {
         char name[16];
-        before = number == 1000 ? mallinfo2().uordblks : before;
+        before = number == 1000 ? mallinfo2().arena : before;
         snprintf(name, sizeof name, "job %d", number);
         OK(pageloom_set_tag(name));
         pageloom_free(pageloom_malloc(4 * MIB, 0, NULL), 0, 0, NULL);
     }
-    CHECK(stats().held_bytes <= 8 * MIB && mallinfo2().uordblks - before < 3000 * 512);
+    CHECK(stats().held_bytes <= 8 * MIB && mallinfo2().arena - before < 3000 * 512);
 }
 
 static void crash_after_five_events(void) {

@@ -79,7 +79,7 @@ class Allocator final : public release::CudaAllocator {
     void *raw_alloc(size_t size) override { return allocate(size).release_context(); }
 
     void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-        return malloc(size, c10::cuda::current_device(), stream, 0);
+        return malloc(size, c10::cuda::current_device(), stream, PAGELOOM_TRANSIENT_STREAM);
     }
 
     void raw_delete(void *ptr) override {
@@ -108,8 +108,9 @@ class Allocator final : public release::CudaAllocator {
     void recordStream(const c10::DataPtr &ptr, CUDAStream stream) override {
         // Tensors can also stand on memory that is not the allocator's.
         if (ptr.get() != nullptr && ptr.get_deleter() == &deallocate) {
+            // A recorded stream outlives the block: PyTorch's own free puts an event on it too.
             check(pageloom_record_stream(ptr.get(), stream.device_index(), stream.stream(),
-                                         flags_of(stream)));
+                                         flags_of(stream) & ~PAGELOOM_TRANSIENT_STREAM));
         }
     }
 
@@ -258,7 +259,8 @@ class Allocator final : public release::CudaAllocator {
             delta.ptrs_freed.push_back(each.block.ptr);
         }
         for (const auto &[block, stream] : checkpoint->blocks) {
-            check(pageloom_allocate_at(pool, block.ptr, block.size, index, stream, 0));
+            check(pageloom_allocate_at(pool, block.ptr, block.size, index, stream,
+                                       PAGELOOM_TRANSIENT_STREAM));
             allocated(block.ptr, block.size, index, stream, checkpoint->pool);
             delta.dataptrs_allocd.emplace_back(block.ptr, block.ptr, &deallocate,
                                                c10::Device(c10::kCUDA, index));

@@ -17,9 +17,11 @@
 
 namespace pageloom {
 
-// PyTorch never destroys its own streams. It numbers them 0 or odd, and others by their pointer.
+// PyTorch never destroys its own streams. It numbers them 0 or odd, and others by their pointer. A
+// tensor may outlive any of those: an external one, a green context's or a conditional node's.
 inline uint32_t flags_of(c10::cuda::CUDAStream stream) {
-    return stream.id() == 0 || stream.id() % 2 != 0 ? PAGELOOM_LASTING_STREAM : 0;
+    return stream.id() == 0 || stream.id() % 2 != 0 ? PAGELOOM_LASTING_STREAM
+                                                    : PAGELOOM_TRANSIENT_STREAM;
 }
 
 inline cudaStreamCaptureStatus capture_status(cudaStream_t stream) {
