@@ -125,8 +125,11 @@ fn search<T>(
     }
 }
 
-/// The innermost block around `address`, with its layer, and its holder if it has one.
-pub(crate) fn locate(address: usize) -> Option<(usize, Owner, Option<Arc<dyn Holder>>)> {
+/// A block's layer, the block, and its holder if it has one.
+type Located = (usize, Owner, Option<Arc<dyn Holder>>);
+
+/// The innermost block around `address`.
+pub(crate) fn locate(address: usize) -> Option<Located> {
     search(address, |depth, holder| {
         let owner =
             holder.as_ref().map_or_else(|&owner| Some(owner), |h| h.block_around(address))?;

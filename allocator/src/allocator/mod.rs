@@ -149,8 +149,9 @@ impl<B: AllocatorBackend> Allocator<B> {
         self.own_memory().free(Freed { memory, owner: self.id(), stream: None }, points);
     }
 
-    /// Announces a capture on the device, and returns when no call that could break it is under way.
-    /// The allocator notices by itself only captures on streams that it has blocks on.
+    /// Announces a capture on the device, and returns when no wait of Pageloom's that could break it
+    /// is under way; a pool's upstream may still be freeing. By itself the allocator notices only
+    /// captures on streams that it has blocks on, and that are not transient.
     pub fn announce_capture(&self) -> Result<Capture<B>> {
         Ok(Capture { _announcement: self.pages().announce_capture()?, allocator: self.clone() })
     }

@@ -48,6 +48,20 @@ struct Inner<B: AllocatorBackend> {
     state: Mutex<State<B>>,
 }
 
+impl<B: AllocatorBackend> Drop for Inner<B> {
+    fn drop(&mut self) {
+        let Ok(state) = self.state.get_mut() else { return };
+        let saved = std::mem::replace(&mut state.saved, Saved::new());
+        // The driver's free of the host's buffer may wait for the device.
+        if saved.has_a_buffer() && self.open.pool.device.process().check().is_ok() {
+            match self.open.pool.pages.gate.enter_to_wait(Wait::Device) {
+                Some(_pass) => drop(saved),
+                None => self.open.allocator.drop_behind_all_work(saved, None),
+            }
+        }
+    }
+}
+
 struct State<B: AllocatorBackend> {
     is_asleep: bool,
     saved: Saved<B>,
@@ -195,7 +209,7 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
         // SAFETY: they were just mapped, and stay so while the tag counts as asleep.
         if let Err(error) = unsafe { state.saved.restore(self.device(), &runs) } {
             // A copy that may yet run needs its pages.
-            if self.device().synchronize().is_ok() {
+            if self.0.open.allocator.synchronize().is_ok() {
                 let _ = self.pages().release();
             }
             return Err(error);

@@ -57,7 +57,8 @@ impl<B: StreamBackend> Epochs<B> {
         self.floor().max(self.last_stamp)
     }
 
-    /// Pages are multiples of the granule, so the ends of a `run` of them tell where all of them end.
+    /// Makes the grid fine enough for a new `run` of pages. Each page is a multiple of the granule,
+    /// so the run's ends decide that.
     pub(super) fn note_pages(&mut self, run: &Range<usize>) {
         self.grid = 1 << (self.grid | run.start | run.end).trailing_zeros();
     }

@@ -30,6 +30,7 @@ pub(crate) struct State<B: AllocatorBackend> {
     pub(super) recorded: HashMap<usize, Vec<Stream<B>>>,
     /// Freed blocks that other streams or graphs may still use, with their lengths.
     pub(super) pending: Pending<(Placed, usize), B>,
+    pub(super) pending_bytes: usize,
 }
 
 pub(crate) struct Locked<'a, B: AllocatorBackend> {
@@ -52,8 +53,8 @@ impl<B: AllocatorBackend> Locked<'_, B> {
         placed
     }
 
-    /// A lane that has all of an allocator's live bytes knows their peak by itself. Any other is
-    /// counted, as long as that slows no thread down.
+    /// Adds the lane's live bytes to the shared peak counter, or takes them out. An allocator's only
+    /// lane needs no counter, and no lane uses one that slows threads down.
     #[inline]
     pub(crate) fn set_counted(&mut self, is_wanted: bool) {
         let peak = &self.lane.shared.peak;
@@ -114,12 +115,24 @@ impl<B: AllocatorBackend> Locked<'_, B> {
     ) -> bool {
         let points = others.iter().map(StreamPoint::at_a_free).chain(end.cloned());
         self.pending.push((placed, len), points.collect());
+        self.pending_bytes += len;
         // Without this, a job that never misses would pile up fences.
         let mut left_a_page_idle = false;
-        while let Some((placed, _)) = self.pending.pop_passed() {
-            left_a_page_idle |= self.reclaim(placed);
+        while let Some(block) = self.pending.pop_passed() {
+            left_a_page_idle |= self.reclaim_pending(block);
         }
         left_a_page_idle
+    }
+
+    fn reclaim_pending(&mut self, (placed, len): (Placed, usize)) -> bool {
+        self.pending_bytes -= len;
+        self.reclaim(placed)
+    }
+
+    /// Notes what a heap's `free` has returned, for bytes that were no block's. The next refresh
+    /// records the fence that this may need.
+    pub(crate) fn note_free(&mut self, freed_and_merged: (Range<usize>, Range<usize>)) {
+        self.epochs.note_free(freed_and_merged);
     }
 
     /// Gives a freed block's bytes back to their heap. Says whether a page now needs a fence.
@@ -195,7 +208,7 @@ impl<B: AllocatorBackend> Locked<'_, B> {
         pass: Option<&Pass>,
     ) -> Result<()> {
         let (passed, result) = self.pending.take_passed(in_use, |_| true);
-        passed.into_iter().for_each(|(placed, _)| _ = self.reclaim(placed));
+        passed.into_iter().for_each(|block| _ = self.reclaim_pending(block));
         if result.is_err() || self.is_open_and_fixed() {
             return result;
         }
@@ -253,7 +266,7 @@ impl<B: AllocatorBackend> Locked<'_, B> {
             return Ok(false);
         };
         match self.wait_on_device(&entry.points) {
-            Ok(_) => _ = self.reclaim(entry.item.0),
+            Ok(_) => _ = self.reclaim_pending(entry.item),
             Err(error) => {
                 self.pending.push(entry.item, entry.points);
                 return Err(error);
@@ -277,7 +290,6 @@ impl<B: AllocatorBackend> Locked<'_, B> {
         stamps.for_each(|(range, epoch)| shelf.stamp(range, epoch));
         left_views.drain(..).for_each(|(address, epoch)| shelf.views.leave(address, epoch));
 
-        let pending_bytes = pending.iter().map(|entry| entry.item.1).sum();
         let is_at_rest =
             pending.is_empty() && epochs.last_free <= passed && self.live_block_count == 0;
         let is_pinned = is_fixed || self.is_asleep;
@@ -292,7 +304,7 @@ impl<B: AllocatorBackend> Locked<'_, B> {
             floor: self.epochs.floor(),
             live_bytes: self.live_bytes,
             live_block_count: self.live_block_count,
-            pending_bytes,
+            pending_bytes: self.pending_bytes,
             page_bytes: self.blocks.page_bytes(),
         };
         shelf.lanes.insert(*id, facts);

@@ -111,6 +111,7 @@ impl<B: AllocatorBackend> Lane<B> {
             left_views: Vec::new(),
             recorded: HashMap::new(),
             pending: Pending::new(),
+            pending_bytes: 0,
         };
         let lane = Arc::new_cyclic(|this| Self {
             state: QuickLock::new(state),

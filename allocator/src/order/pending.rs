@@ -6,7 +6,7 @@ use pageloom_hal::{Result, Stream, StreamBackend};
 
 use super::StreamPoint;
 
-/// The oldest entry comes first, except that one without a fence can fall back.
+/// Entries are in order of age, except that `pop_passed` sends one with no fence to the end.
 pub(crate) struct Pending<T, B: StreamBackend>(VecDeque<Entry<T, B>>);
 
 pub(crate) struct Entry<T, B: StreamBackend> {

@@ -70,7 +70,12 @@ impl<B: StreamBackend> StreamPoint<B> {
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        matches!(self, Self::Device(point) if point.synchronization.load(Ordering::SeqCst) == OPEN)
+        self.synchronization() == Some(OPEN)
+    }
+
+    pub(super) fn synchronization(&self) -> Option<u64> {
+        let Self::Device(point) = self else { return None };
+        Some(point.synchronization.load(Ordering::SeqCst))
     }
 
     /// Asks a stream that took no fence once more, if it is durable or is the caller's, `in_use`.

@@ -31,7 +31,8 @@ impl<B: AllocatorBackend> Receipt<B> {
     /// Frees a block whose owner is being dropped, behind its own stream and the `others`.
     pub(crate) fn free(&self, address: Address, len: usize, others: &[Stream<B>]) {
         let free = || {
-            // A resource takes one more stream at a free: best one that can take no fence here.
+            // A resource takes one stream besides the block's own. A transient one goes there, since
+            // it cannot be given a fence here.
             let last =
                 others.iter().max_by_key(|other| other.is_transient()).unwrap_or(&self.stream);
             others.iter().filter(|&other| other != last).try_for_each(|it| self.follow(it))?;
@@ -54,8 +55,6 @@ impl<B: AllocatorBackend> Receipt<B> {
     fn follow(&self, other: &Stream<B>) -> Result<()> {
         let (point, device) = (StreamPoint::at_a_free(other), self.stream.device());
         match point.fence() {
-            // The free of a transient stream's block waits for all work on that device.
-            _ if self.stream.is_transient() && other.device() == device => Ok(()),
             Some(fence) if !self.stream.is_transient() => self.stream.wait(fence),
             _ if point.wait(&Gate::of(device).with_waits(None))? => Ok(()),
             _ => Err(Error::invalid("one of its streams takes no fence, and cannot be waited for")),

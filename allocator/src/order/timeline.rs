@@ -15,8 +15,8 @@ const MOST_POINTS: usize = 128;
 pub(crate) struct Timeline<B: StreamBackend> {
     passed: u64,
     ended: u64,
-    /// In order, and the last is that of `ended`. Only the last can lack a fence, so if one has
-    /// passed, all before it have.
+    /// In order, and the last is that of `ended`. No fence follows a point without one, so if a
+    /// point has passed, all before it have.
     points: VecDeque<(u64, StreamPoint<B>)>,
     spare_fences: Vec<Arc<Fence<B>>>,
 }
@@ -78,10 +78,13 @@ impl<B: StreamBackend> Timeline<B> {
     }
 
     fn push(&mut self, point: StreamPoint<B>) -> u64 {
-        if let Some((epoch, last @ StreamPoint::Device(_))) = self.points.back() {
+        while let Some((epoch, last @ StreamPoint::Device(_))) = self.points.back() {
             if last.has_passed().unwrap_or(false) {
                 self.passed = *epoch;
                 self.points.clear();
+            } else if point.synchronization() > last.synchronization() {
+                // A synchronisation is under way that passes the old point, and not the new one.
+                break;
             }
             self.points.pop_back();
         }

@@ -24,6 +24,21 @@ pub(super) struct Taken {
     pub block: Block,
     pub range: Range<usize>,
     group: u32,
+    /// The pages include the free end of one that had a live block.
+    has_a_free_end: bool,
+    /// The epoch that the pages get if they change lanes.
+    next_epoch: u64,
+}
+
+impl Taken {
+    /// Makes the pages free in their `lane` again.
+    pub(super) fn give_back<B: AllocatorBackend>(self, lane: &mut Locked<B>) {
+        let merged = lane.blocks.heap(self.class).free(self.block);
+        if self.has_a_free_end {
+            // The live block may have been freed meanwhile, and its page is idle only now.
+            lane.note_free(merged);
+        }
+    }
 }
 
 /// While this lives, hits miss. Only the holder of the mapper lock makes one.
@@ -134,7 +149,8 @@ impl<B: AllocatorBackend> Lanes<B> {
         Ok(())
     }
 
-    /// The lane of a stream that lives on stays, since it knows how its frees should be fenced.
+    /// Forgets the lanes that have no page and no work. An ordinary one stays while its stream
+    /// lives, since it knows whether to fence its frees.
     pub(super) fn forget_empty_lanes(&mut self) {
         let facts = &mut self.shelf.lanes;
         self.all.retain(|id, lane| {
@@ -169,8 +185,8 @@ impl<B: AllocatorBackend> Lanes<B> {
         self.passed().pages().rev().take_while(|page| page.group == 0)
     }
 
-    /// Takes a `run` of one heap, unless a hit has used it since the shelf offered it. The lane
-    /// `own` needs no order against its own hits, so for its pieces only a live block counts.
+    /// Takes a `run` of one heap, unless a hit has used it since the shelf offered it. The asking
+    /// lane, `own`, may take its own pieces after such a use too, since one stream orders both.
     pub(super) fn take(&mut self, run: &[Piece], own: Option<LaneId>) -> Result<Option<Taken>> {
         let Piece { lane: id, class, group, start, .. } = run[0];
         let (range, mut lane) = (start..run[run.len() - 1].end, self.all[&id].lock()?);
@@ -187,7 +203,8 @@ impl<B: AllocatorBackend> Lanes<B> {
         let Some(free) = self.shelf.free_around(id, &range) else { return Ok(None) };
         let block = lane.blocks.heap(class).claim_in(free, range.clone());
         lane.report(&mut self.shelf);
-        Ok(Some(Taken { lane: id, class, block, range, group }))
+        let has_a_free_end = run.iter().any(|piece| !piece.is_page);
+        Ok(Some(Taken { lane: id, class, block, range, group, has_a_free_end, next_epoch: 0 }))
     }
 
     /// Takes each of `pages`, which have passed, unless a hit has used it.
@@ -196,9 +213,7 @@ impl<B: AllocatorBackend> Lanes<B> {
     }
 
     pub(super) fn put_back(&mut self, taken: impl IntoIterator<Item = Taken>) -> Result<()> {
-        taken.into_iter().try_for_each(|Taken { lane, class, block, .. }| {
-            self.with(lane, |lane| _ = lane.blocks.heap(class).free(block))
-        })
+        taken.into_iter().try_for_each(|taken| self.with(taken.lane, |lane| taken.give_back(lane)))
     }
 
     /// Takes pages out of their lane and off the shelf.
@@ -217,17 +232,16 @@ impl<B: AllocatorBackend> Lanes<B> {
     ) -> Result<Taken> {
         owners::add_pages(self.depth, range.clone(), self.all[&own].this.clone());
         let block = self.with(own, |lane| lane.add_pages(class, range.clone(), group))?;
-        Ok(Taken { lane: own, class, block, range, group })
+        Ok(Taken { lane: own, class, block, range, group, has_a_free_end: false, next_epoch: 0 })
     }
 
-    /// Takes `pieces` for the heap `class` of the lane `own`, and adds them to `hand`. That lane's
-    /// stream first waits, on the device, for those that another stream may still use. Says whether
-    /// all were still idle.
-    pub(super) fn hand_over(
+    /// Takes `pieces` for the lane `own`, and adds them to `all`. That lane's stream first waits, on
+    /// the device, for those that another stream may still use. Says whether all were still idle.
+    pub(super) fn take_for(
         &mut self,
+        own: LaneId,
         pieces: &[Piece],
-        (own, class): (LaneId, Class),
-        hand: &mut Vec<Taken>,
+        all: &mut Vec<Taken>,
     ) -> Result<bool> {
         let mut awaited = BTreeMap::new();
         for piece in pieces.iter().filter(|piece| piece.readiness == Readiness::Fenced) {
@@ -249,18 +263,23 @@ impl<B: AllocatorBackend> Lanes<B> {
             self.stats.device_wait_count += points.len() as u64;
         }
         for run in pieces.chunk_by(|a, b| a.adjoins(b) && (a.lane, a.class) == (b.lane, b.class)) {
-            let Some(mut taken) = self.take(run, Some(own))? else { return Ok(false) };
-            if taken.lane != own {
-                let waited = run.iter().any(|piece| piece.readiness == Readiness::Fenced);
-                self.shelf.stamp(taken.range.clone(), if waited { after_waits } else { 0 });
-            }
-            if (taken.lane, taken.class) != (own, class) {
-                self.with(taken.lane, |lane| lane.blocks.heap(taken.class).remove(taken.block))?;
-                taken = self.add(own, class, taken.range, taken.group)?;
-            }
-            hand.push(taken);
+            let Some(taken) = self.take(run, Some(own))? else { return Ok(false) };
+            let waited = run.iter().any(|piece| piece.readiness == Readiness::Fenced);
+            all.push(Taken { next_epoch: if waited { after_waits } else { 0 }, ..taken });
         }
         Ok(true)
+    }
+
+    /// Moves what was taken for the lane `own` to its heap `class`.
+    pub(super) fn transfer(&mut self, taken: Taken, own: LaneId, class: Class) -> Result<Taken> {
+        if (taken.lane, taken.class) == (own, class) {
+            return Ok(taken);
+        }
+        if taken.lane != own {
+            self.shelf.stamp(taken.range.clone(), taken.next_epoch);
+        }
+        self.with(taken.lane, |lane| lane.blocks.heap(taken.class).remove(taken.block))?;
+        self.add(own, class, taken.range, taken.group)
     }
 
     /// Gives `own` the pages of the lanes that nobody can allocate on, so that those can be
@@ -273,11 +292,11 @@ impl<B: AllocatorBackend> Lanes<B> {
                 pages.extend(lane.blocks.runs().flat_map(|run| self.passed().pieces(run)));
             }
         }
-        for run in pages.chunk_by(|a, b| a.small == b.small) {
-            let (mut hand, class) =
-                (Vec::new(), if run[0].small { Class::Small } else { Class::Large });
-            let handed = self.hand_over(run, (own, class), &mut hand);
-            self.put_back(hand).and(handed)?;
+        for run in pages.chunk_by(|a, b| a.adjoins(b) && (a.lane, a.class) == (b.lane, b.class)) {
+            if let Some(taken) = self.take(run, Some(own))? {
+                let class = if run[0].small { Class::Small } else { Class::Large };
+                self.transfer(taken, own, class).and_then(|taken| self.put_back([taken]))?;
+            }
         }
         self.forget_empty_lanes();
         Ok(!pages.is_empty())

@@ -1,8 +1,9 @@
 //! Carries out the plans for a request that no free block of its lane fits.
 
 use std::mem;
+use std::ops::ControlFlow::{self, Break, Continue};
 
-use pageloom_hal::{ErrorKind, Result, Stream};
+use pageloom_hal::{Error, ErrorKind, Result, Stream};
 
 use super::lanes::{Lanes, Taken};
 use super::mover::Mover;
@@ -19,6 +20,7 @@ pub(super) struct Miss<'a, B: AllocatorBackend> {
     pub stream: &'a Stream<B>,
     pub request: Request,
     pub class: Class,
+    /// Whether the statistics have counted this miss.
     pub is_counted: bool,
 }
 
@@ -26,93 +28,53 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
     /// Takes steps until the request is served, or needs something that no lock may be held for.
     pub(super) fn attempt(&mut self, tries: &Tries) -> Result<Attempt<'a, Placed, B>> {
         let Self { pool, lane, request, class, .. } = *self;
-        let is_over_cap = pool.shared.has_pause(Pause::OverCap) && !lane.pool.is_fixed();
-        if lane.is_guarded || is_over_cap {
-            pool.release_idle(Some(self.stream), &pool.gate)?;
+        if lane.is_guarded || self.is_over_cap() {
+            pool.release_idle(Some(self.stream), tries.gate)?;
         }
-        let may_wait =
-            pool.gate.allows_waits() && !lane.pool.is_fixed() && !self.stream.is_capturing()?;
+        let may_wait = tries.gate.allows_waits() && !lane.pool.is_fixed();
         let mut mover = tries.is_last_look.then(|| pool.mover()).transpose()?;
         let (mut refusal, mut first_way) = (tries.refusal.clone(), 0);
         loop {
             let room = mover.as_ref().map(|mover| mover.mapper.room());
             let mut look = pool.look(tries.is_last_look)?;
-            let (lanes, counts) = (&mut *look.1, pool.ledger.counts(room));
-            // The tag may have gone to sleep since the last look.
-            lane.lock()?.class_of_a_miss(request)?;
-            let full = |lanes: &Lanes<B>, refusal| {
-                Attempt::full(lanes, request.size(), Some(lane.id), &counts, refusal)
+            let (counts, shortage) =
+                (pool.ledger.counts(room), refusal.as_ref().and_then(shortage_of));
+            let ask = Ask { request, lane: lane.id, class, counts, may_wait, shortage, first_way };
+            let (way, step) = match self.next_step(&mut look.1, ask)? {
+                Break(placed) => return Ok(Attempt::Done(placed)),
+                Continue(next) => next,
             };
-            if is_over_cap {
-                lanes.each(|_| Ok(()))?;
-                if lanes.shelf.taken_bytes() + counts.own_memory + request.size() > counts.cap {
-                    return full(lanes, refusal);
-                }
-            }
-            if let Some(placed) = self.refresh_and_search(lanes)? {
-                return Ok(Attempt::Done(placed));
-            }
-            let shortage = refusal.as_ref().map(|error| match error.kind() {
-                ErrorKind::OutOfAddressSpace => Shortage::Addresses,
-                _ => Shortage::Memory,
-            });
-            let mut ask =
-                Ask { request, lane: lane.id, class, counts, may_wait, shortage, first_way };
-            let (way, step) = loop {
-                let (way, step) = plan(&ask, &lanes.shelf, &lanes.policy);
-                match step {
-                    Step::TryOtherHeap => {
-                        if let Some(placed) = self.search(lanes, class.other())? {
-                            return Ok(Attempt::Done(placed));
-                        }
-                    }
-                    Step::WaitOnDevice if !lanes.wait_for_a_pending_block(self.stream)? => {}
-                    step => break (way, step),
-                }
-                ask.first_way = way + 1;
-            };
+            // Each arm that does not return gives the way that the next plan starts from.
             let result = match (step, &mut mover) {
-                (Step::Full, _) => return full(lanes, refusal),
-                (Step::Place(placement), mover)
-                    if mover.is_some() || !placement.calls_the_driver() =>
-                {
-                    match self.place(&placement, look, mover.as_mut()) {
+                (Step::Full, _) => {
+                    return Attempt::full(&look.1, request.size(), Some(lane.id), &counts, refusal);
+                }
+                (Step::Place(it), mover) if mover.is_some() || !it.calls_the_driver() => {
+                    match self.place(&it, look, mover.as_mut()) {
                         Ok(placed) => return Ok(placed.map_or(Attempt::Overtaken, Attempt::Done)),
                         Err(error) => Err(error),
                     }
                 }
                 (Step::TryOtherHeap | Step::WaitOnDevice, _) => Ok(0),
                 (Step::AskUpstream { least, most }, Some(_)) => {
-                    let charged = pool.ledger.charge(most);
-                    return charged.map(|()| Attempt::Grow {
-                        least,
-                        most,
-                        call: pool.calls.begin_growth(),
-                    });
+                    pool.ledger.charge(most)?;
+                    return Ok(Attempt::Grow(least, most, pool.calls.begin_growth()));
                 }
-                (Step::Reserve { zone, size }, Some(mover)) => {
+                (step, mover) => {
                     drop(look);
-                    mover.reserve(zone, size).map(|()| first_way)
-                }
-                (Step::ReleaseIdle, Some(mover)) => {
-                    drop(look);
-                    mover.release_idle().map(|_| way + 1)
-                }
-                (_, mover) => {
-                    // The mapper lock comes before the shelf lock, so the plan is made again.
-                    drop(look);
-                    *mover = Some(pool.mover()?);
-                    Ok(0)
+                    match (step, mover) {
+                        (Step::Reserve { zone, size }, Some(it)) => {
+                            it.reserve(zone, size).map(|()| first_way)
+                        }
+                        (Step::ReleaseIdle, Some(it)) => it.release_idle().map(|_| way + 1),
+                        // The mapper lock comes before the shelf lock, so the plan is made again.
+                        (_, none) => pool.mover().map(|it| *none = Some(it)).map(|()| 0),
+                    }
                 }
             };
             first_way = match result {
                 // The driver has run out of something, and a later way may need less of it.
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        ErrorKind::OutOfMemory | ErrorKind::OutOfAddressSpace
-                    ) =>
-                {
+                Err(error) if shortage_of(&error).is_some() => {
                     let is_tight = error.kind() == ErrorKind::OutOfMemory;
                     mover.iter_mut().for_each(|mover| mover.mapper.device_is_tight |= is_tight);
                     refusal = Some(error);
@@ -120,6 +82,42 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
                 }
                 result => result?,
             };
+        }
+    }
+
+    fn is_over_cap(&self) -> bool {
+        self.pool.shared.has_pause(Pause::OverCap) && !self.lane.pool.is_fixed()
+    }
+
+    /// Serves the request from its own lane, or else plans, and takes the steps that need only lanes.
+    /// It returns `WaitOnDevice` only after that has made a pending block available.
+    fn next_step(
+        &mut self,
+        lanes: &mut Lanes<B>,
+        mut ask: Ask,
+    ) -> Result<ControlFlow<Placed, (usize, Step)>> {
+        // The tag may have gone to sleep since the last look.
+        self.lane.lock()?.class_of_a_miss(self.request)?;
+        if self.is_over_cap() {
+            lanes.each(|_| Ok(()))?;
+            if lanes.shelf.taken_bytes() + ask.counts.own_memory + ask.request.size()
+                > ask.counts.cap
+            {
+                return Ok(Continue((0, Step::Full)));
+            }
+        }
+        let mut placed = self.refresh_and_search(lanes)?;
+        loop {
+            if let Some(placed) = placed {
+                return Ok(Break(placed));
+            }
+            let (way, step) = plan(&ask, &lanes.shelf, &lanes.policy);
+            match step {
+                Step::TryOtherHeap => placed = self.search(lanes, self.class.other())?,
+                Step::WaitOnDevice if !lanes.wait_for_a_pending_block(self.stream)? => {}
+                step => return Ok(Continue((way, step))),
+            }
+            ask.first_way = way + 1;
         }
     }
 
@@ -157,31 +155,31 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
         mut look: Look<'a, B>,
         mover: Option<&mut Mover<B>>,
     ) -> Result<Option<Placed>> {
-        let (to, mut hand, mut moving) = ((self.lane.id, self.class), Vec::new(), Vec::new());
-        let mut result = look.1.hand_over(&placement.take, to, &mut hand);
+        let (to, mut taken, mut moving) = ((self.lane.id, self.class), Vec::new(), Vec::new());
+        let mut result = look.1.take_for(self.lane.id, &placement.take, &mut taken);
         for (page, _) in placement.moves.iter().rev() {
             if let Ok(true) = result {
-                let taken = look.1.take(&[*page], None);
-                result = taken.map(|taken| taken.map(|taken| moving.push(taken)).is_some());
+                result =
+                    look.1.take(&[*page], None).map(|it| it.map(|it| moving.push(it)).is_some());
             }
         }
         if let (Ok(true), Some(mover)) = (&result, mover.filter(|_| placement.calls_the_driver())) {
             drop(look);
-            result = mover.carry_out(placement, to, &mut moving, &mut hand).map(|()| true);
+            result = mover.carry_out(placement, to, &mut moving, &mut taken).map(|()| true);
             look = self.pool.look(false)?;
         }
         match result {
-            Ok(true) => self.land(&mut look.1, placement, hand),
-            _ => look.1.put_back(hand.into_iter().chain(moving)).and(result).map(|_| None),
+            Ok(true) => self.land(&mut look.1, placement, taken),
+            _ => look.1.put_back(taken.into_iter().chain(moving)).and(result).map(|_| None),
         }
     }
 
-    /// Puts the block on the pages in `hand`, which are in its heap.
+    /// Puts the block on the pages that were taken or created for it.
     fn land(
         &self,
         lanes: &mut Lanes<B>,
         placement: &Placement,
-        hand: Vec<Taken>,
+        taken: Vec<Taken>,
     ) -> Result<Option<Placed>> {
         let Self { lane: Lane { id, this, .. }, class, request, .. } = *self;
         lanes.policy.small_hops += usize::from(placement.is_small_hop);
@@ -190,17 +188,18 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
                 lanes.shelf.views.enter(address, *id);
                 owners::add_pages(0, address..address + request.size(), this.clone());
             }
-            Site::At(_) => lanes.policy.last_guarded = hand[0].range.end,
+            Site::At(_) => lanes.policy.last_guarded = taken[0].range.end,
             Site::Heap => {}
         }
-        let homes = hand.into_iter().map(|taken| taken.block);
+        let taken = taken.into_iter().map(|pages| lanes.transfer(pages, *id, class));
+        let homes = taken.collect::<Result<Vec<_>>>()?.into_iter();
         let placed = lanes.with(*id, |lane| {
             let placed = match placement.site {
                 Site::OldView(at) | Site::NewView(at) => {
-                    lane.blocks.enter_view(at, homes.collect())
+                    lane.blocks.enter_view(at, homes.map(|home| home.block).collect())
                 }
                 site => {
-                    homes.for_each(|home| _ = lane.blocks.heap(class).free(home));
+                    homes.for_each(|home| home.give_back(lane));
                     match site {
                         Site::At(address) => lane.blocks.claim(address, request),
                         _ => lane.blocks.search(class, request),
@@ -210,5 +209,13 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
             Some(lane.enter(placed, request))
         })?;
         Ok(placed.inspect(|_| lanes.take_peak()))
+    }
+}
+
+fn shortage_of(error: &Error) -> Option<Shortage> {
+    match error.kind() {
+        ErrorKind::OutOfMemory => Some(Shortage::Memory),
+        ErrorKind::OutOfAddressSpace => Some(Shortage::Addresses),
+        _ => None,
     }
 }

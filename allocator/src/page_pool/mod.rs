@@ -45,7 +45,7 @@ type Look<'a, B> = (Option<Paused<'a>>, MutexGuard<'a, Lanes<B>>);
 
 pub(crate) struct PagePool<B: AllocatorBackend> {
     mapper: Mutex<Mapper<B>>,
-    /// Its lock comes between the mapper lock and the shelf lock.
+    /// This lock comes between the mapper lock and the shelf lock.
     chunks: Mutex<Chunks<B>>,
     lanes: Mutex<Lanes<B>>,
     pending: Mutex<Pending<Freed<B>, B>>,
@@ -91,8 +91,8 @@ impl<B: AllocatorBackend> PagePool<B> {
         self.ledger.device.process().check().and_then(|()| lock(&self.lanes))
     }
 
-    /// The shelf lock, and with `pause` a pause of all hits. They could otherwise take pages from
-    /// under a plan, or make one lane's freed block count beside the next lane's new one.
+    /// The shelf lock, and with `pause` a pause of all hits. Lanes report in turn, so without it a
+    /// block that is freed in one and allocated in the next can be counted twice.
     fn look(&self, pause: bool) -> Result<Look<'_, B>> {
         self.lanes().map(|lanes| (pause.then(|| Paused::new(&self.shared)), lanes))
     }
@@ -359,7 +359,10 @@ impl<B: AllocatorBackend> PagePool<B> {
             tracing::warn!(?drained, "freed memory was leaked: work may still use it");
             std::mem::forget(std::mem::replace(&mut *pending, Pending::new()));
         }
-        let all = self.lanes().map(|mut lanes| std::mem::take(&mut lanes.all)).unwrap_or_default();
+        let (Ok(mover), Ok(mut lanes)) = (self.mover(), self.lanes()) else { return };
+        let (all, _shelf) = (std::mem::take(&mut lanes.all), std::mem::take(&mut lanes.shelf));
+        // A lane waits for its work when it is dropped.
+        drop((lanes, mover));
         for lane in all.into_values() {
             if lane.lock().is_ok_and(|lane| lane.blocks.live().any(|block| block.raw)) {
                 tracing::warn!("an allocator was dropped before its raw blocks, which are leaked");

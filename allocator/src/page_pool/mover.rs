@@ -24,13 +24,11 @@ pub(super) struct Mover<'a, B: AllocatorBackend> {
 impl<B: AllocatorBackend> Mover<'_, B> {
     pub(super) fn reserve(&mut self, zone: Zone, size: usize) -> Result<()> {
         let error = match self.mapper.reserve(zone, size) {
-            Ok(range) => {
-                return self.pool.lanes().map(|mut it| it.shelf.space.add_segment(zone, range));
+            Err(it) if it.kind() == ErrorKind::OutOfAddressSpace && zone == Zone::Views => it,
+            range => {
+                self.pool.lanes()?.shelf.space.add_segment(zone, range?);
+                return Ok(());
             }
-            Err(error) if error.kind() == ErrorKind::OutOfAddressSpace && zone == Zone::Views => {
-                error
-            }
-            Err(error) => return Err(error),
         };
         if self.unmap_views(0)? {
             return Ok(());
@@ -44,23 +42,23 @@ impl<B: AllocatorBackend> Mover<'_, B> {
     }
 
     /// Makes the driver calls of `placement`. The pages of its `moves` are in `moving`, the last
-    /// first. Each page that arrives is added to `hand`, for the heap `class` of the lane `own`.
+    /// first. Each page that arrives is added to `arrived`, for the heap `class` of the lane `own`.
     ///
-    /// After a failure the new pages are gone again. The pages that have moved are in `hand`, and
+    /// After a failure the new pages are gone again. The pages that have moved are in `arrived`, and
     /// the one that had no home is released.
     pub(super) fn carry_out(
         &mut self,
         Placement { take, moves, create, site, .. }: &Placement,
         (own, class): (LaneId, Class),
         moving: &mut Vec<Taken>,
-        hand: &mut Vec<Taken>,
+        arrived: &mut Vec<Taken>,
     ) -> Result<()> {
         let pool = self.pool;
         let mut arrive = |homes: &[Range<usize>]| {
             let (Some(first), Some(last)) = (homes.first(), homes.last()) else { return Ok(()) };
             let mut lanes = pool.lanes()?;
             homes.iter().for_each(|home| lanes.shelf.add_page(home.clone()));
-            lanes.add(own, class, first.start..last.end, 0).map(|taken| hand.push(taken))
+            lanes.add(own, class, first.start..last.end, 0).map(|taken| arrived.push(taken))
         };
         let homes: Vec<_> = take.iter().map(Piece::range).chain(create.iter().cloned()).collect();
         if let Site::NewView(_) = site {
@@ -87,11 +85,7 @@ impl<B: AllocatorBackend> Mover<'_, B> {
         let (mut lanes, mut moved) = (pool.lanes()?, moves.len());
         if let Site::NewView(address) = *site {
             moved = homes.len();
-            lanes
-                .shelf
-                .space
-                .occupy(address..address + homes.iter().map(Range::len).sum::<usize>());
-            lanes.shelf.views.add(address, homes);
+            lanes.shelf.add_view(address, homes);
         }
         lanes.stats.moved_page_count += moved as u64;
         lanes.policy.note_moves(moved, pool.ledger.page_count.load(Relaxed));
@@ -99,7 +93,7 @@ impl<B: AllocatorBackend> Mover<'_, B> {
     }
 
     /// Keeps plans off the addresses that a rollback could not unmap, until their segment goes.
-    pub(super) fn note_stuck(&mut self) {
+    fn note_stuck(&mut self) {
         if let Ok(mut lanes) = self.pool.lanes() {
             self.mapper.stuck().for_each(|range| _ = lanes.shelf.space.occupy(range));
         }
@@ -154,11 +148,13 @@ impl<B: AllocatorBackend> Mover<'_, B> {
     /// keep the others.
     fn release(&mut self, pages: Vec<Taken>) -> Result<usize> {
         let bytes = pages.iter().map(|page| page.range.len()).sum();
-        let results = pages.into_iter().map(|page| {
-            let memory = self.unmap(page)?;
-            self.pool.ledger.give_back(memory).map_err(|error| error.context("a page was leaked"))
-        });
+        let results =
+            pages.into_iter().map(|page| self.unmap(page).and_then(|it| self.give_back(it)));
         results.fold(Ok(()), Result::and).map(|()| bytes)
+    }
+
+    pub(super) fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {
+        self.pool.ledger.give_back(page).map_err(|error| error.context("a page was leaked"))
     }
 
     /// Gives back every page, view and segment that nothing uses, and returns the pages' bytes. The
@@ -227,6 +223,8 @@ impl<B: AllocatorBackend> Mover<'_, B> {
             let needed = above(counts.cap.min(counts.held + counts.room)).max(refusal.iter().len());
             let pages = enough(lanes.releasable(), needed.max(above(budget)));
             if pages.iter().map(Piece::size).sum::<usize>() < needed {
+                // A busy lane's pages never pass while it puts its fences off.
+                lanes.refresh(None, None, true)?;
                 return Attempt::full(&lanes, size, None, &counts, refusal);
             }
             let pages = lanes.take_each(pages)?;

@@ -191,9 +191,12 @@ impl<B: AllocatorBackend> OwnMemory<'_, B> {
         pending.iter().filter(|entry| wanted(&entry.item)).map(|entry| entry.item.size()).sum()
     }
 
-    /// Gives back what nobody counts on reviving, so that new memory takes its place.
-    pub(super) fn release_prompt_frees(&self) -> Result<()> {
-        if let Err(error) = self.release_passed(is_prompt) {
+    /// Gives back what nobody counts on reviving, so that new memory takes its place. The drop of
+    /// a value can wait, so those go only `with_values`.
+    pub(super) fn release_prompt_frees(&self, with_values: bool) -> Result<()> {
+        if let Err(error) =
+            self.release_passed(|it| is_prompt(it) && (with_values || !it.is_a_value()))
+        {
             // The request that asked may well be served without it.
             tracing::warn!(%error, "a growable buffer's page was not given back");
         }

@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use pageloom_hal::{Bytes, Error, ErrorKind, Result, Stream};
 
-use super::PagePool;
 use super::lanes::Lanes;
 use super::upstream_calls::UpstreamCall;
+use super::{Freed, OwnMemory, PagePool};
 use crate::base::AllocatorBackend;
 use crate::lane::Lane;
-use crate::order::StreamPoint;
+use crate::order::{Gate, StreamPoint};
 use crate::plan::{Counts, Idle, LaneId, Readiness};
 
 /// A request waits this often for the oldest fence alone, which is the least that may do.
@@ -21,12 +21,8 @@ pub(super) enum Attempt<'a, T, B: AllocatorBackend> {
     Done(T),
     /// A hit has taken pages that the plan counted on.
     Overtaken,
-    /// The ledger was charged `most` for a chunk, which may have as little as `least`.
-    Grow {
-        least: usize,
-        most: usize,
-        call: UpstreamCall<'a>,
-    },
+    /// A chunk of the first size would do. The ledger was charged the second, which is better.
+    Grow(usize, usize, UpstreamCall<'a>),
     /// `could_fit` says whether waits can help. Each of `oldest` may make some memory available.
     Full {
         could_fit: bool,
@@ -50,7 +46,8 @@ impl<T, B: AllocatorBackend> Attempt<'_, T, B> {
 }
 
 /// What the earlier attempts of one request came to.
-pub(super) struct Tries {
+pub(super) struct Tries<'a> {
+    pub gate: &'a Gate,
     /// The upstream's last word that it is out of memory.
     pub refusal: Option<Error>,
     /// The request fails after this attempt, unless it finds something to wait for.
@@ -65,11 +62,15 @@ pub(super) fn retry<'a, T, B: AllocatorBackend>(
     asker: Option<(&Lane<B>, &Stream<B>)>,
     mut attempt: impl FnMut(&Tries) -> Result<Attempt<'a, T, B>>,
 ) -> Result<T> {
+    // The gate cannot ask a stream that has no live block whether it is capturing.
+    let can_wait = asker.is_none_or(|(_, stream)| stream.is_capturing().is_ok_and(|is| !is));
+    let gate = if can_wait { pool.gate.clone() } else { pool.gate.with_waits(Some(false)) };
+    let own = OwnMemory { pool, gate };
     if pool.has_prompt_frees.load(Relaxed) {
-        pool.own_memory().release_prompt_frees()?;
+        own.release_prompt_frees(can_wait)?;
     }
     // Memory outside the lanes needs the mapper lock anyway, so its first look is as good as any.
-    let mut tries = Tries { refusal: None, is_last_look: asker.is_none() };
+    let mut tries = Tries { gate: &own.gate, refusal: None, is_last_look: asker.is_none() };
     let (mut wait_count, mut seen) = (0, pool.calls.ended());
     loop {
         let (could_fit, oldest, refusal) = match attempt(&tries)? {
@@ -79,7 +80,7 @@ pub(super) fn retry<'a, T, B: AllocatorBackend>(
                 tries.is_last_look = true;
                 continue;
             }
-            Attempt::Grow { least, most, call } => {
+            Attempt::Grow(least, most, call) => {
                 match asker.map_or(Ok(()), |(lane, _)| pool.grow(lane, least, most)) {
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                         tries.refusal = Some(error)
@@ -91,29 +92,12 @@ pub(super) fn retry<'a, T, B: AllocatorBackend>(
                 continue;
             }
         };
-        // The gate cannot ask a stream that has no live block whether it is capturing.
-        let is_capturing = asker.is_some_and(|(_, it)| it.is_capturing().unwrap_or(false));
-        let gate = if is_capturing { pool.gate.with_waits(Some(false)) } else { pool.gate.clone() };
-        let own = super::OwnMemory { pool, gate };
-        let mut wait_for_pages = || {
-            let waited = match wait_count {
-                ..SHORT_WAITS => oldest
-                    .iter()
-                    .map(|it| it.wait(&own.gate))
-                    .find(|it| !matches!(it, Ok(false)))
-                    .unwrap_or(Ok(false))?,
-                _ if oldest.is_empty() || wait_count >= SHORT_WAITS + LONG_WAITS => false,
-                _ => pool.wait_for_frees(&own.gate)?,
-            };
-            wait_count += usize::from(waited);
-            pool.lanes()
-                .map(|mut lanes| lanes.stats.host_wait_count += u64::from(waited))
-                .map(|()| waited)
-        };
+        // A value counts as live, so it can make room where nothing else could.
+        let can_help = |freed: &Freed<B>| if freed.is_a_value() { can_wait } else { could_fit };
         let has_made_room = (could_fit && pool.release_chunks(&own.gate, true)? > 0)
-            || own.release_passed(|freed| could_fit || freed.is_a_value())?
-            || wait_for_pages()?
-            || own.release_oldest(|freed| could_fit || freed.is_a_value())?
+            || own.release_passed(can_help)?
+            || wait_for_pages(pool, &own.gate, &oldest, &mut wait_count)?
+            || own.release_oldest(can_help)?
             || (could_fit && pool.calls.wait_past(seen));
         if !has_made_room && std::mem::replace(&mut tries.is_last_look, true) {
             return Err(out_of_memory(pool, len, refusal));
@@ -123,6 +107,24 @@ pub(super) fn retry<'a, T, B: AllocatorBackend>(
             tries.refusal = None;
         }
     }
+}
+
+/// Waits for the first of `oldest` that the gate lets pass or, after many such waits, for every free
+/// so far. Says whether it did.
+fn wait_for_pages<B: AllocatorBackend>(
+    pool: &PagePool<B>,
+    gate: &Gate,
+    oldest: &[StreamPoint<B>],
+    count: &mut usize,
+) -> Result<bool> {
+    let waited = match *count {
+        ..SHORT_WAITS => oldest.iter().try_fold(false, |done, it| Ok(done || it.wait(gate)?)),
+        _ if oldest.is_empty() || *count >= SHORT_WAITS + LONG_WAITS => Ok(false),
+        _ => pool.wait_for_frees(gate),
+    }?;
+    *count += usize::from(waited);
+    pool.lanes()?.stats.host_wait_count += u64::from(waited);
+    Ok(waited)
 }
 
 /// The error for a request of `len` bytes. `refusal` is the driver's or the upstream's last, if it

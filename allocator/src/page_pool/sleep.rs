@@ -12,7 +12,7 @@ use super::mover::Mover;
 use super::{PagePool, retry};
 use crate::base::{AllocatorBackend, PoolId};
 use crate::plan::{Idle, LARGEST_PAGE, LaneId, Readiness};
-use crate::segment::{PageSource, runs};
+use crate::segment::runs;
 
 /// A wake makes pages of up to this part of a lane. Few large ones come back sooner than many small.
 const WOKEN_PAGES: usize = 64;
@@ -25,9 +25,11 @@ pub(crate) struct TagPages<'a, B: AllocatorBackend> {
 impl<B: AllocatorBackend> TagPages<'_, B> {
     /// While a tag is asleep, it serves no request, and no page leaves it or joins it.
     pub(crate) fn set_asleep(&self, asleep: bool) -> Result<()> {
-        // With the mapper lock, none of the tag's pages is in a miss's hand.
+        // With the mapper lock, no miss has taken any of the tag's pages.
         let (_mover, mut lanes) = (self.pool.mover()?, self.pool.lanes()?);
-        lanes.refresh(None, None, false)?;
+        if asleep {
+            lanes.refresh(None, None, false)?;
+        }
         lanes.sleeping.retain(|sleeping| *sleeping != self.tag);
         lanes.sleeping.extend(asleep.then_some(self.tag));
         lanes.each(|lane| {
@@ -63,9 +65,8 @@ impl<B: AllocatorBackend> TagPages<'_, B> {
         let (pages, mut result) = (self.pages(&mut *self.pool.lanes()?)?, Ok(()));
         for (_, page, _) in pages {
             if mover.mapper.page_at(page.start).is_ok() {
-                let released = mover.unmap_everywhere(page.start).and_then(|memory| {
-                    self.pool.ledger.give_back(memory).map_err(|it| it.context("a page was leaked"))
-                });
+                let released =
+                    mover.unmap_everywhere(page.start).and_then(|it| mover.give_back(it));
                 result = result.and(released);
             }
         }

@@ -46,7 +46,8 @@ struct Window {
 }
 
 impl<'a> Planner<'a> {
-    /// Each way with the idle pages that it may use, or with none if it is closed to this request.
+    /// The ways in order, each with the idle pages that it may use. A way that is closed to this
+    /// request has none, and keeps its place so that the numbers do not change.
     fn ways(&self) -> impl Iterator<Item = (Way<'a>, Option<Idle<'a>>)> {
         let Ask { request, lane, class, counts, may_wait, shortage, .. } = *self.ask;
         let (settings, kind) = (&self.policy.settings, self.kind());
@@ -89,8 +90,9 @@ impl<'a> Planner<'a> {
         self.shelf.lanes[&self.ask.lane].kind
     }
 
-    /// `all` without the pages that a large request leaves alone if it can, if there are any: a few
-    /// small pages will be wanted again, and a fixed lane would pin all of a far larger page.
+    /// A large request first tries to do without two kinds of page: small ones while they are few,
+    /// since they will be wanted again, and for a fixed lane those far larger than it needs, since
+    /// it would pin them. Returns `all` without those, unless that is the same.
     fn sparing(&self, all: Idle<'a>) -> Option<Idle<'a>> {
         let (Ask { request, lane, class, .. }, mut idle) = (self.ask, all);
         if *class == Class::Small || self.policy.settings.chunked {

@@ -86,6 +86,11 @@ impl Shelf {
         self.space.vacate(range);
     }
 
+    pub(crate) fn add_view(&mut self, address: usize, homes: Vec<Range<usize>>) {
+        self.space.occupy(address..address + homes.iter().map(Range::len).sum::<usize>());
+        self.views.add(address, homes);
+    }
+
     /// The homes of the pages that start in `range`.
     pub(crate) fn pages_in(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         self.pages.range(range).map(|(&start, page)| start..page.end)

@@ -166,8 +166,7 @@ impl Model {
         new.iter().for_each(|home| self.shelf.add_page(home.clone()));
         let homes: Vec<_> = take.iter().map(Piece::range).chain(new).collect();
         if let Site::NewView(address) = *site {
-            self.shelf.space.occupy(address..address + homes.iter().map(Range::len).sum::<usize>());
-            self.shelf.views.add(address, homes.clone());
+            self.shelf.add_view(address, homes.clone());
         }
         homes.into_iter().map(|home| self.heap(OWN, class).add(home, 0)).collect()
     }
@@ -178,7 +177,7 @@ fn told(step: &Step) -> String {
     let Step::Place(Placement { take, moves, create, site, .. }) = step else {
         return format!("{step:?}");
     };
-    let number = |address| {
+    let number = |address: usize| {
         if address < LARGE { "small".into() } else { ((address - LARGE) / PAGE).to_string() }
     };
     let take = take.iter().map(|piece| format!("take {}", number(piece.start)));

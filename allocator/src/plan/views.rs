@@ -42,7 +42,7 @@ impl Views {
         self.mapping_count
     }
 
-    pub(crate) fn add(&mut self, address: usize, homes: Vec<Range<usize>>) {
+    pub(super) fn add(&mut self, address: usize, homes: Vec<Range<usize>>) {
         let usable_bytes = homes.iter().map(Range::len).sum();
         self.mapping_count += homes.len();
         self.all.push(View { address, homes, usable_bytes, last_use: (0, 0), last_entered: 0 });

@@ -165,3 +165,20 @@ fn a_transient_stream_is_not_touched_once_its_owner_may_have_destroyed_it() -> R
     }
     Ok(())
 }
+
+#[test]
+fn a_transient_streams_block_waits_for_every_stream_that_it_was_recorded_on() -> Result<()> {
+    let rig = Rig::new(true);
+    let (allocator, owner) = (rig.allocator(16).build()?, rig.held_stream());
+    // SAFETY: the owner outlives every use.
+    let own = unsafe { Stream::from_raw_transient(&rig.device, owner.handle()) }?;
+    let (pool, others) =
+        (Resource::new(FixedPool::new(&allocator)), [(); 2].map(|()| rig.held_stream()));
+    let (mut block, work) = (pool.allocate(2 * MIB, &own)?, others[0].record()?);
+    others.iter().try_for_each(|other| block.record_stream(other))?;
+    let address = block.address();
+    drop(block);
+    rig.host.resume(others[1].handle());
+    assert_eq!((pool.allocate(2 * MIB, &own)?.address(), work.has_passed()?), (address, true));
+    Ok(())
+}

@@ -63,3 +63,14 @@ fn guarded_blocks_sleep_and_wake() {
     assert_signed(&block, 1);
     assert!(!is_mapped(&rig, block.address() + 1024));
 }
+
+#[test]
+fn a_sleeping_guarded_block_can_outlive_its_allocator() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(64).guard(true).build().unwrap(), rig.held_stream());
+    let tag = Tag::new(&allocator);
+    let block = tag.allocate(1024, &stream).unwrap();
+    sleep(&tag, Contents::Drop).unwrap();
+    drop((tag, allocator, block, stream));
+    assert_eq!(rig.spy.outstanding(), Default::default());
+}

@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use pageloom::hal::Stream;
 use pageloom::resource::{MemoryResource, Resource, WholeResource};
-use pageloom::{Contents, GrowableBuffer, Tag};
+use pageloom::{Contents, ErrorKind, FixedPool, GrowableBuffer, Tag};
 use pageloom_tests::{Call, MIB, Rig, scatter, sleep};
 
 /// Each memory call returns only when a new thread has made a hit and a free, on another stream and
@@ -54,5 +55,61 @@ fn hits_and_frees_finish_during_every_memory_call() {
         assert_eq!(allocator.stats().miss_count - misses, 10, "a hit has missed");
         assert!(count.load(Ordering::Relaxed) > 100);
         allocator.audit().unwrap();
+    }
+}
+
+#[test]
+fn a_page_that_becomes_idle_beside_a_miss_waits_for_its_last_block() {
+    let rig = Rig::new(false);
+    let (allocator, stream) = (rig.allocator(64).build().unwrap(), rig.held_stream());
+    // A hole of 4 MiB, an idle page, and a page whose first quarter is free.
+    let [hole, idle, last] =
+        [8, 5, 3].map(|halves| allocator.allocate(halves * MIB / 2, &stream).unwrap());
+    drop(hole);
+    allocator.trim().unwrap();
+    drop(idle);
+    let (page, work) = (last.address().0 - MIB as u64 / 2, stream.record().unwrap());
+    let last = Mutex::new(Some(last));
+    rig.spy.set_hook(move |call| {
+        last.lock().unwrap().take_if(|_| matches!(call, Call::Create { .. }));
+        Ok(())
+    });
+    let block = allocator.allocate(6 * MIB, &stream).unwrap();
+    assert_eq!(block.address().0 + 6 * MIB as u64, page);
+    let other = allocator.allocate(2 * MIB, &rig.held_stream()).unwrap();
+    assert!(other.address().0 != page || work.has_passed().unwrap());
+}
+
+#[test]
+fn a_fixed_pool_keeps_no_page_of_a_request_that_the_driver_has_refused() {
+    let rig = Rig::new(true);
+    let (allocator, stream) =
+        (rig.allocator(64).build().unwrap(), rig.device.create_stream().unwrap());
+    drop(allocator.allocate(8 * MIB, &stream).unwrap());
+    let pool = FixedPool::new(&allocator);
+    rig.spy.fail(ErrorKind::OutOfMemory, |_, call| matches!(call, Call::Create { .. }));
+    pool.allocate(16 * MIB, &stream).unwrap_err();
+    assert_eq!(allocator.allocate(8 * MIB, &stream).unwrap().len(), 8 * MIB);
+}
+
+#[test]
+fn a_stream_that_keeps_freeing_starves_no_request_of_its_idle_pages() {
+    for is_transient in [false, true] {
+        let rig = Rig::new(true);
+        let (allocator, owner) = (rig.allocator(16).build().unwrap(), rig.held_stream());
+        // SAFETY: the owner outlives every use.
+        let transient = unsafe { Stream::from_raw_transient(&rig.device, owner.handle()) }.unwrap();
+        let (busy, other) =
+            (if is_transient { transient } else { owner.clone() }, allocator.clone());
+        drop([100, 14 * MIB].map(|len| allocator.allocate(len, &busy).unwrap()));
+        rig.spy.set_hook(move |call| {
+            if matches!(call, Call::WaitOnHost | Call::SynchronizeDevice) {
+                drop(other.allocate(100, &busy));
+            }
+            Ok(())
+        });
+        let whole = Resource::new(WholeResource::under(&allocator));
+        assert_eq!(whole.allocate(14 * MIB, &rig.held_stream()).unwrap().len(), 14 * MIB);
+        rig.spy.clear_hook();
     }
 }

@@ -20,6 +20,10 @@ impl<B: AllocatorBackend> Saved<B> {
     pub(super) fn new() -> Self {
         Self { buffer: None, runs: Vec::new(), may_be_in_use: false }
     }
+
+    pub(super) fn has_a_buffer(&self) -> bool {
+        self.buffer.is_some()
+    }
 }
 
 impl<B: AllocatorBackend + CopyBackend> Saved<B> {
