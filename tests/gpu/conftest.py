@@ -76,8 +76,9 @@ def allow(torch):
     """Sets the cap to what is held now, and so many bytes more."""
 
     def allow(size):
-        total = torch.cuda.mem_get_info()[1]
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
+        # PyTorch rounds the fraction's bytes down, which would lose one on some devices.
+        cap = torch.cuda.memory_reserved() + size + 0.5
+        torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
 
     return allow
 

@@ -250,6 +250,7 @@ def test_an_annotation_is_recorded_and_the_command_knows_it(
 def test_a_tensor_may_outlive_an_external_stream(torch, block, values):
     driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     block(1)
+    held = torch.cuda.memory_reserved()
     assert driver.cuStreamCreate(ctypes.byref(handle), 1) == 0
     stream = torch.cuda.ExternalStream(handle.value)
     with torch.cuda.stream(stream):
@@ -262,4 +263,4 @@ def test_a_tensor_may_outlive_an_external_stream(torch, block, values):
     assert (values(block(40, 3)), values(kept)) == ({3}, {1})
     del kept
     torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() < 20 * MIB
+    assert torch.cuda.memory_reserved() <= held
