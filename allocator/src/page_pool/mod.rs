@@ -11,6 +11,7 @@ mod lanes;
 mod miss;
 mod mover;
 mod own_memory;
+mod refusal;
 mod retry;
 mod sleep;
 mod upstream_calls;
@@ -139,7 +140,7 @@ impl<B: AllocatorBackend> PagePool<B> {
         }
         let class = lane.lock()?.class_of_a_miss(request)?;
         if request.padded() > self.ledger.counts(None).cap {
-            return Err(retry::out_of_memory(self, request.len, None));
+            return Err(refusal::out_of_memory(self, request.len, None));
         }
         let mut miss = Miss { pool: self, lane: &lane, stream, request, class, is_counted: false };
         let placed = retry(self, request.len, Some((&lane, stream)), |tries| miss.attempt(tries))?;

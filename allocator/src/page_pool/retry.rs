@@ -2,15 +2,16 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use pageloom_hal::{Bytes, Error, ErrorKind, Result, Stream};
+use pageloom_hal::{Error, ErrorKind, Result, Stream};
 
 use super::lanes::Lanes;
+use super::refusal::out_of_memory;
 use super::upstream_calls::UpstreamCall;
 use super::{Freed, OwnMemory, PagePool};
 use crate::base::AllocatorBackend;
 use crate::lane::Lane;
 use crate::order::{Gate, StreamPoint};
-use crate::plan::{Counts, Idle, LaneId, Readiness};
+use crate::plan::{Counts, LaneId};
 
 /// A request waits this often for the oldest fence alone, which is the least that may do.
 const SHORT_WAITS: usize = 32;
@@ -125,43 +126,4 @@ fn wait_for_pages<B: AllocatorBackend>(
     *count += usize::from(waited);
     pool.lanes()?.stats.host_wait_count += u64::from(waited);
     Ok(waited)
-}
-
-/// The error for a request of `len` bytes. `refusal` is the driver's or the upstream's last, if it
-/// was one of those that said no.
-pub(super) fn out_of_memory<B: AllocatorBackend>(
-    pool: &PagePool<B>,
-    len: usize,
-    refusal: Option<Error>,
-) -> Error {
-    let (ledger, stats) = (&pool.ledger, pool.stats().unwrap_or_default());
-    let (mut idle, mut waiting) = (0, stats.deferred_bytes);
-    if let Ok(lanes) = pool.lanes() {
-        for page in Idle::new(&lanes.shelf, None, Readiness::Unfenced).pages() {
-            *(if page.readiness == Readiness::Passed { &mut idle } else { &mut waiting }) +=
-                page.size();
-        }
-    }
-    let mut has = match (ledger.device.free_bytes(), Bytes(ledger.device.total_bytes())) {
-        (Ok(Some(free)), total) => format!("{} of {total} free", Bytes(free)),
-        (_, total) => format!("{total} in all"),
-    };
-    if ledger.headroom_bytes > 0 {
-        has += &format!(", with a headroom of {}", Bytes(ledger.headroom_bytes));
-    }
-    let lacks_addresses =
-        refusal.as_ref().is_some_and(|it| it.kind() == ErrorKind::OutOfAddressSpace);
-    let message = format!(
-        "out of {}: cannot allocate {} on {}: {} is live, {} is idle, {} waits on a fence, \
-         {} is held under a cap of {}, and the device has {has}",
-        if lacks_addresses { "addresses" } else { "memory" },
-        Bytes(len),
-        ledger.device,
-        Bytes(stats.live_bytes - stats.sleeping_bytes),
-        Bytes(idle),
-        Bytes(waiting),
-        Bytes(stats.held_bytes),
-        Bytes(stats.cap_bytes),
-    );
-    refusal.map_or_else(|| Error::new(ErrorKind::OutOfMemory, &message), |it| it.context(&message))
 }

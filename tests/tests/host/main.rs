@@ -14,6 +14,7 @@ mod ordering;
 mod peers;
 mod policy;
 mod process;
+mod refusals;
 mod resources;
 mod share;
 mod sleep;
