@@ -1,6 +1,7 @@
 //! The `pageloom` command, as a function, since the Python wheel has the command too.
 
 mod check;
+mod conf;
 mod devices;
 mod failure;
 mod generate;

@@ -14,12 +14,19 @@ pub use player::Player;
 use report::Report;
 
 pub fn run(options: &Options) -> Result<(), Failure> {
+    let Options { conf, cap, no_aliasing, .. } = options;
+    cap.iter().try_for_each(|_| conf.refuse("cap", "--cap sets that too"))?;
+    if *no_aliasing {
+        conf.refuse("aliasing", "--no-aliasing sets that too")?;
+    }
+    conf.mention_the_variable();
     let (device, clock) = options.open_device()?;
     let trace = options.source.read()?;
 
-    let cap_bytes = options.cap.map_or(usize::MAX, |cap| cap.bytes(trace.peak_live_bytes));
-    let aliasing = device.capabilities().aliasing && !options.no_aliasing;
-    let allocator = Allocator::builder(&device).cap_bytes(cap_bytes).aliasing(aliasing).build()?;
+    let cap_bytes = cap.map_or(usize::MAX, |cap| cap.bytes(trace.peak_live_bytes));
+    let is_forbidden = conf.value_of("aliasing").is_some_and(|it| it.eq_ignore_ascii_case("false"));
+    let aliasing = device.capabilities().aliasing && !no_aliasing && !is_forbidden;
+    let allocator = conf.build(Allocator::builder(&device).cap_bytes(cap_bytes).aliasing(aliasing))?;
 
     let mut report = Report::new(&device, &trace, aliasing, options.verify);
     let mut player = Player::new(&allocator, &trace, options.verify, clock, options.passes)?;

@@ -4,6 +4,7 @@ use clap::{Args, value_parser};
 use pageloom::Device;
 use pageloom::backends::{BackendKind, Choice, HostBackend};
 
+use crate::conf::Conf;
 use crate::failure::Failure;
 use crate::note;
 use crate::size::{self, Cap};
@@ -29,6 +30,9 @@ pub struct Options {
     /// The most memory to hold: bytes (20GiB), or a multiple of the peak live bytes (1.02x)
     #[arg(long, value_name = "SIZE|RATIO", value_parser = Cap::parse)]
     pub cap: Option<Cap>,
+
+    #[command(flatten)]
+    pub conf: Conf,
 
     /// Give each page one address at a time, as on Intel's GPUs
     #[arg(long)]

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use pageloom::hal::Bytes;
 
+use crate::conf::Conf;
 use crate::failure::Failure;
 use crate::print;
 use crate::trace::Source;
@@ -23,19 +24,24 @@ pub struct Options {
     #[command(flatten)]
     source: Source,
 
+    #[command(flatten)]
+    conf: Conf,
+
     /// Where to write the page
     #[arg(short, long, value_name = "HTML", default_value = "report.html")]
     output: PathBuf,
 }
 
-pub fn run(Options { source, output }: &Options) -> Result<(), Failure> {
+pub fn run(Options { source, conf, output }: &Options) -> Result<(), Failure> {
     let cannot_write =
         |cause: &str| Failure::BadInput(format!("cannot write {}: {cause}", output.display()));
     if is_same_file(&source.file, output) {
         return Err(cannot_write("it is the trace itself"));
     }
+    conf.refuse("cap", "a report finds the caps by itself")?;
+    conf.mention_the_variable();
     let trace = source.read()?;
-    let study = Study::of(&trace)?;
+    let study = Study::of(&trace, conf)?;
     // The page gets passed on, and the folders are nobody else's business.
     let name = source.name();
     let page = page::render(name.rsplit('/').next().unwrap_or(&name), &trace, &study);

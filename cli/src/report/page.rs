@@ -41,7 +41,7 @@ pub fn render(name: &str, trace: &Trace, study: &Study) -> Markup {
                 (figures(trace, study))
                 (course(trace, study))
                 @if study.peak.block_count() > 0 { (at_the_peak(trace, study)) }
-                (notes(trace))
+                (notes(trace, study))
             }
         }
     }
@@ -140,14 +140,17 @@ fn at_the_peak(trace: &Trace, Study { peak, map, .. }: &Study) -> Markup {
     }
 }
 
-fn notes(trace: &Trace) -> Markup {
+fn notes(trace: &Trace, study: &Study) -> Markup {
     html! {
         footer {
             ul #notes { @for note in trace.notes() { li { (note) } } }
             p {
                 "Live bytes were asked for and not yet freed; held bytes are all physical memory. "
                 "In the chart, the paler blue is memory that came and went within one column. "
-                "Pageloom's figures come from replays with no GPU, default settings and streams "
+                "Pageloom's figures come from replays with no GPU, "
+                @if study.settings.is_empty() { "default settings" }
+                @else { "the settings " code { (plain(&study.settings)) } }
+                " and streams "
                 "that are never behind. They leave out the driver's context and whatever else "
                 "bypasses the allocator, and what a job that failed would have asked for next. "
                 "Made by pageloom " (env!("CARGO_PKG_VERSION")) "."

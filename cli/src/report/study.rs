@@ -6,6 +6,7 @@ use pageloom::{Allocator, Device, ErrorKind};
 
 use super::blocks::Peak;
 use super::map::Map;
+use crate::conf::Conf;
 use crate::failure::Failure;
 use crate::replay::Player;
 use crate::trace::{FailedRequest, Steps, Trace};
@@ -16,6 +17,8 @@ const CAP_STEP: usize = 2 << 20;
 const LARGEST_JOB: usize = 4 << 40;
 
 pub struct Study {
+    /// The settings that differ from the defaults, as the user gave them.
+    pub settings: String,
     /// What Pageloom holds with no cap.
     pub held: Steps,
     pub peak_held_bytes: usize,
@@ -34,30 +37,30 @@ pub struct Verdict {
 }
 
 impl Study {
-    pub fn of(trace: &Trace) -> Result<Self, Failure> {
+    pub fn of(trace: &Trace, conf: &Conf) -> Result<Self, Failure> {
         if trace.peak_live_bytes > LARGEST_JOB {
             let (peak, limit) = (Bytes(trace.peak_live_bytes), Bytes(LARGEST_JOB));
             let cause = format!("{peak} are live at once, over a report's limit of {limit}");
             return Err(Failure::BadInput(cause));
         }
         let peak = Peak::of(trace);
-        let (held, map) = watch(trace, &peak)?;
+        let (held, map) = watch(trace, conf, &peak)?;
         let peak_held_bytes = held.iter().map(|&(_, bytes)| bytes).max().unwrap_or(0);
         let smallest_cap_bytes = smallest_cap(trace.peak_live_bytes, peak_held_bytes, |cap| {
-            completes(trace, trace.peak_live_bytes, cap, |player| {
+            completes(trace, conf, trace.peak_live_bytes, cap, |player| {
                 player.play_range(0..trace.recorded().len(), |_| {})
             })
         })?;
-        let verdict = trace.last_failed_request.map(|last| Verdict::on(last, trace)).transpose()?;
-        Ok(Self { held, peak_held_bytes, smallest_cap_bytes, peak, map, verdict })
+        let verdict = trace.last_failed_request.map(|last| Verdict::on(last, trace, conf)).transpose()?;
+        Ok(Self { settings: conf.text(), held, peak_held_bytes, smallest_cap_bytes, peak, map, verdict })
     }
 }
 
 impl Verdict {
-    fn on(request: FailedRequest, trace: &Trace) -> Result<Self, Failure> {
+    fn on(request: FailedRequest, trace: &Trace, conf: &Conf) -> Result<Self, Failure> {
         let needed = request.live_bytes.saturating_add(request.len);
         let serves = |cap| {
-            completes(trace, needed.max(trace.peak_live_bytes), cap, |player| {
+            completes(trace, conf, needed.max(trace.peak_live_bytes), cap, |player| {
                 player.play_range(0..request.position, |_| {})?;
                 player.request(request.len, request.stream)
             })
@@ -95,14 +98,14 @@ impl Verdict {
 }
 
 /// On a device of its own, with room to spare for a job of `live_bytes`.
-fn allocator(live_bytes: usize, cap_bytes: usize) -> pageloom::Result<Allocator> {
+fn allocator(conf: &Conf, live_bytes: usize, cap_bytes: usize) -> Result<Allocator, Failure> {
     let host = HostBackend::builder().device_bytes((64 << 30).max(2 * live_bytes)).build()?;
-    Allocator::builder(&Device::open(host.into(), 0)?).cap_bytes(cap_bytes).build()
+    conf.build(Allocator::builder(&Device::open(host.into(), 0)?).cap_bytes(cap_bytes))
 }
 
 /// Replays the trace with no cap.
-fn watch(trace: &Trace, peak: &Peak) -> Result<(Steps, Map), Failure> {
-    let allocator = allocator(trace.peak_live_bytes, usize::MAX)?;
+fn watch(trace: &Trace, conf: &Conf, peak: &Peak) -> Result<(Steps, Map), Failure> {
+    let allocator = allocator(conf, trace.peak_live_bytes, usize::MAX)?;
     let mut player = Player::new(&allocator, trace, false, None, 1)?;
     let (mut held, mut driver_calls) = (vec![(0, 0)], 0);
     // Statistics take a lock, and what is held changes only with a driver call.
@@ -126,11 +129,12 @@ fn watch(trace: &Trace, peak: &Peak) -> Result<(Steps, Map), Failure> {
 
 fn completes(
     trace: &Trace,
+    conf: &Conf,
     live_bytes: usize,
     cap_bytes: usize,
     play: impl Fn(&mut Player) -> pageloom::Result<()>,
 ) -> Result<bool, Failure> {
-    let allocator = allocator(live_bytes, cap_bytes)?;
+    let allocator = allocator(conf, live_bytes, cap_bytes)?;
     let is_last_chance = cap_bytes >= allocator.device().total_bytes();
     match play(&mut Player::new(&allocator, trace, false, None, 1)?) {
         Ok(()) => Ok(true),
