@@ -2,12 +2,12 @@
 
 mod common;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use common::{Run, pageloom, replay};
 
-const KINDS: [&str; 5] =
-    ["growing", "long-lived", "phases", "producer-consumer", "many-blocks --blocks 3000"];
+const KINDS: [&str; 14] =
+    ["growing", "long-lived", "phases", "producer-consumer", "many-blocks --blocks 3000", "eviction", "offload", "kept-outputs", "serving", "kv-cache", "dataframe", "task-streams", "short-streams", "tiny-streams"];
 
 fn generate(flags: &str) -> Run {
     let arguments: Vec<_> = ["generate"].into_iter().chain(flags.split_whitespace()).collect();
@@ -69,6 +69,26 @@ fn consumers_free_what_producers_allocate() {
     let handed_over = rows(&trace)
         .filter(|&(_, pointer, _, stream)| *owners.entry(pointer).or_insert(stream) != stream);
     assert!(handed_over.count() > 400);
+}
+
+#[test]
+fn after_an_eviction_or_an_offload_one_block_fills_the_peak() {
+    for kind in ["eviction", "offload"] {
+        let (trace, mut live) = (generate(&format!("{kind} --events 20000")).stdout, 0);
+        let fills = rows(&trace).filter(|&(allocates, _, size, _)| {
+            live = if allocates { live + size } else { live - size };
+            allocates && size > 4 << 30 && live == 16 << 30
+        });
+        assert!(fills.count() >= 2, "{kind}");
+    }
+}
+
+#[test]
+fn the_kinds_for_many_streams_have_them_by_default() {
+    for (kind, count) in [("task-streams", 64), ("tiny-streams", 512), ("short-streams", 2048)] {
+        let trace = generate(&format!("{kind} --events 20000")).stdout;
+        assert_eq!(rows(&trace).map(|row| row.3).collect::<HashSet<_>>().len(), count, "{kind}");
+    }
 }
 
 #[test]

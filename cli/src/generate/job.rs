@@ -1,5 +1,6 @@
 //! A made-up job: its random choices, its live bytes and its rows.
 
+use std::convert::Infallible;
 use std::io::{self, Write};
 
 use fastrand::Rng;
@@ -15,10 +16,13 @@ pub enum Stop {
     CannotWrite(io::Error),
 }
 
+/// A kind of trace goes on until its job has written all its events.
+pub type Endless = Result<Infallible, Stop>;
+
 pub struct Block {
     pointer: u64,
     pub len: usize,
-    stream: u32,
+    pub stream: u32,
 }
 
 pub struct Job<'a> {
@@ -94,6 +98,18 @@ impl<'a> Job<'a> {
         let block = blocks.swap_remove(self.below(blocks.len()));
         let len = block.len;
         self.free(block).map(|()| len)
+    }
+
+    pub fn free_all(&mut self, blocks: impl IntoIterator<Item = Block>) -> Result<(), Stop> {
+        blocks.into_iter().try_for_each(|block| self.free(block))
+    }
+
+    /// Frees any of `blocks` until `len` more bytes may be live.
+    pub fn make_room(&mut self, len: usize, blocks: &mut Vec<Block>) -> Result<(), Stop> {
+        while len > self.room() {
+            self.free_any(blocks)?;
+        }
+        Ok(())
     }
 
     /// The time is a microsecond for each event, so that the file depends on the flags alone.

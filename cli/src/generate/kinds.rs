@@ -1,11 +1,8 @@
-//! The kinds of hard trace. Each goes on until its job has written all its events.
+//! The kinds of trace whose sizes are hard.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 
-use super::job::{Job, Stop};
-
-type Endless = Result<Infallible, Stop>;
+use super::job::{Endless, Job};
 
 /// Buffers that are each replaced by a larger one, as a cache is that grows by copying.
 pub fn growing(job: &mut Job) -> Endless {
@@ -31,9 +28,7 @@ pub fn long_lived(job: &mut Job) -> Endless {
         while small_bytes + small_len > small_share {
             small_bytes -= job.free_any(&mut small)?;
         }
-        while big_len + (small_share - small_bytes) > job.room() {
-            job.free_any(&mut big)?;
-        }
+        job.make_room(big_len + (small_share - small_bytes), &mut big)?;
         big.push(job.allocate(big_len)?);
         small.push(job.allocate(small_len)?);
         small_bytes += small_len;
@@ -53,9 +48,7 @@ pub fn phases(job: &mut Job) -> Endless {
         let largest = job.peak_bytes >> (job.below(4) + if is_fine { 9 } else { 3 });
         while job.progress(PHASES) == phase {
             let len = job.size(largest / 16, largest);
-            while len > job.room() {
-                job.free_any(&mut blocks)?;
-            }
+            job.make_room(len, &mut blocks)?;
             blocks.push(job.allocate(len)?);
         }
     }

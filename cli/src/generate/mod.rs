@@ -2,6 +2,8 @@
 
 mod job;
 mod kinds;
+mod scattered;
+mod streams;
 
 use std::io::{self, BufWriter};
 
@@ -32,7 +34,7 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", default_value = "16GiB", value_parser = size::parse)]
     peak: usize,
 
-    /// How many streams allocate [default: 1, or 4 for producer-consumer]
+    /// How many streams allocate [default: 1, or as many as the kind needs]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=4096))]
     streams: Option<u32>,
 
@@ -53,11 +55,42 @@ enum Kind {
     ProducerConsumer,
     /// 100,000 live blocks, replaced at random
     ManyBlocks,
+    /// Most of many equal blocks are freed, and one block asks for all that they had
+    Eviction,
+    /// Small blocks outlive the large ones around them, and one block asks for the rest
+    Offload,
+    /// Steps of changing size each keep a small result
+    KeptOutputs,
+    /// Blocks with random lifetimes, among scratch blocks that can be very large
+    Serving,
+    /// Hundreds of caches grow by copying, and end at random
+    KvCache,
+    /// Columns are spilled at random, and some steps need one large block
+    Dataframe,
+    /// Streams take turns at most of the memory, and each keeps a small block
+    TaskStreams,
+    /// Each task has another stream, and leaves nothing live
+    ShortStreams,
+    /// Beside a large job, many streams hold one tiny block each
+    TinyStreams,
+}
+
+impl Kind {
+    fn usual_streams(self) -> u32 {
+        match self {
+            Self::ProducerConsumer => 4,
+            Self::KvCache => 8,
+            Self::TaskStreams => 64,
+            Self::TinyStreams => 512,
+            Self::ShortStreams => 2048,
+            _ => 1,
+        }
+    }
 }
 
 pub fn run(options: &Options) -> Result<(), Failure> {
     let &Options { kind, seed, events, peak, .. } = options;
-    let streams = options.streams.unwrap_or(if kind == Kind::ProducerConsumer { 4 } else { 1 });
+    let streams = options.streams.unwrap_or(kind.usual_streams());
     let blocks = options.blocks.unwrap_or(100_000) as usize;
     let refuse = |cause: String| Err(Failure::BadInput(cause));
     match kind {
@@ -83,6 +116,15 @@ pub fn run(options: &Options) -> Result<(), Failure> {
             Kind::Phases => kinds::phases(&mut job),
             Kind::ProducerConsumer => kinds::producer_consumer(&mut job),
             Kind::ManyBlocks => kinds::many_blocks(&mut job, blocks),
+            Kind::Eviction => scattered::eviction(&mut job),
+            Kind::Offload => scattered::offload(&mut job),
+            Kind::KeptOutputs => scattered::kept_outputs(&mut job),
+            Kind::Serving => scattered::serving(&mut job),
+            Kind::KvCache => scattered::kv_cache(&mut job),
+            Kind::Dataframe => scattered::dataframe(&mut job),
+            Kind::TaskStreams => streams::task_streams(&mut job),
+            Kind::ShortStreams => streams::short_streams(&mut job),
+            Kind::TinyStreams => streams::tiny_streams(&mut job),
         });
     ended_output(match stop {
         Stop::Done => io::Write::flush(&mut output),
