@@ -32,12 +32,15 @@ impl Conf {
 
     /// Refuses `key`, if it was given, because of `reason`.
     pub fn refuse(&self, key: &str, reason: &str) -> Result<(), Failure> {
-        self.value_of(key).map_or(Ok(()), |_| Err(Failure::BadInput(format!("--conf {key}: {reason}"))))
+        self.value_of(key)
+            .map_or(Ok(()), |_| Err(Failure::BadInput(format!("--conf {key}: {reason}"))))
     }
 
     /// A replay's figures depend on its flags alone, so that anyone can repeat them.
     pub fn mention_the_variable(&self) {
-        if self.given.is_empty() && std::env::var_os("PAGELOOM_CONF").is_some_and(|it| !it.is_empty()) {
+        if self.given.is_empty()
+            && std::env::var_os("PAGELOOM_CONF").is_some_and(|it| !it.is_empty())
+        {
             note("PAGELOOM_CONF does not apply to this command: pass its settings with --conf");
         }
     }

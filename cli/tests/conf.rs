@@ -10,7 +10,8 @@ const LOG: &str = "Thread,Time,Action,Pointer,Size,Stream
 
 #[test]
 fn a_replay_follows_each_setting() {
-    let held = |flags| replay("-", &format!("--json {flags}"), LOG).json()["peak_held_bytes"].as_u64();
+    let held =
+        |flags| replay("-", &format!("--json {flags}"), LOG).json()["peak_held_bytes"].as_u64();
     assert_eq!(["", "--conf page_size=32MiB"].map(held), [Some(4 << 20), Some(32 << 20)]);
     let report = replay("-", "--json --conf aliasing=FALSE --conf slack=2%,cap=8MiB", LOG).json();
     assert_eq!((&report["aliasing"], &report["cap_bytes"]), (&false.into(), &(8 << 20).into()));

@@ -6,8 +6,22 @@ use std::collections::{HashMap, HashSet};
 
 use common::{Run, pageloom, replay};
 
-const KINDS: [&str; 14] =
-    ["growing", "long-lived", "phases", "producer-consumer", "many-blocks --blocks 3000", "eviction", "offload", "kept-outputs", "serving", "kv-cache", "dataframe", "task-streams", "short-streams", "tiny-streams"];
+const KINDS: [&str; 14] = [
+    "growing",
+    "long-lived",
+    "phases",
+    "producer-consumer",
+    "many-blocks --blocks 3000",
+    "eviction",
+    "offload",
+    "kept-outputs",
+    "serving",
+    "kv-cache",
+    "dataframe",
+    "task-streams",
+    "short-streams",
+    "tiny-streams",
+];
 
 fn generate(flags: &str) -> Run {
     let arguments: Vec<_> = ["generate"].into_iter().chain(flags.split_whitespace()).collect();

@@ -11,7 +11,7 @@ use super::{Attempt, Look, PagePool, Tries};
 use crate::base::{AllocatorBackend, Class, Request};
 use crate::lane::{Lane, Pause, Placed};
 use crate::owners;
-use crate::plan::{Ask, Placement, Shortage, Site, Step, plan};
+use crate::plan::{Ask, Idle, Placement, Shortage, Site, Step, plan};
 
 pub(super) struct Miss<'a, B: AllocatorBackend> {
     pub pool: &'a PagePool<B>,
@@ -82,6 +82,22 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
                 }
                 result => result?,
             };
+        }
+    }
+
+    /// Puts the block at `address` if that is free, in the lane's heap or in a view of its pages.
+    pub(super) fn place_at(&self, address: usize) -> Result<bool> {
+        let (id, request) = (self.lane.id, self.request);
+        let (pause, mut lanes) = self.pool.look(false)?;
+        let at_home = lanes.with(id, |lane| {
+            lane.refresh(Some(self.stream), None)?;
+            Ok::<_, Error>(lane.blocks.claim(address, request).map(|it| lane.enter(it, request)))
+        })??;
+        let view = lanes.shelf.views.iter().find(|view| view.address == address);
+        match view.and_then(|view| view.placement(request.size(), Idle::of_lane(&lanes.shelf, id)))
+        {
+            Some(placement) => Ok(self.place(&placement, (pause, lanes), None)?.is_some()),
+            None => Ok(at_home.is_some()),
         }
     }
 

@@ -23,7 +23,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use pageloom_hal::{Device, Error, PeerGroup, Result, Stream};
 
 use crate::base::{
-    AllocatorBackend, Extent, Mutex, MutexGuard, PoolId, PoolKind, Request, Settings, Stats, lock,
+    AllocatorBackend, Class, Extent, Mutex, MutexGuard, PoolId, PoolKind, Request, Settings, Stats,
+    lock,
 };
 use crate::lane::{Lane, Placed, Shared};
 use crate::mapper::{Ledger, Mapper};
@@ -156,10 +157,8 @@ impl<B: AllocatorBackend> PagePool<B> {
         stream: &Stream<B>,
     ) -> Result<bool> {
         let lane = self.lane_for(pool, stream)?;
-        self.lanes()?.with(lane.id, |lane| {
-            lane.refresh(Some(stream), None)?;
-            Ok(lane.blocks.claim(address, request).map(|it| lane.enter(it, request)).is_some())
-        })?
+        Miss { pool: self, lane: &lane, stream, request, class: Class::Large, is_counted: true }
+            .place_at(address)
     }
 
     /// Gets a chunk from the upstream for `lane`. The ledger was charged `most`.

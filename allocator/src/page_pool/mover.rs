@@ -11,7 +11,7 @@ use crate::base::{AllocatorBackend, Class, MutexGuard};
 use crate::lane::Pause;
 use crate::mapper::Mapper;
 use crate::owners;
-use crate::plan::{Idle, LaneId, Piece, Placement, Readiness, Site, Zone, enough};
+use crate::plan::{Idle, LaneId, Piece, Placement, Site, Zone, enough};
 use crate::segment::PageSource;
 
 /// The page pool with the mapper lock held. It takes the shelf lock between driver calls, and never
@@ -194,7 +194,7 @@ impl<B: AllocatorBackend> Mover<'_, B> {
         let asleep = lanes.shelf.lanes.iter().filter(|(_, facts)| facts.is_asleep);
         for id in asleep.map(|(&id, _)| id).collect::<Vec<_>>() {
             let runs: Vec<_> = lanes.with(id, |lane| lane.blocks.runs().collect())?;
-            let idle = Idle::new(&lanes.shelf, Some(id), Readiness::Ordered);
+            let idle = Idle::of_lane(&lanes.shelf, id);
             let pages = runs.into_iter().flat_map(|run| idle.pieces(run));
             let gone =
                 pages.filter(|page| page.is_page && self.mapper.page_at(page.start).is_err());

@@ -35,7 +35,8 @@ impl Account {
                 account.waiting += lane.pending_bytes;
             }
         }
-        account.waiting += stats.deferred_bytes.saturating_sub(shelf.sum(|lane| lane.pending_bytes));
+        account.waiting +=
+            stats.deferred_bytes.saturating_sub(shelf.sum(|lane| lane.pending_bytes));
         for page in Idle::new(shelf, None, Readiness::Unfenced).pages() {
             account.pinned -= page.size();
             match page.readiness {
@@ -44,7 +45,8 @@ impl Account {
             }
         }
         let Self { pinned, in_fixed_pools, waiting, idle, .. } = account;
-        let elsewhere = stats.held_bytes.saturating_sub(live + pinned + in_fixed_pools + waiting + idle);
+        let elsewhere =
+            stats.held_bytes.saturating_sub(live + pinned + in_fixed_pools + waiting + idle);
         let has_large_pages = shelf.pages_in(0..usize::MAX).any(|page| page.len() > granule);
         Self { elsewhere, has_large_pages, ..account }
     }
@@ -54,19 +56,34 @@ impl Account {
         if self.live.saturating_add(len) > room {
             return match is_capped {
                 true => "The live blocks leave too little of the cap: raise it, or use less memory",
-                false => "The live blocks leave too little of the device, whatever the allocator: use less memory",
+                false => {
+                    "The live blocks leave too little of the device, whatever the allocator: use less memory"
+                }
             };
         }
         let pinned = match self.has_large_pages {
-            true => "Scattered live blocks pin their pages: smaller ones would help, with page_size=2MiB",
-            false => "Scattered live blocks pin their pages: allocate those that live long together, or under a tag",
+            true => {
+                "Scattered live blocks pin their pages: smaller ones would help, with page_size=2MiB"
+            }
+            false => {
+                "Scattered live blocks pin their pages: allocate those that live long together, or under a tag"
+            }
         };
         let cures = [
             (self.pinned, pinned),
-            (self.in_fixed_pools, "Fixed pools keep their idle pages: drop the graphs and pools that are no longer needed"),
-            (self.waiting, "Queued work or a graph may still use freed memory: synchronise the device outside any capture, or drop the graph"),
+            (
+                self.in_fixed_pools,
+                "Fixed pools keep their idle pages: drop the graphs and pools that are no longer needed",
+            ),
+            (
+                self.waiting,
+                "Queued work or a graph may still use freed memory: synchronise the device outside any capture, or drop the graph",
+            ),
             (self.idle, "The idle pages could not be brought together: trim, and try again"),
-            (self.elsewhere, "Freed memory is still mapped elsewhere: let its importers and other holders go"),
+            (
+                self.elsewhere,
+                "Freed memory is still mapped elsewhere: let its importers and other holders go",
+            ),
         ];
         cures.into_iter().max_by_key(|(bytes, _)| *bytes).map_or(pinned, |(_, cure)| cure)
     }
@@ -74,7 +91,11 @@ impl Account {
 
 /// The error for a request of `len` bytes. `refusal` is the driver's or the upstream's last, if it
 /// was one of those that said no.
-pub(super) fn out_of_memory<B: AllocatorBackend>(pool: &PagePool<B>, len: usize, refusal: Option<Error>) -> Error {
+pub(super) fn out_of_memory<B: AllocatorBackend>(
+    pool: &PagePool<B>,
+    len: usize,
+    refusal: Option<Error>,
+) -> Error {
     let (device, headroom) = (&pool.ledger.device, pool.ledger.headroom_bytes);
     let stats = pool.stats().unwrap_or_default();
     let account = pool.lanes().map(|it| Account::of(&it.shelf, &stats, it.policy.settings.granule));
@@ -91,19 +112,28 @@ pub(super) fn out_of_memory<B: AllocatorBackend>(pool: &PagePool<B>, len: usize,
     let parts: Vec<_> = shown.map(|(bytes, what, _)| format!("{} {what}", Bytes(*bytes))).collect();
 
     let (free, total) = (device.free_bytes().ok().flatten(), Bytes(device.total_bytes()));
-    let mut has = free.map_or(format!("{total} in all"), |free| format!("{} of {total} free", Bytes(free)));
+    let mut has =
+        free.map_or(format!("{total} in all"), |free| format!("{} of {total} free", Bytes(free)));
     if headroom > 0 {
         has += &format!(", with a headroom of {}", Bytes(headroom));
     }
     if stats.sleeping_bytes > 0 {
         has += &format!(". Another {} is asleep, and holds nothing", Bytes(stats.sleeping_bytes));
     }
-    let on_the_device = free.map_or(device.total_bytes(), |free| free + stats.held_bytes).saturating_sub(headroom);
+    let on_the_device =
+        free.map_or(device.total_bytes(), |free| free + stats.held_bytes).saturating_sub(headroom);
     let (what, advice) = match refusal.as_ref().map(Error::kind) {
         Some(ErrorKind::OutOfAddressSpace) => ("addresses", "The driver has no more to reserve"),
         Some(_) if pool.upstream.is_some() => ("memory", "The pool's upstream has no room"),
         _ if pool.upstream.is_some() => ("memory", "The pool may take no more from its upstream"),
-        _ => ("memory", account.advice(len, stats.cap_bytes.min(on_the_device), stats.cap_bytes < on_the_device)),
+        _ => (
+            "memory",
+            account.advice(
+                len,
+                stats.cap_bytes.min(on_the_device),
+                stats.cap_bytes < on_the_device,
+            ),
+        ),
     };
     let message = format!(
         "out of {what}: cannot allocate {} on {device}: {} is held under a cap of {}, of which {}. \

@@ -11,7 +11,7 @@ use super::lanes::Lanes;
 use super::mover::Mover;
 use super::{PagePool, retry};
 use crate::base::{AllocatorBackend, PoolId};
-use crate::plan::{Idle, LARGEST_PAGE, LaneId, Readiness};
+use crate::plan::{Idle, LARGEST_PAGE, LaneId};
 use crate::segment::runs;
 
 /// A wake makes pages of up to this part of a lane. Few large ones come back sooner than many small.
@@ -44,7 +44,7 @@ impl<B: AllocatorBackend> TagPages<'_, B> {
         let mut all = Vec::new();
         for id in ids.collect::<Vec<_>>() {
             let runs: Vec<_> = lanes.with(id, |lane| lane.blocks.runs().collect())?;
-            let idle = Idle::new(&lanes.shelf, Some(id), Readiness::Ordered);
+            let idle = Idle::of_lane(&lanes.shelf, id);
             let pages = runs.into_iter().flat_map(|run| lanes.shelf.pages_in(run));
             all.extend(pages.map(|page| (id, page.clone(), idle.page_at(&page).is_none())));
         }

@@ -85,6 +85,15 @@ impl<'a> Idle<'a> {
         Self { shelf, own, readiness, spares_small_pages: false, largest_foreign_page: usize::MAX }
     }
 
+    /// The idle pages of the lane `own` alone.
+    pub(crate) fn of_lane(shelf: &'a Shelf, own: LaneId) -> Self {
+        Self::new(shelf, Some(own), Readiness::Ordered).own_only()
+    }
+
+    pub(super) fn own_only(self) -> Self {
+        Self { largest_foreign_page: 0, ..self }
+    }
+
     /// The pieces that start in `range`, in order of address.
     pub(crate) fn pieces(self, range: Range<usize>) -> impl DoubleEndedIterator<Item = Piece> {
         let before = self.shelf.free.range(..=range.start).next_back();

@@ -60,8 +60,9 @@ impl<'a> Planner<'a> {
                 Self::grow_rather_than_take,
                 Self::take_a_run,
                 Self::reuse_a_view,
+                Self::map_a_view_of_own_pages,
                 Self::grow_if_cheap,
-                Self::map_a_view,
+                Self::map_a_view_unless_fixed,
                 Self::move_pages,
             ],
         };
@@ -128,7 +129,7 @@ impl<'a> Planner<'a> {
             && self.kind() != PoolKind::Fixed
             && self.is_within_budget(size)
             && self.shelf.idle_large_bytes.keys().any(can_give);
-        is_better.then(|| self.grow_if_cheap(Idle { largest_foreign_page: 0, ..idle }))?
+        is_better.then(|| self.grow_if_cheap(idle.own_only()))?
     }
 
     /// Takes a run of idle pages that is long enough where it lies.
@@ -148,27 +149,30 @@ impl<'a> Planner<'a> {
         Some(Step::Place(Placement { take, ..Placement::default() }))
     }
 
-    /// How much of a view the request needs. A graph and a tag can use none, since views come and
-    /// go. Nor can a request with a coarser alignment than a page's: its block must start the view.
+    /// How much of a view the request needs. A tag can use none, since a sleep unmaps its pages'
+    /// views. Nor can a request with a coarser alignment than a page's: its block must start the view.
     fn size_in_a_view(&self) -> Option<usize> {
         let is_aligned = self.ask.request.alignment <= self.policy.settings.page_alignment;
-        (is_aligned && self.kind() == PoolKind::Ordinary).then(|| self.ask.request.size())
+        (is_aligned && self.kind() != PoolKind::Tag).then(|| self.ask.request.size())
     }
 
     /// Puts the block in a view that is still mapped, if the pages that it needs are idle.
     fn reuse_a_view(&self, idle: Idle<'a>) -> Option<Step> {
         let size = self.size_in_a_view()?;
-        self.shelf.views.iter().filter(|view| view.usable_bytes >= size).find_map(|view| {
-            let mut covered = 0;
-            let is_needed = |home: &&Range<usize>| {
-                covered += home.len();
-                covered - home.len() < size
-            };
-            let homes = view.homes.iter().take_while(is_needed);
-            let take = homes.map(|home| idle.page_at(home)).collect::<Option<_>>()?;
-            let site = Site::OldView(view.address);
-            Some(Step::Place(Placement { take, site, ..Placement::default() }))
-        })
+        // A fixed pool would pin the pages of other lanes' views, wherever they lie.
+        let is_fixed = self.kind() == PoolKind::Fixed;
+        let idle = if is_fixed { idle.own_only() } else { idle };
+        self.shelf.views.iter().find_map(|view| view.placement(size, idle)).map(Step::Place)
+    }
+
+    /// A fixed pool keeps all that it grows by, so it first uses its idle pages where they lie apart.
+    /// Its graphs never run at once, and each keeps the addresses that it was captured with.
+    fn map_a_view_of_own_pages(&self, idle: Idle<'a>) -> Option<Step> {
+        let own = Some(idle.own_only()).filter(|_| self.kind() == PoolKind::Fixed)?;
+        // The window at the pool's end may need few new pages, and leave few idle.
+        let (size, need) = (self.ask.request.size(), self.window(own, 0).need);
+        let spared = size.saturating_sub(need) + (size / 8).max(self.policy.settings.granule);
+        come_to_more_than(own.pages(), spared.min(size - 1)).then(|| self.map_a_view(own))?
     }
 
     /// Fills the best window with new pages, if that is within the budget or leaves too little idle
@@ -181,6 +185,11 @@ impl<'a> Planner<'a> {
         };
         (self.is_within_budget(window.need) || leaves_little_idle())
             .then(|| self.fill(window, 0, Vec::new()))?
+    }
+
+    /// A fixed pool's views last as long as it does, so it moves other lanes' pages home instead.
+    fn map_a_view_unless_fixed(&self, idle: Idle<'a>) -> Option<Step> {
+        (self.kind() != PoolKind::Fixed).then(|| self.map_a_view(idle))?
     }
 
     /// Maps idle pages, and new ones if they are too few, side by side in a new view. They stay

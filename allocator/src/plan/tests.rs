@@ -220,6 +220,19 @@ fn each_shelf_gets_its_cheapest_step() {
 }
 
 #[test]
+fn a_fixed_pool_maps_its_own_pages_again_before_it_grows() {
+    for (pages, size, expected) in [
+        ("x#x#x#", 4, "take 0, take 2, take 4, create 6, map a view"),
+        ("x#xxx", 4, "take 2, take 3, take 4, create 5"),
+        ("p#p#p#", 3, "move 0 to 6, move 2 to 7, move 4 to 8"),
+    ] {
+        let model = Model::drawn(pages, if pages.contains('p') { 0 } else { 8 }, true);
+        let ask = Ask { lane: 3, may_wait: false, ..model.ask(size * PAGE) };
+        assert_eq!(told(&model.plan(ask).1), expected, "{size} pages on {pages:?}");
+    }
+}
+
+#[test]
 fn a_stream_that_may_not_wait_gets_no_fenced_page() {
     let model = Model::drawn("#ff#", 0, true);
     assert_eq!(model.plan(Ask { may_wait: false, ..model.ask(2 * PAGE) }).1, Step::Full);

@@ -7,17 +7,32 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::space::side_by_side;
-use super::{LaneFacts, LaneId};
+use super::{Idle, LaneFacts, LaneId, Placement, Site};
 
 pub(crate) struct View {
     pub address: usize,
     /// The home of each page, in the view's order.
     pub homes: Vec<Range<usize>>,
     /// How much of the view a request may have: nothing while the view is being unmapped.
-    pub usable_bytes: usize,
+    usable_bytes: usize,
     /// The lane and the epoch of its last use. That epoch has no end while a block lies there.
     last_use: (LaneId, u64),
     last_entered: u64,
+}
+
+impl View {
+    /// A block of `size` bytes at the view's start, if the pages that it needs are `idle`.
+    pub(crate) fn placement(&self, size: usize, idle: Idle) -> Option<Placement> {
+        let mut missing = Some(size).filter(|&size| size <= self.usable_bytes)?;
+        let is_needed = |home: &&Range<usize>| {
+            let before = missing;
+            missing = missing.saturating_sub(home.len());
+            before > 0
+        };
+        let take = self.homes.iter().take_while(is_needed).map(|home| idle.page_at(home));
+        let (take, site) = (take.collect::<Option<_>>()?, Site::OldView(self.address));
+        Some(Placement { take, site, ..Placement::default() })
+    }
 }
 
 #[derive(Default)]

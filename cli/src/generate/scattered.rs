@@ -13,13 +13,16 @@ pub fn eviction(job: &mut Job) -> Endless {
         }
         if is_regular {
             let mut is_evicted = false;
-            let evicted: Vec<_> = blocks.extract_if(.., |_| {
-                is_evicted = !is_evicted;
-                is_evicted
-            }).collect();
+            let evicted: Vec<_> = blocks
+                .extract_if(.., |_| {
+                    is_evicted = !is_evicted;
+                    is_evicted
+                })
+                .collect();
             job.free_all(evicted)?;
         } else {
-            (0..blocks.len() - blocks.len() / 16).try_for_each(|_| job.free_any(&mut blocks).map(drop))?;
+            (0..blocks.len() - blocks.len() / 16)
+                .try_for_each(|_| job.free_any(&mut blocks).map(drop))?;
         }
         take_the_rest(job, blocks)?;
         is_regular = !is_regular;
@@ -33,7 +36,8 @@ pub fn offload(job: &mut Job) -> Endless {
     loop {
         let (mut weights, mut small) = (Vec::new(), Vec::new());
         while job.room() > peak / 64 {
-            let (weight_len, small_len) = (job.size(peak / 256, peak / 128), job.size(peak / 32768, peak / 8192));
+            let (weight_len, small_len) =
+                (job.size(peak / 256, peak / 128), job.size(peak / 32768, peak / 8192));
             weights.push(job.allocate(weight_len)?);
             small.push(job.allocate(small_len)?);
         }
@@ -92,7 +96,8 @@ pub fn kv_cache(job: &mut Job) -> Endless {
         let old = (!is_new).then(|| caches.swap_remove(job.below(caches.len())));
         let len = old.as_ref().map_or_else(|| job.size(step, 32 * step), |old| old.len + step);
         job.make_room(len, &mut caches)?;
-        let stream = old.as_ref().map_or_else(|| job.below(job.streams as usize) as u32, |old| old.stream);
+        let stream =
+            old.as_ref().map_or_else(|| job.below(job.streams as usize) as u32, |old| old.stream);
         caches.push(job.allocate_on(len, stream)?);
         job.free_all(old)?;
     }

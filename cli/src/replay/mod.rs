@@ -26,7 +26,8 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     let cap_bytes = cap.map_or(usize::MAX, |cap| cap.bytes(trace.peak_live_bytes));
     let is_forbidden = conf.value_of("aliasing").is_some_and(|it| it.eq_ignore_ascii_case("false"));
     let aliasing = device.capabilities().aliasing && !no_aliasing && !is_forbidden;
-    let allocator = conf.build(Allocator::builder(&device).cap_bytes(cap_bytes).aliasing(aliasing))?;
+    let allocator =
+        conf.build(Allocator::builder(&device).cap_bytes(cap_bytes).aliasing(aliasing))?;
 
     let mut report = Report::new(&device, &trace, aliasing, options.verify);
     let mut player = Player::new(&allocator, &trace, options.verify, clock, options.passes)?;

@@ -51,8 +51,17 @@ impl Study {
                 player.play_range(0..trace.recorded().len(), |_| {})
             })
         })?;
-        let verdict = trace.last_failed_request.map(|last| Verdict::on(last, trace, conf)).transpose()?;
-        Ok(Self { settings: conf.text(), held, peak_held_bytes, smallest_cap_bytes, peak, map, verdict })
+        let verdict =
+            trace.last_failed_request.map(|last| Verdict::on(last, trace, conf)).transpose()?;
+        Ok(Self {
+            settings: conf.text(),
+            held,
+            peak_held_bytes,
+            smallest_cap_bytes,
+            peak,
+            map,
+            verdict,
+        })
     }
 }
 

@@ -119,7 +119,7 @@ fn out_of_memory_changes_nothing_and_says_why(device: &Device) -> Result<()> {
             "24 MiB is live",
             "48 MiB is held under a cap of 64 MiB",
             "waits on a fence",
-            "the device has",
+            "The device has",
         ] {
             assert!(error.to_string().contains(part), "{error}");
         }

@@ -163,6 +163,32 @@ fn a_wait_between_captures_lets_the_next_pool_have_the_last_ones_pages() {
 }
 
 #[test]
+fn captures_of_growing_size_hold_little_more_than_the_largest_and_keep_their_addresses() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(4096).build().unwrap(), rig.held_stream());
+    let (pool, mut graphs) = (FixedPool::new(&allocator), Vec::new());
+    for batch in 1..=20 {
+        let scratch = pool.allocate(batch * 8 * MIB, &stream).unwrap();
+        graphs.push((scratch.address(), scratch.len(), pool.allocate(MIB / 2, &stream).unwrap()));
+    }
+    let mappings = rig.spy.outstanding().mappings;
+    assert!(allocator.stats().held_bytes <= 200 * MIB, "{:?}", allocator.stats());
+    allocator.trim().unwrap();
+    assert_eq!(rig.spy.outstanding().mappings, mappings);
+
+    // The largest scratch block lay in a view, and a restored state has it there again.
+    let (address, len, _) = graphs[19];
+    pool.allocate_raw_at(address, len, &stream).unwrap();
+    assert!(pool.allocate_raw_at(graphs[18].0, graphs[18].1, &stream).is_err());
+    allocator.audit().unwrap();
+    // SAFETY: the block is ours, and has no work.
+    assert_eq!(unsafe { allocator.free_raw(address) }.unwrap(), len);
+    drop((graphs, pool));
+    allocator.trim().unwrap();
+    assert_eq!(rig.spy.outstanding().mappings.len(), 0);
+}
+
+#[test]
 fn an_earlier_state_can_be_restored() {
     let rig = Rig::new(true);
     let (allocator, stream) =
