@@ -223,7 +223,8 @@ fn each_shelf_gets_its_cheapest_step() {
 fn a_fixed_pool_maps_its_own_pages_again_before_it_grows() {
     for (pages, size, expected) in [
         ("x#x#x#", 4, "take 0, take 2, take 4, create 6, map a view"),
-        ("x#xxx", 4, "take 2, take 3, take 4, create 5"),
+        ("x#xxx", 4, "take 0, take 2, take 3, take 4, map a view"),
+        ("x#xxx", 5, "take 2, take 3, take 4, create 5, create 6"),
         ("p#p#p#", 3, "move 0 to 6, move 2 to 7, move 4 to 8"),
     ] {
         let model = Model::drawn(pages, if pages.contains('p') { 0 } else { 8 }, true);
