@@ -15,6 +15,9 @@ use crate::order::{Gate, StreamPoint};
 use crate::owners;
 use crate::plan::{Idle, LaneId, Piece, Policy, Readiness, Shelf};
 
+/// Each miss visits every lane, so the lanes of streams that have done their work must not pile up.
+const MOST_EMPTY_LANES: usize = 64;
+
 /// Idle pages that a call has taken for itself. They count as used in their lane, so that nobody
 /// else gets them while no lock is held.
 #[must_use]
@@ -149,12 +152,13 @@ impl<B: AllocatorBackend> Lanes<B> {
         Ok(())
     }
 
-    /// Forgets the lanes that have no page and no work. An ordinary one stays while its stream
-    /// lives, since it knows whether to fence its frees.
+    /// Forgets the lanes that have no page and no work. While they are few, an ordinary one stays as
+    /// long as its stream lives, since it knows whether to fence its frees.
     pub(super) fn forget_empty_lanes(&mut self) {
         let facts = &mut self.shelf.lanes;
+        let are_many = facts.values().filter(|it| it.page_bytes == 0).count() > MOST_EMPTY_LANES;
         self.all.retain(|id, lane| {
-            let can_go = facts[id].is_abandoned || lane.pool.kind != PoolKind::Ordinary;
+            let can_go = are_many || facts[id].is_abandoned || lane.pool.kind != PoolKind::Ordinary;
             let is_empty = facts[id].page_bytes == 0 && facts[id].is_at_rest;
             !(can_go && is_empty && Arc::strong_count(lane) == 1 && facts.remove(id).is_some())
         });
