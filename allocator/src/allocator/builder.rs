@@ -50,14 +50,14 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         self
     }
 
-    /// How far the slack may grow while moves do not die down. The default is 0.1.
+    /// How far the slack may grow while moves do not die down. The default is 1: twice the peak.
     pub fn max_slack(mut self, max_slack: f64) -> Self {
         self.settings.max_slack = max_slack;
         self
     }
 
     /// Fixes the size of the pages behind requests over 1 MiB: a multiple of 2 MiB and of the
-    /// device's granularity. By default they grow with the job, from 2 to 128 MiB.
+    /// device's granularity. By default they grow with the request and the job, from 2 to 128 MiB.
     pub fn page_bytes(mut self, bytes: usize) -> Self {
         self.settings.page_bytes = Some(bytes);
         self

@@ -233,7 +233,7 @@ impl<B: AllocatorBackend> PagePool<B> {
         let released =
             pending.saturating_sub(own.pending_bytes(|_| true)) + self.release_idle(None, gate)?;
         let mut lanes = self.lanes()?;
-        lanes.policy.restart();
+        lanes.policy.note_trim();
         lanes.take_peak();
         Ok(released)
     }

@@ -217,7 +217,8 @@ impl<B: AllocatorBackend> Mover<'_, B> {
             let (pause, mut lanes) = self.pool.look(true)?;
             lanes.refresh(None, None, false)?;
             let in_use = lanes.shelf.bytes_in_use() + counts.own_memory;
-            let budget = lanes.policy.budget(in_use.saturating_add(size)).total;
+            let budget = lanes.policy.budget(in_use.saturating_add(size));
+            let budget = budget.peak.saturating_add(budget.grown_slack);
             let above = |limit| counts.held.saturating_add(size).saturating_sub(limit);
             // After a refusal of the driver's, each page that goes may be enough.
             let needed = above(counts.cap.min(counts.held + counts.room)).max(refusal.iter().len());

@@ -115,9 +115,9 @@ impl<'a> Planner<'a> {
         segments.flat_map(move |(_, range)| idle.pieces(range)).filter(|piece| piece.is_page)
     }
 
-    fn is_within_budget(&self, new_bytes: usize) -> bool {
+    fn is_within(&self, slack: usize, new_bytes: usize) -> bool {
         let pages = self.shelf.sum(|lane| if lane.is_asleep { 0 } else { lane.page_bytes });
-        pages + self.ask.counts.own_memory + new_bytes <= self.budget.total
+        pages + self.ask.counts.own_memory + new_bytes <= self.budget.peak.saturating_add(slack)
     }
 
     /// Another lane would miss its pages in turn. So they are left alone while the slack has room
@@ -127,7 +127,7 @@ impl<'a> Planner<'a> {
         let can_give = |lane: &LaneId| *lane != self.ask.lane && !self.shelf.lanes[lane].is_pinned;
         let is_better = size <= self.budget.slack / 8
             && self.kind() != PoolKind::Fixed
-            && self.is_within_budget(size)
+            && self.is_within(self.budget.slack, size)
             && self.shelf.idle_large_bytes.keys().any(can_give);
         is_better.then(|| self.grow_if_cheap(idle.own_only()))?
     }
@@ -183,7 +183,7 @@ impl<'a> Planner<'a> {
         let leaves_little_idle = || {
             most_idle >= window.need && !come_to_more_than(idle.pages(), most_idle - window.need)
         };
-        (self.is_within_budget(window.need) || leaves_little_idle())
+        (self.is_within(self.budget.grown_slack, window.need) || leaves_little_idle())
             .then(|| self.fill(window, 0, Vec::new()))?
     }
 
@@ -282,16 +282,16 @@ impl<'a> Planner<'a> {
     /// The sizes of new pages that come to at least `need` bytes and at most `most`, if there is
     /// room for them. The last is cut short only where it must be.
     fn page_sizes(&self, need: usize, most: usize) -> Option<Vec<usize>> {
-        let Ask { lane, class, counts, shortage, .. } = self.ask;
+        let Ask { request, lane, class, counts, shortage, .. } = self.ask;
         let (need, most) =
             (need.next_multiple_of(self.policy.settings.granule), most.min(counts.room));
-        let footprint = match class {
+        let is_fixed = self.kind() == PoolKind::Fixed;
+        let footprint = if is_fixed { self.shelf.lanes[lane].page_bytes } else { counts.held };
+        let page = match class {
             _ if need > most => return None,
-            _ if self.kind() == PoolKind::Fixed => self.shelf.lanes[lane].page_bytes,
-            Class::Small => self.shelf.small_page_bytes,
-            Class::Large => counts.held,
+            Class::Small => self.policy.settings.granule,
+            Class::Large => self.policy.page_bytes(request.size(), footprint + need, counts.cap),
         };
-        let page = self.policy.page_bytes(*class, footprint + need, counts.cap);
         let mut sizes = vec![page; need / page];
         if !need.is_multiple_of(page) {
             let is_whole = need.next_multiple_of(page) <= most && shortage.is_none();
@@ -308,14 +308,17 @@ impl<'a> Planner<'a> {
         small.or_else(|| idle.pages().take(LOOKAHEAD).min_by_key(rank))
     }
 
+    /// Whether streams take turns with `page`. The newest lane's stream may never come again.
     fn is_small_hop(&self, page: Option<Piece>) -> bool {
-        page.is_some_and(|page| page.small && page.lane != self.ask.lane)
+        let is_newest = self.shelf.lanes.keys().next_back() == Some(&self.ask.lane);
+        !is_newest && page.is_some_and(|page| page.small && page.lane != self.ask.lane)
     }
 
     fn grow_small(&self, idle: Idle<'a>) -> Option<Step> {
         let (best, granule) = (self.best_page(idle), self.policy.settings.granule);
         let (is_small_hop, small_bytes) = (self.is_small_hop(best), self.shelf.small_page_bytes);
-        let is_affordable = || self.is_within_budget(granule) || small_bytes < self.budget.slack;
+        let is_affordable =
+            || self.is_within(self.budget.slack, granule) || small_bytes < self.budget.slack;
         let is_better = best.is_none_or(|page| !page.small && is_affordable())
             || (is_small_hop && self.policy.ends_small_hops(self.shelf.lanes.len(), small_bytes));
         let hole = self.shelf.space.hole_for(Zone::Small, granule);

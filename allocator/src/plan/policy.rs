@@ -1,10 +1,14 @@
 //! When to create pages rather than move them, and how large. It goes by counts, never by clocks,
 //! so a replay always gives the same result.
 
-use crate::base::{Class, Settings};
+use crate::base::Settings;
 
-/// A page that a block only begins or ends in is partly wasted, and each page costs driver calls.
-/// So pages grow with the job: about 1/512 of it, but up to `STARTING_PAGE` as much as 1/64.
+/// A live block pins the pages that it begins and ends in. So a new page is a small part of the
+/// request that it is made for, or else one granule.
+const REQUEST_PER_PAGE: usize = 64;
+
+/// Smaller blocks may use a page later, and each page costs driver calls. So the largest page
+/// grows with the job: about 1/512 of it, but up to `STARTING_PAGE` as much as 1/64.
 const FOOTPRINT_PER_PAGE: usize = 512;
 const FOOTPRINT_PER_STARTING_PAGE: usize = 64;
 const STARTING_PAGE: usize = 12 << 20;
@@ -15,11 +19,12 @@ pub(crate) const LARGEST_PAGE: usize = 128 << 20;
 const CAP_PER_PAGE: usize = 1024;
 const SMALLEST_PAGE_FOR_A_CAP: usize = 8 << 20;
 
-/// The pages of small requests grow in the same way, with their own footprint.
-const FOOTPRINT_PER_SMALL_PAGE: usize = 64;
+/// A job that repeats itself moves each page a few times in all its life. Past this many, its moves
+/// are not dying down, so the slack doubles, and again each time that half of the pages have moved.
+const MOVES_PER_PAGE: usize = 4;
 
-/// The slack grows each time that every page was moved this often, on average.
-const MOVES_PER_PAGE: usize = 16;
+/// A job with fewer pages counts as having this many, since so few moves cost little.
+const FEWEST_PAGES: usize = 2048;
 
 /// Streams that take turns would pass one small page round for ever, at a miss each. So one in this
 /// many pages that would change lanes is created instead, up to this many a lane.
@@ -31,6 +36,9 @@ pub(crate) struct Policy {
     slack: f64,
     /// The most bytes that were in use at a miss since the last trim.
     peak_bytes: usize,
+    /// The highest of the peaks that a trim has ended, and their sum.
+    highest_trimmed_peak: usize,
+    trimmed_peaks: usize,
     recent_moves: usize,
     pub small_hops: usize,
     /// The end of the debug mode's latest page.
@@ -39,12 +47,26 @@ pub(crate) struct Policy {
 
 impl Policy {
     pub(crate) fn new(settings: Settings) -> Self {
-        let slack = settings.slack;
-        Self { settings, slack, peak_bytes: 0, recent_moves: 0, small_hops: 0, last_guarded: 0 }
+        Self {
+            slack: settings.slack,
+            settings,
+            peak_bytes: 0,
+            highest_trimmed_peak: 0,
+            trimmed_peaks: 0,
+            recent_moves: 0,
+            small_hops: 0,
+            last_guarded: 0,
+        }
     }
 
-    pub(crate) fn restart(&mut self) {
-        *self = Self { last_guarded: self.last_guarded, ..Self::new(self.settings.clone()) };
+    /// Begins a new peak, with the first slack.
+    pub(crate) fn note_trim(&mut self) {
+        *self = Self {
+            highest_trimmed_peak: self.highest_trimmed_peak.max(self.peak_bytes),
+            trimmed_peaks: self.trimmed_peaks.saturating_add(self.peak_bytes),
+            last_guarded: self.last_guarded,
+            ..Self::new(self.settings.clone())
+        };
     }
 
     pub(crate) fn note_in_use(&mut self, bytes: usize) {
@@ -53,9 +75,10 @@ impl Policy {
 
     pub(crate) fn note_moves(&mut self, count: usize, page_count: usize) {
         self.recent_moves += count;
-        if self.recent_moves > MOVES_PER_PAGE * page_count.max(64) {
+        let (pages, has_grown) = (page_count.max(FEWEST_PAGES), self.slack > self.settings.slack);
+        if self.recent_moves > if has_grown { pages / 2 } else { MOVES_PER_PAGE * pages } {
             self.recent_moves = 0;
-            let raised = (self.slack * 1.5).max(0.005).min(self.settings.max_slack);
+            let raised = (self.slack * 2.0).max(0.005).min(self.settings.max_slack);
             self.slack = self.slack.max(raised);
         }
     }
@@ -70,20 +93,29 @@ impl Policy {
     pub(crate) fn budget(&self, in_use: usize) -> Budget {
         let peak = self.peak_bytes.max(in_use);
         // A job of a few pages has more than that in rounding alone.
-        let slack = ((peak as f64 * self.slack) as usize).max(2 * self.settings.granule);
-        Budget { total: peak.saturating_add(slack), slack }
+        let bytes = |slack: f64| ((peak as f64 * slack) as usize).max(2 * self.settings.granule);
+        Budget { peak, slack: bytes(self.settings.slack), grown_slack: bytes(self.slack) }
     }
 
-    /// The size of new pages for `class`, when all its pages will come to `footprint` bytes.
-    pub(crate) fn page_bytes(&self, class: Class, footprint: usize, cap: usize) -> usize {
-        let wanted = match (class, self.settings.page_bytes) {
-            (Class::Large, Some(fixed)) => return fixed,
-            (Class::Large, None) => (footprint / FOOTPRINT_PER_PAGE)
-                .max(STARTING_PAGE.min(footprint / FOOTPRINT_PER_STARTING_PAGE))
-                .min(largest_page_under(cap, footprint)),
-            (Class::Small, _) => 1 << (footprint / FOOTPRINT_PER_SMALL_PAGE).max(1).ilog2(),
+    /// The size of new pages for a large request, when the pages will come to `footprint` bytes.
+    pub(crate) fn page_bytes(&self, request: usize, footprint: usize, cap: usize) -> usize {
+        let largest = (footprint / FOOTPRINT_PER_PAGE)
+            .max(STARTING_PAGE.min(footprint / FOOTPRINT_PER_STARTING_PAGE))
+            .min(largest_page_under(cap, footprint))
+            .min(LARGEST_PAGE);
+        let wanted = match self.settings.page_bytes {
+            Some(fixed) => fixed,
+            None if self.regrows_with_room(footprint, cap) => largest,
+            None => largest.min(request / REQUEST_PER_PAGE),
         };
-        (wanted.min(LARGEST_PAGE) / self.settings.granule).max(1) * self.settings.granule
+        (wanted / self.settings.granule).max(1) * self.settings.granule
+    }
+
+    /// Whether the job trims again and again, far below its cap. It pays for its pages each time,
+    /// and has room for what large ones waste, as long as it stays within the peak that it has shown.
+    fn regrows_with_room(&self, footprint: usize, cap: usize) -> bool {
+        let peak = self.highest_trimmed_peak;
+        self.trimmed_peaks / 2 > peak && peak <= cap / 2 && footprint <= peak
     }
 }
 
@@ -94,8 +126,9 @@ fn largest_page_under(cap: usize, footprint: usize) -> usize {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Budget {
-    /// New pages are preferred while all pages come to no more than this.
-    pub total: usize,
-    /// The part of it that is slack.
+    pub peak: usize,
+    /// New pages are preferred to another lane's while all pages exceed the peak by no more than this.
     pub slack: usize,
+    /// The same for pages that would have to move. What the slack has grown by is kept for that.
+    pub grown_slack: usize,
 }
