@@ -52,6 +52,25 @@ def test_graphs_share_a_pool_which_goes_with_the_last(torch, block, values):
     assert torch.cuda.memory_reserved() <= before
 
 
+def test_graphs_of_growing_size_share_their_scratch_pages(torch, block, values):
+    source, pool, graphs = block(160, 0), torch.cuda.graph_pool_handle(), []
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for mib in range(16, 161, 16):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool):
+            graphs.append((graph, source[: mib * MIB].clone()[-MIB:].clone()))
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before < 240 * MIB
+
+    other = block(160, 255)
+    for byte, (graph, result) in enumerate(graphs, 1):
+        source.fill_(byte)
+        graph.replay()
+        assert values(result) == {byte}
+    assert values(other) == {255}
+
+
 @pytest.mark.any_allocator
 def test_a_capture_can_end_after_it_has_met_the_cap(torch, block, allow, values):
     result, graph = block(1, 0), torch.cuda.CUDAGraph()
