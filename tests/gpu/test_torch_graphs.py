@@ -162,6 +162,10 @@ def test_a_pool_that_gives_memory_back_is_refused_before_the_capture_begins(torc
             torch.cuda.CUDAGraph().capture_begin(pool=pool.id)
         assert not torch.cuda.is_current_stream_capturing()
         assert values(block(1, 3)) == {3}
+    # PyTorch 2.11 has marked its generator as capturing by now, until another capture ends.
+    graph, result = capture(torch, lambda: block(1, 4))
+    graph.replay()
+    assert values(result) == {4}
 
 
 @pytest.mark.real_gpu
