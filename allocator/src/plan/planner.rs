@@ -320,7 +320,8 @@ impl<'a> Planner<'a> {
         let is_affordable =
             || self.is_within(self.budget.slack, granule) || small_bytes < self.budget.slack;
         let is_better = best.is_none_or(|page| !page.small && is_affordable())
-            || (is_small_hop && self.policy.ends_small_hops(self.shelf.lanes.len(), small_bytes));
+            || (is_small_hop
+                && self.policy.ends_small_hops(self.shelf.lanes.len(), self.small_pages(idle)));
         let hole = self.shelf.space.hole_for(Zone::Small, granule);
         let sizes = self.page_sizes(granule, hole.as_ref().map_or(granule, Range::len));
         let (sizes, Some(hole)) = (sizes.filter(|_| is_better)?, hole) else {

@@ -27,8 +27,8 @@ const MOVES_PER_PAGE: usize = 4;
 const FEWEST_PAGES: usize = 2048;
 
 /// Streams that take turns would pass one small page round for ever, at a miss each. So one in this
-/// many pages that would change lanes is created instead, up to this many a lane.
-const HOPS_PER_SMALL_PAGE: usize = 64;
+/// many pages that would change lanes is created instead, until this many a lane are idle.
+const HOPS_PER_SMALL_PAGE: usize = 16;
 const SMALL_PAGES_PER_LANE: usize = 4;
 
 pub(crate) struct Policy {
@@ -83,10 +83,10 @@ impl Policy {
         }
     }
 
-    /// Whether to create a small page rather than take another lane's.
-    pub(crate) fn ends_small_hops(&self, lane_count: usize, small_bytes: usize) -> bool {
+    /// Whether to create a small page rather than take one of another lane's `idle` ones.
+    pub(crate) fn ends_small_hops(&self, lane_count: usize, mut idle: impl Iterator) -> bool {
         (self.small_hops + 1).is_multiple_of(HOPS_PER_SMALL_PAGE)
-            && small_bytes < lane_count * SMALL_PAGES_PER_LANE * self.settings.granule
+            && idle.nth(lane_count * SMALL_PAGES_PER_LANE).is_none()
     }
 
     /// The peak if `in_use` bytes are, and the slack on top of it.
