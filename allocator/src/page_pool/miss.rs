@@ -93,11 +93,14 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
             lane.refresh(Some(self.stream), None)?;
             Ok::<_, Error>(lane.blocks.claim(address, request).map(|it| lane.enter(it, request)))
         })??;
+        if at_home.is_some() {
+            return Ok(true);
+        }
         let view = lanes.shelf.views.iter().find(|view| view.address == address);
-        match view.and_then(|view| view.placement(request.size(), Idle::of_lane(&lanes.shelf, id)))
-        {
+        let own_pages = Idle::of_lane(&lanes.shelf, id);
+        match view.and_then(|view| view.placement(request.size(), own_pages)) {
             Some(placement) => Ok(self.place(&placement, (pause, lanes), None)?.is_some()),
-            None => Ok(at_home.is_some()),
+            None => Ok(false),
         }
     }
 
