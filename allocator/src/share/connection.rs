@@ -9,7 +9,7 @@ use pageloom_hal::{Descriptor, Error, ErrorKind, ProcessGuard, Result};
 use super::Ticket;
 use super::offers::Place;
 use super::socket::{Message, Socket};
-use crate::base::{Mutex, PerProcess, lock};
+use crate::base::{Mutex, MutexGuard, PerProcess, lock};
 
 /// While this lives, the exporter keeps the block where it is.
 pub(super) struct Hold {
@@ -22,6 +22,14 @@ pub(super) struct Hold {
 struct Connection {
     socket: Mutex<Socket>,
     process: ProcessGuard,
+}
+
+/// Gets the pages of one held block. It has the connection to itself, so that it can ask ahead.
+pub(super) struct Fetcher<'a> {
+    socket: MutexGuard<'a, Socket>,
+    block: u64,
+    /// The offset of the question whose answer has not been read.
+    asked: Option<usize>,
 }
 
 /// A page's offsets in its segment, and its descriptor.
@@ -61,7 +69,8 @@ impl Hold {
         } else {
             Message::Take { offer }
         };
-        let (offset, len, segment, size, descriptor) = match ask(&socket, question)? {
+        let answer = socket.send(question, None).and_then(|()| socket.receive()).map_err(ended)?;
+        let (offset, len, segment, size, descriptor) = match answer {
             (Message::Granted { len, size }, descriptor) => {
                 (0, len, block << 1 | 1, size, Some(descriptor))
             }
@@ -82,10 +91,28 @@ impl Hold {
         Ok((hold, place, page.map(|descriptor| (0..segment_size, descriptor))))
     }
 
+    pub(super) fn fetcher(&self) -> Result<Fetcher<'_>> {
+        Ok(Fetcher { socket: lock(&self.connection.socket)?, block: self.block, asked: None })
+    }
+}
+
+impl Fetcher<'_> {
+    /// Lets the exporter export the page around `offset` while this process maps the one before.
+    pub(super) fn ask_ahead(&mut self, offset: usize) -> Result<()> {
+        if self.asked != Some(offset) {
+            self.discard_the_answer();
+            let question = Message::Fetch { block: self.block, offset: offset as u64 };
+            self.socket.send(question, None).map_err(ended)?;
+            self.asked = Some(offset);
+        }
+        Ok(())
+    }
+
     /// The page around `offset`, which lies in the block.
-    pub(super) fn fetch(&self, offset: usize) -> Result<Page> {
-        let question = Message::Fetch { block: self.block, offset: offset as u64 };
-        match ask(&*lock(&self.connection.socket)?, question)? {
+    pub(super) fn fetch(&mut self, offset: usize) -> Result<Page> {
+        self.ask_ahead(offset)?;
+        self.asked = None;
+        match self.socket.receive().map_err(ended)? {
             (Message::Page { offset: start, size }, descriptor)
                 if (offset as u64).checked_sub(start).is_some_and(|into| into < size) =>
             {
@@ -95,10 +122,19 @@ impl Hold {
             (other, _) => Err(refusal(other)),
         }
     }
+
+    /// An answer that nobody reads would be taken for that of the connection's next question.
+    fn discard_the_answer(&mut self) {
+        if self.asked.take().is_some() {
+            let _ = self.socket.receive();
+        }
+    }
 }
 
-fn ask(socket: &Socket, question: Message) -> Result<(Message, Option<Descriptor>)> {
-    socket.send(question, None).and_then(|()| socket.receive()).map_err(ended)
+impl Drop for Fetcher<'_> {
+    fn drop(&mut self) {
+        self.discard_the_answer();
+    }
 }
 
 fn ended(_: Error) -> Error {

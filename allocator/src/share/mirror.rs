@@ -91,16 +91,20 @@ impl<B: AllocatorBackend> Mirrored<B> {
         let key = (exporter, place.segment, place.segment_size, access, allocator.id());
         let mirror = Mirror::of(key, allocator)?;
         let mut made = Self { mirror: Arc::clone(&mirror), offsets: Vec::new(), hold };
-        // Declared after `made`, whose drop after a failure takes this lock.
+        // Declared after `made`, whose drop after a failure takes both locks.
         let mut pages = lock(&mirror.pages)?;
+        let mut fetcher = made.hold.fetcher()?;
         std::mem::take(&mut pages.stuck).into_iter().for_each(|mapping| pages.unmap(mapping));
-        let mut offset = place.offset;
-        while offset < place.offset + place.len.max(1) {
+        let (mut offset, end) = (place.offset, place.offset + place.len.max(1));
+        while offset < end {
             let used = match pages.use_again(offset) {
                 Some(used) => used,
                 None => {
                     let (offsets, descriptor) =
-                        page.take().map_or_else(|| made.hold.fetch(offset), Ok)?;
+                        page.take().map_or_else(|| fetcher.fetch(offset), Ok)?;
+                    if offsets.end < end && !pages.in_use.contains_key(&offsets.end) {
+                        fetcher.ask_ahead(offsets.end)?;
+                    }
                     // SAFETY: Pageloom, in a process of the same user, has exported it on this kind of
                     // backend and on this device. If the ticket names none, the driver refuses one that
                     // cannot reach it.
@@ -120,7 +124,7 @@ impl<B: AllocatorBackend> Mirrored<B> {
             made.offsets.push(used.start);
             offset = used.end;
         }
-        drop(pages);
+        drop((fetcher, pages));
         Ok(made)
     }
 
