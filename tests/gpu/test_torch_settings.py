@@ -42,6 +42,37 @@ def test_a_lower_cap_holds_too_and_each_key_without_effect_is_named_once(python,
     ]
 
 
+@pytest.mark.any_allocator
+def test_tensors_that_are_made_with_caching_off_are_the_drivers_own(torch, block, values):
+    cached = block(1, 3)
+    before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    torch.cuda.caching_allocator_enable(False)
+    try:
+        uncached = block(40, 7)
+        assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == before
+        del cached
+        with pytest.raises((torch.OutOfMemoryError, torch.AcceleratorError), match="out of memory"):
+            block(1 << 24)
+    finally:
+        torch.cuda.caching_allocator_enable(True)
+    uncached.record_stream(torch.cuda.Stream())
+    assert values(uncached) == {7}
+    del uncached
+    assert torch.cuda.memory_allocated() == before[0] - MIB
+
+
+@pytest.mark.any_allocator
+def test_pytorchs_variable_switches_caching_off(python, launcher):
+    source = """
+        import torch
+
+        tensor = torch.empty(1 << 20, dtype=torch.uint8, device="cuda").fill_(5)
+        assert tensor.cpu().max() == 5 and torch.cuda.memory_reserved() == 0
+        del tensor
+    """
+    assert "pageloom" not in python(source, *launcher, PYTORCH_NO_CUDA_MEMORY_CACHING=1).stderr
+
+
 @pytest.mark.parametrize("module", ["cuda", "accelerator"])
 @pytest.mark.parametrize("start", ["", "torch.cuda.init()"])
 def test_empty_cache_frees_what_another_library_has_left(python, launcher, module, start):

@@ -19,6 +19,7 @@
 #include "release.hpp"
 #include "sharing.hpp"
 #include "trackers.hpp"
+#include "uncached.hpp"
 
 namespace pageloom {
 namespace {
@@ -78,10 +79,8 @@ class Allocator final : public release::CudaAllocator {
     }
 
     bool initialized() override { return is_initialized_; }
-    bool isEnabled() const override { return true; }
-    void enable(bool value) override {
-        TORCH_CHECK_NOT_IMPLEMENTED(value, "Pageloom cannot be switched off once it is installed");
-    }
+    bool isEnabled() const override { return !uncached_.is_on(); }
+    void enable(bool value) override { uncached_.set(!value); }
 
     // Blocks
 
@@ -101,6 +100,10 @@ class Allocator final : public release::CudaAllocator {
     void raw_delete(void *ptr) override {
         if (ptr == nullptr) {
             return;
+        }
+        if (uncached_.owns(ptr)) {
+            trace(ptr, false);
+            return Uncached::free(ptr);
         }
         // Before the free: afterwards another thread can have the address.
         if (is_recording_) {
@@ -122,7 +125,7 @@ class Allocator final : public release::CudaAllocator {
 
     void recordStream(const c10::DataPtr &ptr, CUDAStream stream) override {
         // Tensors can also stand on memory that is not the allocator's.
-        if (ptr.get() != nullptr && ptr.get_deleter() == &deallocate) {
+        if (ptr.get() != nullptr && ptr.get_deleter() == &deallocate && !uncached_.owns(ptr.get())) {
             // A recorded stream outlives the block: PyTorch's own free puts an event on it too.
             check(pageloom_record_stream(ptr.get(), stream.device_index(), stream.stream(),
                                          flags_of(stream) & ~PAGELOOM_TRANSIENT_STREAM));
@@ -497,6 +500,9 @@ class Allocator final : public release::CudaAllocator {
         if (size == 0) {
             return nullptr;
         }
+        if (uncached_.is_on()) {
+            return malloc_uncached({size, index, stream});
+        }
         Route route = use(index).pools.route(stream);
         void *ptr = nullptr;
         const auto take_from = [&](const Route &from, bool is_last = false) {
@@ -511,6 +517,15 @@ class Allocator final : public release::CudaAllocator {
             trackers.blocks.allocated(ptr, size, index, stream, route.id);
         }
         allocated(ptr, size, index, stream, route.id);
+        return ptr;
+    }
+
+    [[gnu::cold]] void *malloc_uncached(const Request &request) {
+        void *ptr = uncached_.allocate(request.size, request.device);
+        if (ptr == nullptr) {
+            out_of_memory(request, "caching is switched off, and the driver has no room");
+        }
+        trace(ptr, true);
         return ptr;
     }
 
@@ -548,13 +563,18 @@ class Allocator final : public release::CudaAllocator {
         report(ptr, static_cast<int64_t>(rounded(size)), index);
     }
 
-    // Tells PyTorch's sanitizer and profiler, if they are on.
-    void report(void *ptr, int64_t change, DeviceIndex index) {
+    // Tells PyTorch's sanitizer, if it is on.
+    static void trace(void *ptr, bool is_allocated) {
         if (const auto *tracer = c10::impl::GPUTrace::get_trace()) {
             const auto address = reinterpret_cast<uintptr_t>(ptr);
-            change > 0 ? (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, address)
-                       : (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, address);
+            is_allocated ? (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, address)
+                         : (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, address);
         }
+    }
+
+    // Tells PyTorch's sanitizer and profiler, if they are on.
+    void report(void *ptr, int64_t change, DeviceIndex index) {
+        trace(ptr, change > 0);
         if (c10::memoryProfilingEnabled()) {
             const DeviceStats now = getDeviceStats(index);
             c10::reportMemoryUsageToProfiler(ptr, change, now.allocated_bytes[0].current,
@@ -610,6 +630,7 @@ class Allocator final : public release::CudaAllocator {
     std::array<Device, 64> devices_;
     std::atomic<bool> is_initialized_ = false;
     std::atomic<bool> is_recording_ = false;
+    Uncached uncached_;
     std::mutex observers_mutex_;
     std::vector<OutOfMemoryObserver> observers_;
 };
