@@ -318,8 +318,13 @@ def test_a_tensor_that_cannot_be_sent_is_told_why(torch, block, send, opens):
 
 
 @pytest.mark.real_gpu
-def test_a_sparse_tensor_is_sent_in_parts(torch):
-    assert pickle.loads(pickled(torch.arange(1000.0, device="cuda").to_sparse()))._nnz() == 999
+def test_sparse_and_nested_tensors_reach_a_receiver_with_another_allocator(torch, running):
+    rows, other = torch.arange(1000.0, device="cuda").view(10, 100), running("other", "native")
+    for sparse in [rows.to_sparse(), rows.to_sparse_csr()]:
+        assert other("pickle.loads(sent).to_dense().tolist()", sent=pickled(sparse)) == rows.tolist()
+    nested = torch.nested.nested_tensor([rows[0, :2], rows[1, :3]])
+    arrived = other("[t.tolist() for t in pickle.loads(sent).unbind()]", sent=pickled(nested))
+    assert arrived == [[0, 1], [100, 101, 102]]
 
 
 def test_a_write_after_a_put_is_not_lost(torch, block, values):

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
 from typing import Any
 
 from . import _native
@@ -66,11 +67,19 @@ def _reach_any_receiver(torch: Any, is_kept_by_a_ticket: Callable[[Any], bool]) 
         # A server has registered its own function, and its receivers expect that one's pickles.
         return
 
+    def in_parts(reduce: Any) -> Any:
+        """A copy of PyTorch's function that gives the dense parts to our `reduce_tensor`."""
+        return FunctionType(reduce.__code__, {**reduce.__globals__, "reduce_tensor": reduce_tensor})
+
     def reduce_tensor(tensor: Any) -> Any:
-        # PyTorch refuses a tensor that autograd has computed, and sends others in dense parts.
-        is_dense = tensor.is_cuda and tensor.layout == torch.strided and not tensor.is_nested
-        if not is_dense or (tensor.requires_grad and not tensor.is_leaf):
+        # PyTorch refuses a tensor that autograd has computed.
+        is_computed = tensor.requires_grad and not tensor.is_leaf
+        if is_computed or not tensor.is_cuda or tensor.layout == torch.jagged:
             return usual(tensor)
+        if tensor.is_nested:
+            return in_parts(reductions.reduce_nested_tensor)(tensor)
+        if tensor.layout != torch.strided:
+            return in_parts(reductions.reduce_sparse_tensor)(tensor)
         storage = tensor.untyped_storage()
         if not is_kept_by_a_ticket(storage):
             try:
