@@ -275,10 +275,15 @@ def test_a_plain_graph_pool_that_ends_during_a_capture_goes_back_later(
     source, first, second = block(64, 1), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(first):
         source.clone()
-    before = torch.cuda.memory_reserved()
+    # CUDA forbids the end of a graph during a capture, so another reference keeps the pool.
+    pool = first.pool()
+    torch._C._cuda_beginAllocateToPool(0, pool)
+    torch._C._cuda_endAllocateToPool(0, pool)
+    del first
     with torch.cuda.graph(second):
         source.fill_(2)
-        del first
+        before = torch.cuda.memory_reserved()
+        torch._C._cuda_releasePool(0, pool)
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= before - 62 * MIB
 

@@ -282,7 +282,10 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t instance) {
-    return runtime_call([&] { delete instance; });
+    return runtime_call([&] {
+        refuse_beside_a_capture();
+        delete instance;
+    });
 }
 
 } // extern "C"
