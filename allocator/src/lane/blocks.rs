@@ -150,6 +150,28 @@ impl Blocks {
         self.views.remove(&address).map(|view| view.homes).unwrap_or_default()
     }
 
+    /// Each run of pages in the view at `address`, if a block lies there: its address in the view, and
+    /// its home.
+    pub(super) fn runs_in_view(
+        &self,
+        mut address: usize,
+    ) -> Option<impl Iterator<Item = (usize, Range<usize>)>> {
+        let homes = self.views.get(&address)?.homes.iter();
+        Some(homes.map(move |&home| {
+            let home = self.heaps[Class::Large as usize].range_of(home);
+            address += home.len();
+            (address - home.len(), home)
+        }))
+    }
+
+    /// The view that a block uses the page at `home` through, if any, and the page's slot there.
+    pub(crate) fn slot_of(&self, home: usize) -> Option<(usize, usize)> {
+        self.views.keys().find_map(|&view| {
+            let (at, run) = self.runs_in_view(view)?.find(|(_, run)| run.contains(&home))?;
+            Some((view, at + home - run.start))
+        })
+    }
+
     /// Lets the block be found by its address.
     #[inline(always)]
     pub(super) fn enter(&mut self, Placed { place, address }: Placed, len: usize, raw: bool) {

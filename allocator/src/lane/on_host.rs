@@ -19,8 +19,8 @@ pub(super) struct OnHost {
 }
 
 impl OnHost {
-    /// The part of a block that lies in host pages. No view shows one, so homes are all that counts.
-    pub(super) fn bytes_of(&self, address: usize, len: usize) -> usize {
+    /// The part of `len` bytes, from the home `address` on, that lies in host pages.
+    fn bytes_of(&self, address: usize, len: usize) -> usize {
         let block = address..address + len;
         let parts = self.pages.overlapping(&block);
         parts.map(|run| run.end.min(block.end) - run.start.max(block.start)).sum()
@@ -41,8 +41,12 @@ impl<B: AllocatorBackend> Locked<'_, B> {
         self.set_live_host_bytes(self.on_host.live_bytes);
     }
 
+    /// The part of the block at `address` that lies in host pages.
     pub(crate) fn bytes_on_host(&self, address: usize, len: usize) -> usize {
-        self.on_host.bytes_of(address, len)
+        let runs = self.blocks.runs_in_view(address).filter(|_| !self.on_host.pages.is_empty());
+        let Some(runs) = runs else { return self.on_host.bytes_of(address, len) };
+        let used = |at, home: &Range<usize>| home.len().min((address + len).saturating_sub(at));
+        runs.map(|(at, home)| self.on_host.bytes_of(home.start, used(at, &home))).sum()
     }
 
     /// Notes where the lane's pages at `homes` lie, now that others have taken their place.

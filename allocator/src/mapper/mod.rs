@@ -28,6 +28,8 @@ pub(crate) struct Mapper<B: VirtualMemoryBackend> {
     granule: usize,
     /// A live page, with its home, that a failed replacement has left unmapped.
     displaced: Option<(usize, PhysicalMemory<B>)>,
+    /// A slot in a live block's view that a replacement has unmapped, and the home of its page.
+    vacated: Option<(usize, usize)>,
     /// The driver has run out of memory before the cap did, so it is worth asking what it has.
     pub device_is_tight: bool,
 }
@@ -45,6 +47,7 @@ impl<B: VirtualMemoryBackend> Mapper<B> {
             ledger,
             granule,
             displaced: None,
+            vacated: None,
             device_is_tight: false,
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use pageloom_hal::{
-    Address, CopyBackend, PhysicalMemory, Result, StreamBackend, VirtualMemoryBackend,
+    Address, CopyBackend, Error, PhysicalMemory, Result, StreamBackend, VirtualMemoryBackend,
 };
 
 use super::Mapper;
@@ -57,17 +57,33 @@ impl<B: VirtualMemoryBackend> Mapper<B> {
     }
 
     pub(crate) fn has_a_displaced_page(&self) -> bool {
-        self.displaced.is_some()
+        self.displaced.is_some() || self.vacated.is_some()
     }
 
-    /// Maps the displaced page at its home again, if there is one.
+    /// Unmaps a live block's `slot`, until [`restore`](Self::restore) shows there what is at `home` then.
+    pub(crate) fn vacate(&mut self, slot: usize, home: usize) -> Result<()> {
+        self.detach(slot).map(|_| self.vacated = Some((slot, home)))
+    }
+
+    /// Maps the displaced page at its home and in its slot again, if it lacks either.
     pub(crate) fn restore(&mut self) -> Result<()> {
-        let Some((home, page)) = self.displaced.clone() else { return Ok(()) };
-        let cure = format!(
-            "the page at {home:#x} has its bytes but no mapping: repeat the call that moves it \
-             before any work touches it"
-        );
-        self.attach(home, page).map(|()| self.displaced = None).map_err(|error| error.context(cure))
+        let cure = |address: usize| {
+            move |error: Error| {
+                error.context(format_args!(
+                    "the page at {address:#x} has its bytes but no mapping: repeat the call that \
+                     moves it before any work touches it"
+                ))
+            }
+        };
+        if let Some((home, page)) = self.displaced.clone() {
+            self.attach(home, page).map_err(cure(home))?;
+            self.displaced = None;
+        }
+        if let Some((slot, home)) = self.vacated {
+            self.page_at(home).and_then(|page| self.attach(slot, page)).map_err(cure(slot))?;
+            self.vacated = None;
+        }
+        Ok(())
     }
 }
 

@@ -353,7 +353,8 @@ impl<B: AllocatorBackend> Lanes<B> {
             after_waits = self.all[&own].lock()?.wait_on_device(&points)?;
             self.stats.device_wait_count += points.len() as u64;
         }
-        for run in pieces.chunk_by(|a, b| a.adjoins(b) && (a.lane, a.class) == (b.lane, b.class)) {
+        let kind = |piece: &Piece| (piece.lane, piece.class, piece.tier);
+        for run in pieces.chunk_by(|a, b| a.adjoins(b) && kind(a) == kind(b)) {
             let Some(taken) = self.take(run, Some(own))? else { return Ok(false) };
             let waited = run.iter().any(|piece| piece.readiness == Readiness::Fenced);
             all.push(Taken { next_epoch: if waited { after_waits } else { 0 }, ..taken });

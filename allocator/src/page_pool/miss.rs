@@ -139,7 +139,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
         }
         let view = lanes.shelf.views.iter().find(|view| view.address == address);
         let own_pages = Idle::of_lane(&lanes.shelf, id);
-        match view.and_then(|view| view.placement(request.size(), own_pages)) {
+        match view.and_then(|view| view.placement(request.size(), |home| own_pages.page_at(home))) {
             Some(it) => Ok(self.place(&it, (pause, lanes), None)?.and_then(Found::block)),
             None => Ok(None),
         }

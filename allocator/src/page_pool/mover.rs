@@ -60,17 +60,19 @@ impl<B: AllocatorBackend> Mover<'_, B> {
             homes.iter().for_each(|home| lanes.shelf.add_page(home.clone(), tier));
             lanes.add(own, class, first.start..last.end, 0).map(|taken| arrived.push(taken))
         };
-        let mut homes = Vec::new();
-        if let Site::NewView(_) = site {
-            homes.extend(take.iter().map(Piece::range).chain(create.iter().cloned()));
-            self.make_room_for_mappings(take.len())?;
-        }
         let (mut on_host, mut tier) = (Vec::new(), Tier::Device);
         if let Some((range, of_host)) = create_on_host {
             pool.ledger.host.check_free(range.len(), *of_host)?;
             let granule = pool.lanes()?.policy.settings.granule;
             (on_host, tier) =
                 (side_by_side(range.start, vec![granule; range.len() / granule]), *of_host);
+        }
+        let mut homes = Vec::new();
+        if let Site::NewView(_) = site {
+            homes.extend(
+                take.iter().map(Piece::range).chain(create.iter().chain(&on_host).cloned()),
+            );
+            self.make_room_for_mappings(take.len())?;
         }
         self.mapper.create(create, Tier::Device).inspect_err(|_| self.note_stuck())?;
         let mapped = self.mapper.create(&on_host, tier).and_then(|()| match *site {
@@ -109,14 +111,20 @@ impl<B: AllocatorBackend> Mover<'_, B> {
 
     /// Unmaps a page that no work uses, everywhere. If that fails, the page is idle again.
     pub(super) fn unmap(&mut self, page: Taken) -> Result<PhysicalMemory<B>> {
-        let unmapped = self.unmap_everywhere(page.range.start);
+        let unmapped = self.unmap_everywhere(page.range.start, None);
         let mut lanes = self.pool.lanes()?;
         if unmapped.is_ok() { lanes.remove(page) } else { lanes.put_back([page]) }.and(unmapped)
     }
 
-    /// Unmaps the page at `home`, whose last use has passed, from each view and then from there.
-    pub(super) fn unmap_everywhere(&mut self, home: usize) -> Result<PhysicalMemory<B>> {
-        let showing: Vec<_> = self.pool.lanes()?.shelf.views.showing(home).collect();
+    /// Unmaps the page at `home`, whose last use has passed, from each view but the one at `spared`, and
+    /// then from there.
+    pub(super) fn unmap_everywhere(
+        &mut self,
+        home: usize,
+        spared: Option<usize>,
+    ) -> Result<PhysicalMemory<B>> {
+        let mut showing: Vec<_> = self.pool.lanes()?.shelf.views.showing(home).collect();
+        showing.retain(|&(view, _)| Some(view) != spared);
         showing.into_iter().try_for_each(|(view, index)| self.truncate_view(view, index))?;
         self.mapper.detach(home)
     }

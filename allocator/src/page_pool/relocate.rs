@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use pageloom_hal::{CopyBackend, ErrorKind, Result};
+use pageloom_hal::{CopyBackend, ErrorKind, PhysicalMemory, Result};
 
 use super::mover::Mover;
 use super::{PagePool, TagPages, retry};
@@ -163,11 +163,12 @@ impl<B: AllocatorBackend + CopyBackend> Mover<'_, B> {
         {
             result = next.and_then(|(index, new)| {
                 let (lane, home) = pages[index].clone();
-                match self.unmap_everywhere(home.start) {
+                match self.unmap_live(lane, home.start) {
                     Ok(old) => self.mapper.swap(home.start, old, new),
-                    Err(error) => self.give_back(new).and(Err(error)),
-                }
-                .map(|()| done.push((lane, home)))
+                    Err(error) => self.give_back(new).and(self.mapper.restore()).and(Err(error)),
+                }?;
+                done.push((lane, home));
+                self.mapper.restore()
             });
         }
         drop(staged);
@@ -181,5 +182,12 @@ impl<B: AllocatorBackend + CopyBackend> Mover<'_, B> {
         drop(lanes);
         self.check_the_cap();
         result
+    }
+
+    /// Unmaps a page that is in use in `lane`, everywhere. The mapper's `restore` fills its block's slot.
+    fn unmap_live(&mut self, lane: LaneId, home: usize) -> Result<PhysicalMemory<B>> {
+        let in_view = self.pool.lanes()?.with(lane, |lane| lane.blocks.slot_of(home))?;
+        in_view.map_or(Ok(()), |(_, slot)| self.mapper.vacate(slot, home))?;
+        self.unmap_everywhere(home, in_view.map(|(view, _)| view))
     }
 }

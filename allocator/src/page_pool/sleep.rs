@@ -92,7 +92,7 @@ impl<B: AllocatorBackend> TagPages<'_, B> {
         for (_, page, _) in pages {
             if mover.mapper.page_at(page.start).is_ok() {
                 let released =
-                    mover.unmap_everywhere(page.start).and_then(|it| mover.give_back(it));
+                    mover.unmap_everywhere(page.start, None).and_then(|it| mover.give_back(it));
                 result = result.and(released);
             }
         }

@@ -5,13 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pageloom_hal::{Bytes, ErrorKind, Result, Stream};
+use pageloom_hal::{Bytes, Error, ErrorKind, Result, Stream};
 
 use super::miss::Miss;
 use super::{Attempt, PagePool, Served, Tries, retry};
 use crate::base::{AllocatorBackend, Class, PoolId, Request, Tier, say, this_thread_may_spill};
 use crate::lane::{Found, Pause, Placed};
-use crate::plan::{Ask, Cuts, Placement, Step, device_has_a_page, plan_on_host};
+use crate::plan::{Ask, Cuts, Placement, Shortage, Step, device_has_a_page, plan_on_host};
 
 impl<B: AllocatorBackend> PagePool<B> {
     /// A graph's blocks are replayed for the rest of the job, so they never spill.
@@ -118,6 +118,12 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
         let mut mover = pool.mover()?;
         let (mut room, mut refusal) = (if spills { mover.mapper.room() } else { 0 }, None);
         let (mut retreat, mut has_released) = (pool.lanes()?.policy.settings.granule, false);
+        // Without addresses for a view, the pages move.
+        let mut shortage = None;
+        let calls_for_moves = |error: &Error, shortage: &mut Option<Shortage>| {
+            error.kind() == ErrorKind::OutOfAddressSpace
+                && shortage.replace(Shortage::Addresses).is_none()
+        };
         let host_has_room = |placement: &Placement| {
             let mut new = placement.create_on_host.iter();
             new.all(|(range, tier)| pool.ledger.host.check_free(range.len(), *tier).is_ok())
@@ -141,7 +147,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
                 counts: pool.ledger.counts(Some(room)),
                 may_wait: false,
                 cuts: Cuts::Never,
-                shortage: None,
+                shortage,
                 first_way: 0,
             };
             if !(spills && device_has_a_page(&ask, &lanes.shelf, &lanes.policy))
@@ -155,6 +161,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
                 Step::Place(placement) => match self.place(&placement, look, Some(&mut mover)) {
                     Ok(Some(Found::Block(placed))) => return Ok(Attempt::Done(placed)),
                     Ok(_) => return Ok(Attempt::Overtaken),
+                    Err(error) if calls_for_moves(&error, &mut shortage) => false,
                     Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
                     // The device has less than the cap, or than it reports. The host makes up for that.
                     Err(_) if !placement.create.is_empty() && host_has_room(&placement) => {
@@ -169,7 +176,10 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
                 },
                 Step::Reserve { zone, size } => {
                     drop(look);
-                    mover.reserve(zone, size).map(|()| false)?
+                    match mover.reserve(zone, size) {
+                        Err(error) if !calls_for_moves(&error, &mut shortage) => return Err(error),
+                        _ => false,
+                    }
                 }
                 _ if !has_released => {
                     drop(look);

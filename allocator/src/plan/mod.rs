@@ -133,7 +133,7 @@ pub(crate) enum Site {
     At(usize),
     /// At the start of a view that is still mapped.
     OldView(usize),
-    /// At the start of a view of `take` and then `create`, which is yet to be mapped.
+    /// At the start of a view of `take`, `create` and then `create_on_host`, which is yet to be mapped.
     NewView(usize),
 }
 

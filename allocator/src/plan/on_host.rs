@@ -18,7 +18,7 @@ pub(crate) fn device_has_a_page(ask: &Ask, shelf: &Shelf, policy: &Policy) -> bo
 /// The next step for a block whose host pages are of `tier`. Up to `host_room` bytes may be new.
 ///
 /// The block gets, in this order, the device's idle pages, new ones, idle host pages and new ones. So
-/// the unused end of its last page is the host's. Pages move, since a view would outlast the spill.
+/// the unused end of its last page is the host's.
 pub(crate) fn plan_on_host(
     ask: &Ask,
     shelf: &Shelf,
@@ -32,7 +32,11 @@ pub(crate) fn plan_on_host(
     let on_device = Idle::new(shelf, own, Readiness::Ordered);
     let on_host = on_device.in_tier(tier);
     let uses_the_device = tier == Tier::Spill && device_has_a_page(ask, shelf, policy);
-    if !uses_the_device && let Some(step) = planner.take_a_run(on_host) {
+    let in_place = match uses_the_device {
+        true => planner.spill_in_a_view(on_device, host_room),
+        false => planner.take_a_run(on_host),
+    };
+    if let Some(step) = in_place {
         return step;
     }
 
@@ -75,4 +79,54 @@ pub(crate) fn plan_on_host(
         site: Site::At(lowest.next_multiple_of(ask.request.alignment)),
         ..Placement::default()
     })
+}
+
+impl<'a> Planner<'a> {
+    /// Shows all that the device has left, and host pages behind that, in one view. No page leaves its
+    /// home, so the job's other steps keep their views, and the same spill later finds this one.
+    fn spill_in_a_view(&self, on_device: Idle<'a>, host_room: usize) -> Option<Step> {
+        let (space, granule) = (&self.shelf.space, self.policy.settings.granule);
+        let size = self.size_in_a_view().filter(|_| self.ask.shortage.is_none())?;
+        let (on_host, room) =
+            (on_device.in_tier(Tier::Spill), self.ask.counts.room / granule * granule);
+        let from_device = enough(on_device.pages(), size);
+        let missing = size.checked_sub(bytes_of(&from_device) + room).filter(|&it| it > 0)?;
+        let missing = missing.next_multiple_of(granule);
+
+        let is_as_good = |placement: &Placement| {
+            let of_the_host = placement.take.iter().filter(|page| page.tier == Tier::Spill);
+            let last = placement.take.last();
+            of_the_host.count() * granule <= missing
+                && last.is_some_and(|it| it.tier == Tier::Spill)
+        };
+        let page_at = |home: &_| on_device.page_at(home).or_else(|| on_host.page_at(home));
+        let mut old = self.shelf.views.iter().filter_map(|view| view.placement(size, page_at));
+        if let Some(placement) = old.find(is_as_good) {
+            return Some(Step::Place(placement));
+        }
+
+        let from_host = enough(on_host.pages(), missing);
+        let new_on_host = missing - bytes_of(&from_host);
+        // A view shows new pages last, and the device's must come before the host's.
+        if !self.can_map_a_view() || new_on_host > host_room || (room > 0 && !from_host.is_empty())
+        {
+            return None;
+        }
+        let (created, total) = (room + new_on_host, size.next_multiple_of(granule));
+        let hole = if created > 0 { space.hole_for(Zone::Large, created) } else { Some(0..0) };
+        let Some(hole) = hole else {
+            return Some(Step::Reserve { zone: Zone::Large, size: created });
+        };
+        let Some(view) = space.hole_for(Zone::Views, total) else {
+            return Some(Step::Reserve { zone: Zone::Views, size: total });
+        };
+        let on_host = hole.start + room..hole.start + created;
+        Some(Step::Place(Placement {
+            take: [from_device, from_host].concat(),
+            create: side_by_side(hole.start, self.page_sizes(room, room)?),
+            create_on_host: (new_on_host > 0).then_some((on_host, Tier::Spill)),
+            site: Site::NewView(view.start),
+            ..Placement::default()
+        }))
+    }
 }

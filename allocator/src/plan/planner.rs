@@ -146,9 +146,13 @@ impl<'a> Planner<'a> {
 
     /// How much of a view the request needs. A tag can use none, since a sleep unmaps its pages'
     /// views. Nor can a request with a coarser alignment than a page's: its block must start the view.
-    fn size_in_a_view(&self) -> Option<usize> {
+    pub(super) fn size_in_a_view(&self) -> Option<usize> {
         let is_aligned = self.ask.request.alignment <= self.policy.settings.page_alignment;
         (is_aligned && !self.shelf.lanes[&self.ask.lane].can_sleep).then(|| self.ask.request.size())
+    }
+
+    pub(super) fn can_map_a_view(&self) -> bool {
+        self.policy.settings.aliasing && !self.shelf.space.is_scarce
     }
 
     /// Puts the block in a view that is still mapped, if the pages that it needs are idle.
@@ -157,7 +161,11 @@ impl<'a> Planner<'a> {
         // A fixed pool would pin the pages of other lanes' views, wherever they lie.
         let is_fixed = self.kind() == PoolKind::Fixed;
         let idle = if is_fixed { idle.own_only() } else { idle };
-        let placement = self.shelf.views.iter().find_map(|view| view.placement(size, idle))?;
+        let placement = self
+            .shelf
+            .views
+            .iter()
+            .find_map(|view| view.placement(size, |home| idle.page_at(home)))?;
         Some(self.cut_last(&placement.take, size).unwrap_or(Step::Place(placement)))
     }
 
@@ -192,8 +200,7 @@ impl<'a> Planner<'a> {
     /// mapped at home too, so queued work on them is not disturbed.
     pub(super) fn map_a_view(&self, idle: Idle<'a>) -> Option<Step> {
         let space = &self.shelf.space;
-        let size =
-            self.size_in_a_view().filter(|_| self.policy.settings.aliasing && !space.is_scarce)?;
+        let size = self.size_in_a_view().filter(|_| self.can_map_a_view())?;
         let ready = Idle { readiness: Readiness::Ordered, ..idle }.pages();
         let fenced = (idle.readiness > Readiness::Ordered).then(|| idle.pages()).into_iter();
         let fenced = fenced.flatten().filter(|page| page.readiness > Readiness::Ordered);

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::space::side_by_side;
-use super::{Idle, LaneFacts, LaneId, Placement, Site};
+use super::{LaneFacts, LaneId, Piece, Placement, Site};
 
 pub(crate) struct View {
     pub address: usize,
@@ -27,15 +27,19 @@ impl View {
         self.homes.iter().filter(|home| home.start != 0)
     }
 
-    /// A block of `size` bytes at the view's start, if the pages that it needs are `idle`.
-    pub(crate) fn placement(&self, size: usize, idle: Idle) -> Option<Placement> {
+    /// A block of `size` bytes at the view's start, if each home that it needs has an `idle` page.
+    pub(crate) fn placement(
+        &self,
+        size: usize,
+        idle: impl Fn(&Range<usize>) -> Option<Piece>,
+    ) -> Option<Placement> {
         let mut missing = Some(size).filter(|&size| size <= self.usable_bytes)?;
         let is_needed = |home: &&Range<usize>| {
             let before = missing;
             missing = missing.saturating_sub(home.len());
             before > 0
         };
-        let take = self.homes.iter().take_while(is_needed).map(|home| idle.page_at(home));
+        let take = self.homes.iter().take_while(is_needed).map(idle);
         let (take, site) = (take.collect::<Option<_>>()?, Site::OldView(self.address));
         Some(Placement { take, site, ..Placement::default() })
     }

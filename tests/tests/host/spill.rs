@@ -155,6 +155,24 @@ fn an_idle_host_page_serves_no_request_that_fits_and_is_kept_for_the_next_spill(
 }
 
 #[test]
+fn a_spill_unmaps_no_page_and_the_same_one_again_calls_no_driver() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (spilling(&rig, 32, 32), rig.held_stream());
+    let _kept = scatter(&allocator, &stream, 8, 4 * MIB);
+    let pages_of_a_step = |mib: usize| {
+        rig.spy.take_calls();
+        let mut block = allocator.allocate(mib * MIB, &stream).unwrap();
+        let calls = rig.spy.take_calls();
+        sign(&mut block, 1);
+        assert_signed(&block, 1);
+        assert!(!calls.iter().any(|call| matches!(call, Call::Unmap { .. })), "{calls:?}");
+        (allocator.stats().spilled_bytes / MIB, calls.contains(&Call::Map))
+    };
+    let steps = [12, 24, 12, 24].map(pages_of_a_step);
+    assert_eq!(steps, [(0, true), (8, true), (0, false), (8, false)]);
+}
+
+#[test]
 fn pages_are_made_ahead_on_another_thread() {
     let (rig, this) = (Rig::new(true), std::thread::current().id());
     rig.spy.set_hook(move |call| match call {
@@ -232,25 +250,28 @@ fn blocks_come_home_as_far_as_there_is_room() {
 
 #[test]
 fn a_page_that_cannot_be_mapped_again_stops_requests_until_it_is() {
-    let rig = Rig::new(true);
-    let (allocator, stream) = (spilling(&rig, 4, 4), rig.held_stream());
-    let first = allocator.allocate(4 * MIB, &stream).unwrap();
-    let mut second = allocator.allocate(2 * MIB, &stream).unwrap();
-    sign(&mut second, 1);
-    drop(first);
-    let (address, is_unmapped) = (second.address(), AtomicBool::new(false));
-    rig.spy.fail(ErrorKind::Other, move |_, call| {
-        let is_now = call == Call::Unmap { address, size: 2 * MIB };
-        is_unmapped.fetch_or(is_now, Relaxed) && call == Call::Map
-    });
-    for error in
-        [bring_home(&allocator).unwrap_err(), allocator.allocate(MIB, &stream).unwrap_err()]
-    {
-        assert!(error.to_string().contains("has its bytes but no mapping"), "{error}");
+    // A block that has a page of the device's too lies in a view.
+    for on_device in [0, 2 * MIB] {
+        let rig = Rig::new(true);
+        let (allocator, stream) = (spilling(&rig, 4, 4), rig.held_stream());
+        let first = allocator.allocate(4 * MIB - on_device, &stream).unwrap();
+        let mut second = allocator.allocate(on_device + 2 * MIB, &stream).unwrap();
+        sign(&mut second, 1);
+        drop(first);
+        let (address, is_unmapped) = (second.address() + on_device, AtomicBool::new(false));
+        rig.spy.fail(ErrorKind::Other, move |_, call| {
+            let is_now = call == Call::Unmap { address, size: 2 * MIB };
+            is_unmapped.fetch_or(is_now, Relaxed) && call == Call::Map
+        });
+        for error in
+            [bring_home(&allocator).unwrap_err(), allocator.allocate(MIB, &stream).unwrap_err()]
+        {
+            assert!(error.to_string().contains("has its bytes but no mapping"), "{error}");
+        }
+        rig.spy.clear_hook();
+        assert_eq!(bring_home(&allocator).unwrap(), 0);
+        assert_signed(&second, 1);
     }
-    rig.spy.clear_hook();
-    assert_eq!(bring_home(&allocator).unwrap(), 0);
-    assert_signed(&second, 1);
 }
 
 #[test]
