@@ -297,6 +297,7 @@ impl<B: AllocatorBackend + CopyBackend> Allocator<B> {
     ///
     /// No other thread queues work on the device, or on its peers, during the call.
     pub unsafe fn bring_home(&self) -> Result<usize> {
+        self.pages().restore_a_displaced_page()?;
         if self.stats().spilled_bytes > 0 {
             self.synchronize()?;
             // SAFETY: the caller's promise, and the wait above.

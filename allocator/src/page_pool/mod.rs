@@ -150,6 +150,11 @@ impl<B: AllocatorBackend> PagePool<B> {
         Ok(Mover { pool: self, mapper })
     }
 
+    /// Maps a live page again that a failed replacement has left without a mapping.
+    pub(crate) fn restore_a_displaced_page(&self) -> Result<()> {
+        if self.shared.has_pause(Pause::Displaced) { self.mover().map(drop) } else { Ok(()) }
+    }
+
     pub(crate) fn own_memory(&self) -> OwnMemory<'_, B> {
         OwnMemory { pool: self, gate: self.gate.clone() }
     }
@@ -196,9 +201,7 @@ impl<B: AllocatorBackend> PagePool<B> {
         {
             tracing::warn!(%error, "idle pages stay in the soft headroom");
         }
-        if self.shared.has_pause(Pause::Displaced) {
-            self.mover()?;
-        }
+        self.restore_a_displaced_page()?;
         let lane = self.lane_for(pool, stream)?;
         if let Some(placed) = lane.hit_once_seen(request) {
             return Ok((lane, placed));

@@ -165,7 +165,7 @@ impl<B: AllocatorBackend + CopyBackend> Mover<'_, B> {
                 let (lane, home) = pages[index].clone();
                 match self.unmap_live(lane, home.start) {
                     Ok(old) => self.mapper.swap(home.start, old, new),
-                    Err(error) => self.give_back(new).and(self.mapper.restore()).and(Err(error)),
+                    Err(error) => self.mapper.restore().and(self.give_back(new)).and(Err(error)),
                 }?;
                 done.push((lane, home));
                 self.mapper.restore()

@@ -1,7 +1,7 @@
 //! Blocks on host pages: those that spill, and those of host tags.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use pageloom::backends::HostBackend;
 use pageloom::hal::{Access, Location, PhysicalMemory};
@@ -250,8 +250,8 @@ fn blocks_come_home_as_far_as_there_is_room() {
 
 #[test]
 fn a_page_that_cannot_be_mapped_again_stops_requests_until_it_is() {
-    // A block that has a page of the device's too lies in a view.
-    for on_device in [0, 2 * MIB] {
+    // A block that has a page of the device's too lies in a view, which is mapped after the home.
+    for (on_device, good_maps) in [(0, 0), (2 * MIB, 0), (2 * MIB, 1)] {
         let rig = Rig::new(true);
         let (allocator, stream) = (spilling(&rig, 4, 4), rig.held_stream());
         let first = allocator.allocate(4 * MIB - on_device, &stream).unwrap();
@@ -259,9 +259,12 @@ fn a_page_that_cannot_be_mapped_again_stops_requests_until_it_is() {
         sign(&mut second, 1);
         drop(first);
         let (address, is_unmapped) = (second.address() + on_device, AtomicBool::new(false));
+        let maps = AtomicUsize::new(0);
         rig.spy.fail(ErrorKind::Other, move |_, call| {
             let is_now = call == Call::Unmap { address, size: 2 * MIB };
-            is_unmapped.fetch_or(is_now, Relaxed) && call == Call::Map
+            is_unmapped.fetch_or(is_now, Relaxed)
+                && call == Call::Map
+                && maps.fetch_add(1, Relaxed) >= good_maps
         });
         for error in
             [bring_home(&allocator).unwrap_err(), allocator.allocate(MIB, &stream).unwrap_err()]
