@@ -93,6 +93,13 @@ def send(sizes: list[int], name: str) -> Figures:
     }
 
 
+def send_large_pages() -> Figures:
+    """A receiver imports each page by itself, so fewer pages open sooner."""
+    if pageloom.torch.is_installed():
+        pageloom.configure(page_size="32MiB")
+    return send(MODEL, "them with `page_size=32MiB`")
+
+
 def pluggable_pool() -> Any:
     """A pool whose allocator is the application's, as vLLM's sleep mode has."""
     driver, pointer, size_t = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p, ctypes.c_size_t
@@ -208,6 +215,7 @@ def turns() -> Figures:
 def answer(order: dict[str, Any]) -> Figures:
     uses: dict[str, Callable[[], Figures]] = {
         "weights": lambda: send(MODEL, f"{len(MODEL)} weights of {sum(MODEL) / GIB:.1f} GiB"),
+        "large_pages": send_large_pages,
         "small_tensors": lambda: send([64 << 10] * 1200, "1,200 tensors of 64 KiB"),
         "cache": cache,
         "turns": turns,
