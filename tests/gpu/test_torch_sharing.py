@@ -2,9 +2,11 @@
 
 import functools
 import gc
+import multiprocessing
 import os
 import pickle
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pageloom
 import pytest
@@ -185,6 +187,22 @@ def test_thousands_of_tensors_take_few_descriptors(block, receiver, send, opens)
     assert descriptors() <= before + 16
 
 
+def test_one_exported_descriptor_stays_open_while_its_block_is_imported(torch, block, receiver):
+    def descriptors():
+        # A trim returns once the sender has heard its receivers, over a socket that closes later.
+        reserved_after_a_trim(torch)
+        with os.scandir("/proc/self/fd") as entries:
+            return sum(os.path.exists(each) and not Path(each).is_socket() for each in entries)
+
+    weights = [block(6, 1) for _ in range(3)]
+    receiver("pickle.loads(sent).shape", sent=pickled(weights[0]))
+    before = descriptors()
+    receiver("kept = list(map(pickle.loads, sent))", sent=list(map(pickled, weights)))
+    assert descriptors() == before + 1
+    receiver("kept = None")
+    assert descriptors() == before
+
+
 @both_ways
 def test_a_tag_sleeps_again_once_its_receiver_lets_go(torch, block, receiver, send, opens):
     name = f"sent by {opens}"
@@ -317,12 +335,15 @@ def test_a_tensor_that_cannot_be_sent_is_told_why(torch, block, send, opens):
             send(tensor)
 
 
-@pytest.mark.real_gpu
 def test_sparse_and_nested_tensors_reach_a_receiver_with_another_allocator(torch, running):
-    rows, other = torch.arange(1000.0, device="cuda").view(10, 100), running("other", "native")
+    rows, other = torch.arange(1000.0).view(10, 100), running("other", "native")
     for sparse in [rows.to_sparse(), rows.to_sparse_csr()]:
-        assert other("pickle.loads(sent).to_dense().tolist()", sent=pickled(sparse)) == rows.tolist()
-    nested = torch.nested.nested_tensor([rows[0, :2], rows[1, :3]])
+        arrived = other("pickle.loads(sent).cpu().to_dense().tolist()", sent=pickled(sparse.cuda()))
+        assert arrived == rows.tolist()
+    # A nested tensor's sizes lie on the host, and only a process with this key gets those.
+    key = bytes(multiprocessing.current_process().authkey)
+    other("torch.multiprocessing.current_process().authkey = key", key=key)
+    nested = torch.nested.nested_tensor([rows[0, :2], rows[1, :3]]).cuda()
     arrived = other("[t.tolist() for t in pickle.loads(sent).unbind()]", sent=pickled(nested))
     assert arrived == [[0, 1], [100, 101, 102]]
 

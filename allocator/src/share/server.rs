@@ -54,6 +54,9 @@ fn start() -> Result<u128> {
 
 struct Importer {
     socket: Socket,
+    /// The descriptor that was sent last, with its block. NVIDIA's driver takes ten times as long for an
+    /// export while no other is open. It keeps a page's memory, so it closes before the block's hold ends.
+    last_sent: Option<(u64, Descriptor)>,
     /// Each block, with a use for every hold that was not released.
     held: HashMap<u64, Held>,
     /// It has opened a block in place, so its connection lasts as long as its process.
@@ -113,7 +116,8 @@ fn serve(exporter: u128, listener: Socket) {
         }
         match listener.as_ref().filter(|_| ready.next() == Some(true)).map(Socket::accept) {
             Some(Ok(socket)) => {
-                importers.push(Importer { socket, held: HashMap::new(), is_a_receiver: false })
+                let held = HashMap::new();
+                importers.push(Importer { socket, last_sent: None, held, is_a_receiver: false })
             }
             Some(Err(error)) => {
                 tracing::warn!(%error, "an importer was turned away");
@@ -165,11 +169,11 @@ impl Importer {
     }
 
     fn release(&mut self, block: u64) {
-        if self
-            .held
-            .get_mut(&block)
-            .is_some_and(|(_, uses)| uses.pop().is_some() && uses.is_empty())
-        {
+        let Some((_, uses)) = self.held.get_mut(&block) else { return };
+        if uses.len() > 1 {
+            uses.pop();
+        } else {
+            self.last_sent.take_if(|(of, _)| *of == block);
             self.held.remove(&block);
         }
     }
@@ -185,8 +189,9 @@ impl Importer {
             withdraw(offer);
         }
         let granted = Message::Granted { len: block.place()?.len as u64, size: page.len() as u64 };
+        let number = block.number();
         self.begin_use(block);
-        self.socket.send(granted, Some(descriptor.as_fd()))
+        self.send_descriptor(granted, number, descriptor)
     }
 
     fn hold(&mut self, offer: u64, block: u64) -> Result<()> {
@@ -206,14 +211,20 @@ impl Importer {
         self.socket.send(Message::Segment { name: segment, size: segment_size as u64 }, None)
     }
 
-    fn send_page(&self, block: u64, offset: usize) -> Result<()> {
+    fn send_page(&mut self, block: u64, offset: usize) -> Result<()> {
         match self.held.get(&block).and_then(|(block, _)| page_of(&**block, offset)) {
             Some((page, descriptor)) => {
                 let page = Message::Page { offset: page.start as u64, size: page.len() as u64 };
-                self.socket.send(page, Some(descriptor.as_fd()))
+                self.send_descriptor(page, block, descriptor)
             }
             None => self.socket.send(Message::Failed, None),
         }
+    }
+
+    fn send_descriptor(&mut self, with: Message, block: u64, descriptor: Descriptor) -> Result<()> {
+        let sent = self.socket.send(with, Some(descriptor.as_fd()));
+        self.last_sent = self.held.contains_key(&block).then_some((block, descriptor));
+        sent
     }
 }
 
