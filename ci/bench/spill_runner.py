@@ -13,7 +13,7 @@ from job_runner import checksum
 from jobs import GPU, Steps, fit_language, llama, tokens
 from runners import serve
 
-STEPS, ONE_IN, BATCH, USUAL, LONG = 100, 50, 16, 640, 1024
+STEPS, ONE_IN, BATCH, USUAL, LONG = 200, 50, 16, 640, 1024
 
 
 def timed(steps: Iterable[Any]) -> tuple[list[float], str]:

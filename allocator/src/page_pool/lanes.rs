@@ -8,7 +8,7 @@ use std::sync::{Arc, PoisonError};
 use pageloom_hal::{Result, Stream};
 
 use super::watch::Watch;
-use crate::base::{AllocatorBackend, Class, PoolKind, ResourceId, Settings, Stats, Tier};
+use crate::base::{AllocatorBackend, Class, PoolId, PoolKind, ResourceId, Settings, Stats, Tier};
 use crate::fit::Block;
 use crate::lane::{Lane, Locked, Pause, Shared};
 use crate::mapper::Ledger;
@@ -375,10 +375,13 @@ impl<B: AllocatorBackend> Lanes<B> {
     }
 
     /// Gives `own` the pages of the lanes that nobody can allocate on, so that those can be
-    /// forgotten. Says whether there were any.
+    /// forgotten. It also gets back the device's pages that its spills have taken, so that its free
+    /// blocks are whole again. Says whether there were any.
     pub(super) fn adopt_abandoned_pages(&mut self, own: LaneId) -> Result<bool> {
         let mut pages = Vec::new();
-        for id in &self.shelf.lanes.abandoned {
+        let Lane { pool, stream, .. } = &*self.all[&own];
+        let of_spills = self.by_key.get(&PoolId { spills: true, ..*pool }.lane_key(stream));
+        for id in self.shelf.lanes.abandoned.iter().chain(of_spills) {
             if self.shelf.lanes[id].page_bytes > 0 && *id != own {
                 let lane = self.all[id].lock()?;
                 pages.extend(lane.blocks.runs().flat_map(|run| self.passed().pieces(run)));

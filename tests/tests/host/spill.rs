@@ -173,6 +173,16 @@ fn a_spill_unmaps_no_page_and_the_same_one_again_calls_no_driver() {
 }
 
 #[test]
+fn a_stream_takes_back_the_pages_of_its_spill_all_at_once() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (spilling(&rig, 32, 32), rig.device.create_stream().unwrap());
+    drop(allocator.allocate(40 * MIB, &stream).unwrap());
+    let before = allocator.stats().miss_count;
+    let _blocks = [4 * MIB; 8].map(|len| allocator.allocate(len, &stream).unwrap());
+    assert_eq!(allocator.stats().miss_count, before);
+}
+
+#[test]
 fn pages_are_made_ahead_on_another_thread() {
     let (rig, this) = (Rig::new(true), std::thread::current().id());
     rig.spy.set_hook(move |call| match call {
