@@ -217,6 +217,7 @@ fn each_shelf_gets_its_cheapest_step() {
         ("o#o#o#o#", 4, 3, true, "take 0, take 2, take 4, map a view"),
         ("o#w#", 1, 3, true, "take 0, take 2, create 4, map a view"),
         ("oo#o#o#", 0, 3, false, "move 5 to 7, move 3 to 8, move 1 to 9"),
+        ("oo.ooo#", 0, 5, false, "take 0, take 1, take 3, take 4, move 5 to 2"),
         ("w#w#", 0, 2, false, "Full"),
         ("#ff#", 2, 2, true, "create 4, create 5"),
         ("#ff#", 0, 2, true, "take 1, take 2"),
@@ -229,6 +230,27 @@ fn each_shelf_gets_its_cheapest_step() {
         let model = Model::drawn(pages, room, aliasing);
         let (_, step) = model.plan(model.ask(size * PAGE));
         assert_eq!(told(&step), expected, "{size} pages on {pages:?} with room for {room}");
+    }
+}
+
+#[test]
+fn enough_idle_pages_serve_a_request_wherever_they_lie() {
+    const LEN: u32 = 7;
+    for number in 0..3usize.pow(LEN) {
+        let letter = |place| ['#', '.', 'p'][number / 3usize.pow(place) % 3];
+        let pages: String = (0..LEN).map(letter).collect();
+        let idle = pages.matches('p').count();
+        for room in [0, 1] {
+            let model = Model::drawn(&pages, room, false);
+            for size in 1..=idle + room {
+                let (_, step) = model.plan(model.ask(size * PAGE));
+                assert_ne!(step, Step::Full, "{size} pages on {pages:?} with room for {room}");
+            }
+            // A spill of one page more needs just one of the host's.
+            let ask = model.ask((idle + room + 1) * PAGE);
+            let step = plan_on_host(&ask, &model.shelf, &model.policy, (Tier::Spill, PAGE));
+            assert_ne!(step, Step::Full, "a spill on {pages:?} with room for {room}");
+        }
     }
 }
 

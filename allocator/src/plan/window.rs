@@ -26,6 +26,21 @@ impl Window {
         };
         has(&self.below) || has(&self.above)
     }
+
+    /// Leaves out the far ends of two runs, where a block of `size` bytes does not need them. Their
+    /// pages may be the only ones that can fill the hole.
+    fn shorten(&mut self, size: usize) {
+        if self.below.is_empty() || self.above.is_empty() {
+            return;
+        }
+        let mut surplus = span(&self.below) + self.need + span(&self.above) - size;
+        let mut is_spare =
+            |piece: &&Piece| surplus.checked_sub(piece.size()).map(|rest| surplus = rest).is_some();
+        let spare_above = self.above[1..].iter().rev().take_while(&mut is_spare).count();
+        let spare_below = self.below[..self.below.len() - 1].iter().take_while(is_spare).count();
+        self.above.truncate(self.above.len() - spare_above);
+        self.below.drain(..spare_below);
+    }
 }
 
 impl<'a> Planner<'a> {
@@ -52,6 +67,7 @@ impl<'a> Planner<'a> {
                 }
             }
         }
+        best.shorten(size);
         best
     }
 

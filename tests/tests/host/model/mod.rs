@@ -1,6 +1,7 @@
 //! Random operations on several held-back streams, against a model of who may touch which byte.
 //!
-//! The seed is fixed. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` try others, and more.
+//! The seed is fixed. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` try others, and more. The kernel
+//! chooses the segments' addresses, so a case that fails may need several runs to fail again.
 
 mod order;
 mod pools;
