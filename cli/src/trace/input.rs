@@ -24,6 +24,7 @@ pub struct Input<'a> {
     limits: &'a Limits,
     /// Up to the end of the buffer.
     filled_bytes: u64,
+    last_record_end: u64,
     is_cut_off: bool,
 }
 
@@ -40,7 +41,7 @@ impl<'a> Input<'a> {
             return Err(format!("it is {what}"));
         }
         let bytes = BufReader::with_capacity(BUFFER_BYTES, bytes);
-        Ok(Self { bytes, head, limits, filled_bytes: 0, is_cut_off: false })
+        Ok(Self { bytes, head, limits, filled_bytes: 0, last_record_end: 0, is_cut_off: false })
     }
 
     /// The first bytes. They tell the format, since standard input has no name.
@@ -64,6 +65,15 @@ impl<'a> Input<'a> {
 
     pub fn offset(&self) -> u64 {
         self.filled_bytes - self.bytes.buffer().len() as u64
+    }
+
+    /// Fails once too long a stretch has had no allocation or free. `has_record` says whether one was
+    /// read since the last call.
+    pub fn check_gap(&mut self, has_record: bool) -> Result<(), String> {
+        if has_record {
+            self.last_record_end = self.offset();
+        }
+        self.limits.check_gap(self.offset() - self.last_record_end)
     }
 
     /// Whether the end came in the middle of gzip data, as after a crash of its writer.

@@ -69,10 +69,9 @@ impl Columns {
 pub fn read(input: Input, columns: Columns, limits: &Limits) -> Result<Trace, String> {
     let (mut lines, mut builder) =
         (Lines::new(input, limits), Builder::new(limits, Kind::Intervals));
-    let (mut all, mut sizes, mut last_row_end) = (Vec::new(), Sizes::default(), 0);
+    let (mut all, mut sizes) = (Vec::new(), Sizes::default());
     while lines.advance().map_err(|cause| at_line(lines.number())(cause))? {
-        let (text, at) = (lines.text(), at_line(lines.number()));
-        limits.check_gap(lines.input().offset() - last_row_end).map_err(&at)?;
+        let (text, at, count) = (lines.text(), at_line(lines.number()), all.len());
         let is_blank = text.iter().all(|byte| SEPARATORS.contains(byte) || *byte == b'"');
         match (!is_blank).then(|| columns.read(text, lines.number(), &mut sizes)) {
             Some(Ok(interval)) if interval.lower == interval.upper => {
@@ -84,11 +83,11 @@ pub fn read(input: Input, columns: Columns, limits: &Limits) -> Result<Trace, St
             Some(Ok(interval)) => {
                 reserve_sparingly(&mut all, 1);
                 all.push(interval);
-                last_row_end = lines.input().offset();
             }
             Some(Err(cause)) if Columns::in_header(text).is_none() => return Err(at(cause)),
             _ => {}
         }
+        lines.check_gap(all.len() > count).map_err(at)?;
     }
     if lines.input().is_cut_off() {
         // The rows are in no order of time, so a part of them is no part of the job.

@@ -27,7 +27,7 @@ pub fn read(input: Input, device: Option<u32>, limits: &Limits) -> Result<Trace,
     }
     let mut reader =
         Reader { limits, has_advanced: &has_advanced, store: Store::new(), profile: None };
-    let watched = Watched { input, limits, has_advanced: &has_advanced, last_advance: 0 };
+    let watched = Watched { input, has_advanced: &has_advanced };
     let mut json = serde_json::Deserializer::from_reader(BufReader::new(watched));
     let root = Any { reader: &mut reader, depth: 0 }.deserialize(&mut json);
     let root = root.and_then(|root| json.end().map(|()| root)).map_err(|error| {
@@ -51,17 +51,12 @@ pub fn read(input: Input, device: Option<u32>, limits: &Limits) -> Result<Trace,
 /// The input, which ends where too long a stretch has had no entry.
 struct Watched<'a> {
     input: Input<'a>,
-    limits: &'a Limits,
     has_advanced: &'a Cell<bool>,
-    last_advance: u64,
 }
 
 impl Read for Watched<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.has_advanced.take() {
-            self.last_advance = self.input.offset();
-        }
-        self.limits.check_gap(self.input.offset() - self.last_advance).map_err(io::Error::other)?;
+        self.input.check_gap(self.has_advanced.take()).map_err(io::Error::other)?;
         let count = self.input.available().map_err(io::Error::other)?.read(buffer)?;
         self.input.consume(count);
         Ok(count)

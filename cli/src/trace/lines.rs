@@ -62,6 +62,11 @@ impl<'a> Lines<'a> {
         self.ending.is_some()
     }
 
+    /// As [`Input::check_gap`], for the current line.
+    pub fn check_gap(&mut self, is_a_row: bool) -> Result<(), String> {
+        self.input.check_gap(is_a_row)
+    }
+
     pub fn input(&self) -> &Input<'a> {
         &self.input
     }

@@ -150,12 +150,14 @@ fn an_interval_ends_just_before_its_upper_bound() {
 fn each_limit_holds_for_these_readers_too() {
     let nested = format!("{{\"segments\": {}", "[".repeat(9));
     let padded = format!("{{\"traceEvents\": [{}]}}", " ".repeat(1 << 17));
+    let blank = format!("id,lower,upper,size{}", "\n".repeat(1 << 17));
     let limits = Limits { events: 2, nesting: 8, gap_bytes: 1 << 16, ..Limits::STATED };
     for (text, limits, cause) in [
         (&*sample(), &limits, "over the limit of 2 events"),
         (INTERVALS, &limits, "line 3: over the limit of 2 events"),
         (&nested, &limits, "over the limit of 8 nested"),
         (&padded, &limits, "with no allocation or free"),
+        (&blank, &limits, "with no allocation or free"),
         (&sample(), &Limits { lines: 2, ..Limits::STATED }, "2 trace events of any kind"),
         (&sample(), &Limits { data_bytes: 64, ..Limits::STATED }, "of RAM"),
         (&sample(), &Limits { live_blocks: 3, ..Limits::STATED }, "3 live blocks"),

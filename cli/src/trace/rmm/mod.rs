@@ -37,7 +37,7 @@ pub fn read(input: Input, limits: &Limits) -> Result<Trace, String> {
         clock: Clock::default(),
         short_row: None,
     };
-    let read = reader.read_all(&mut lines, limits);
+    let read = reader.read_all(&mut lines);
     if let Some(what) = foreign::name(lines.input().head()).filter(|_| reader.columns.is_none()) {
         return Err(what);
     }
@@ -66,15 +66,10 @@ pub(super) fn at_line(line: u32) -> impl Fn(String) -> String {
 }
 
 impl Reader<'_> {
-    fn read_all(&mut self, lines: &mut Lines, limits: &Limits) -> Result<(), String> {
-        let mut last_row_end = 0;
+    fn read_all(&mut self, lines: &mut Lines) -> Result<(), String> {
         while lines.advance().map_err(|cause| at_line(lines.number())(cause))? {
-            if self.read_line(lines)? {
-                last_row_end = lines.input().offset();
-            }
-            limits
-                .check_gap(lines.input().offset() - last_row_end)
-                .map_err(at_line(lines.number()))?;
+            let is_a_row = self.read_line(lines)?;
+            lines.check_gap(is_a_row).map_err(at_line(lines.number()))?;
         }
         Ok(())
     }

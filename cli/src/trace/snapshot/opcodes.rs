@@ -32,7 +32,7 @@ pub enum Opcode {
 }
 
 pub struct Opcodes<'a> {
-    input: Input<'a>,
+    pub input: Input<'a>,
     limits: &'a Limits,
     pub text: Vec<u8>,
 }
@@ -40,10 +40,6 @@ pub struct Opcodes<'a> {
 impl<'a> Opcodes<'a> {
     pub fn new(input: Input<'a>, limits: &'a Limits) -> Self {
         Self { input, limits, text: Vec::new() }
-    }
-
-    pub fn offset(&self) -> u64 {
-        self.input.offset()
     }
 
     /// The names in the comments are those of Python's `pickletools`.

@@ -52,7 +52,7 @@ pub fn read(input: Input, limits: &Limits) -> Result<(Store, Handle), String> {
     };
     match machine.run(&mut opcodes) {
         Ok(root) => Ok((machine.store, root)),
-        Err(cause) => Err(format!("byte {}: {cause}", opcodes.offset())),
+        Err(cause) => Err(format!("byte {}: {cause}", opcodes.input.offset())),
     }
 }
 
@@ -60,8 +60,8 @@ impl Machine<'_> {
     fn run(&mut self, opcodes: &mut Opcodes) -> Result<Handle, String> {
         // No instruction keeps much more than a KiB of its own, so the limits can wait this long.
         const OPCODES_PER_CHECK: usize = 256;
-        let (mut record_count, mut last_record_end) = (0, 0);
         loop {
+            let record_count = self.store.record_count();
             reserve_sparingly(&mut self.stack, OPCODES_PER_CHECK);
             for _ in 0..OPCODES_PER_CHECK {
                 match opcodes.next()? {
@@ -73,10 +73,7 @@ impl Machine<'_> {
                 }
             }
             self.check_room(0)?;
-            if record_count != self.store.record_count() {
-                (record_count, last_record_end) = (self.store.record_count(), opcodes.offset());
-            }
-            self.limits.check_gap(opcodes.offset() - last_record_end)?;
+            opcodes.input.check_gap(self.store.record_count() > record_count)?;
         }
     }
 
