@@ -36,7 +36,7 @@ def rare_batches() -> bool:
             (f"{label}, made ahead", "Pageloom", {"need": need, "spill": SPILL, "ahead": True})
         ]
         runs += [(label, peer, {"need": need}) for peer in PEERS]
-    columns = ["spilled, GiB", "other steps", "long steps", "whole run", "checksum"]
+    columns = ["spilled, GiB", "other steps", "their median", "long steps", "whole run", "checksum"]
     print_header(["one step in fifty needs", "allocator", *columns])
     usual: dict[str, Any] = {}
     are_equal = True
@@ -45,9 +45,10 @@ def rare_batches() -> bool:
         usual = usual or figures
         are_equal &= allocator != "Pageloom" or figures.get("checksum", "") == usual.get("checksum")
         if "error" in figures:
-            print_row([label, allocator, "", "", "", "", figures["error"]])
+            print_row([label, allocator, *[""] * (len(columns) - 1), figures["error"]])
             continue
-        times = [f"{figures[part] / usual[part]:.3f}" for part in ("other", "long", "whole")]
+        parts = ("other", "median", "long", "whole")
+        times = [f"{figures[part] / usual[part]:.3f}" for part in parts]
         print_row(
             [label, allocator, f"{figures['spilled'] / GIB:.2f}", *times, figures["checksum"]]
         )

@@ -44,8 +44,10 @@ def batches(order: dict[str, Any]) -> dict[str, Any]:
         return {"error": "passes the cap"}
     # The first steps load kernels. The others all come after a long one.
     after = list(zip(seconds, lengths, strict=True))[ONE_IN // 2 :]
+    others = [each for each, length in after if length == USUAL]
     return {
-        "other": statistics.mean(each for each, length in after if length == USUAL),
+        "other": statistics.mean(others),
+        "median": statistics.median(others),
         "long": statistics.mean(each for each, length in after if length == LONG),
         "whole": sum(seconds[2:]),
         "checksum": digest,
