@@ -94,6 +94,7 @@ mod signatures {
             fence: FenceHandle,
             stream: StreamHandle,
         ) -> Result<()>;
+        unsafe fn record_device_fence(&self, device: u32, fence: FenceHandle) -> Result<()>;
         unsafe fn query_fence(&self, device: u32, fence: FenceHandle) -> Result<bool>;
         unsafe fn wait_on_host(&self, device: u32, fence: FenceHandle) -> Result<()>;
         unsafe fn wait_on_stream(

@@ -315,6 +315,20 @@ pub unsafe trait StreamBackend: Backend {
         stream: StreamHandle,
     ) -> Result<()>;
 
+    /// Moves `fence` behind the work on every stream that [`synchronize_device`] covers, and waits
+    /// for none of that work. The default is [`Unsupported`](crate::ErrorKind::Unsupported): an
+    /// allocator then synchronises the device where it needs such a fence.
+    ///
+    /// # Safety
+    ///
+    /// `fence` is valid, no other thread is using it, and no stream of `device` is capturing.
+    ///
+    /// [`synchronize_device`]: Self::synchronize_device
+    unsafe fn record_device_fence(&self, device: u32, fence: FenceHandle) -> Result<()> {
+        let message = format!("the {} backend has no fence for a whole device", self.name());
+        Err(crate::Error::new(crate::ErrorKind::Unsupported, message))
+    }
+
     /// Whether `fence` has passed. It disturbs no capture.
     ///
     /// # Safety

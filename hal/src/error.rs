@@ -21,6 +21,8 @@ pub enum ErrorKind {
     DeviceLost,
     /// The driver is not installed, is too old or has no device.
     DriverMissing,
+    /// A signal has ended a wait for another process. Nothing has changed, so the call can be repeated.
+    Interrupted,
     /// Any other failure. [`Error::code`] has the driver's own code, if there is one.
     Other,
 }

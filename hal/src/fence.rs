@@ -54,6 +54,21 @@ impl<B: StreamBackend> Fence<B> {
         stream.check_not_capturing("record a fence on")
     }
 
+    /// Moves it behind the work that is queued on all of its device's streams now.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the driver has no such fence, as before
+    /// CUDA 12.5. The fence is then as it was.
+    ///
+    /// # Safety
+    ///
+    /// No stream of the device is capturing a graph. The call would break that capture.
+    pub unsafe fn record_device(&mut self) -> Result<()> {
+        // SAFETY: we own the fence and have it to ourselves, and the caller answers for captures.
+        self.device.call(|b, index| unsafe { b.record_device_fence(index, self.handle) })
+    }
+
     /// Whether it has passed.
     pub fn has_passed(&self) -> Result<bool> {
         // SAFETY: we own the fence.

@@ -77,6 +77,18 @@ impl<B: VirtualMemoryBackend> Mapping<B> {
         Ok(())
     }
 
+    /// Sets what its own device may do with it, and each peer of the group that it has joined.
+    #[doc(hidden)]
+    pub fn set_access_with_peers(&mut self, access: Access) -> Result<()> {
+        self.set_access(&self.device().clone(), access)?;
+        match &self.group {
+            Some(group) => {
+                group.enter(Grant { address: self.address(), size: self.size(), access })
+            }
+            None => Ok(()),
+        }
+    }
+
     /// What `accessor` may do with it, as the backend reports.
     pub fn access(&self, accessor: &Device<B>) -> Result<Access> {
         if !self.device().is_accessible_from(accessor)? {

@@ -1,5 +1,6 @@
 //! The owner of a stream.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
@@ -17,6 +18,8 @@ struct Inner<B: StreamBackend> {
     tenure: Tenure,
     /// The one thread on which the handle means this stream, if there is only one.
     thread: Option<ThreadId>,
+    /// What keeps an application's stream alive, if this value was given that.
+    owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,7 +35,8 @@ impl<B: StreamBackend> Device<B> {
     pub fn create_stream(&self) -> Result<Stream<B>> {
         let handle = self.call(|backend, index| backend.create_stream(index))?;
         // SAFETY: the stream was just created, and lives as long as its owner.
-        unsafe { Stream::wrap(self, handle, Tenure::Owned) }.inspect_err(|_| destroy(self, handle))
+        unsafe { Stream::wrap(self, handle, Tenure::Owned, None) }
+            .inspect_err(|_| destroy(self, handle))
     }
 
     /// Blocks until all work on the device's streams has finished.
@@ -51,7 +55,7 @@ impl<B: StreamBackend> Stream<B> {
     /// value or any other, has been freed.
     pub unsafe fn from_raw(device: &Device<B>, handle: StreamHandle) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::wrap(device, handle, Tenure::Borrowed) }
+        unsafe { Self::wrap(device, handle, Tenure::Borrowed, None) }
     }
 
     /// Wraps a stream that the application may destroy at any time, while it has live blocks too. An
@@ -65,7 +69,7 @@ impl<B: StreamBackend> Stream<B> {
     /// forked or exported.
     pub unsafe fn from_raw_transient(device: &Device<B>, handle: StreamHandle) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::wrap(device, handle, Tenure::Transient) }
+        unsafe { Self::wrap(device, handle, Tenure::Transient, None) }
     }
 
     /// Wraps a stream that the application owns and never destroys, such as a default stream.
@@ -77,18 +81,45 @@ impl<B: StreamBackend> Stream<B> {
     /// those that an allocator keeps.
     pub unsafe fn from_raw_static(device: &Device<B>, handle: StreamHandle) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::wrap(device, handle, Tenure::Static) }
+        unsafe { Self::wrap(device, handle, Tenure::Static, None) }
+    }
+
+    /// Wraps a stream that the application has created, and that lives as long as `owner`. The last
+    /// clone drops the owner, so no call can meet a destroyed stream.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is a stream of `device`, and is alive until `owner` is dropped.
+    pub unsafe fn from_raw_owned(
+        device: &Device<B>,
+        handle: StreamHandle,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::wrap(device, handle, Tenure::Static, Some(Box::new(owner))) }
     }
 
     /// # Safety
     ///
     /// `handle` is valid for as long as `tenure` says.
-    unsafe fn wrap(device: &Device<B>, handle: StreamHandle, tenure: Tenure) -> Result<Self> {
+    unsafe fn wrap(
+        device: &Device<B>,
+        handle: StreamHandle,
+        tenure: Tenure,
+        owner: Option<Box<dyn Any + Send + Sync>>,
+    ) -> Result<Self> {
         // SAFETY: the caller's promise.
         let info =
             device.call(|backend, index| unsafe { backend.describe_stream(index, handle) })?;
         let thread = info.per_thread.then(|| thread::current().id());
-        Ok(Self(Arc::new(Inner { device: device.clone(), handle, id: info.id, tenure, thread })))
+        Ok(Self(Arc::new(Inner {
+            device: device.clone(),
+            handle,
+            id: info.id,
+            tenure,
+            thread,
+            owner,
+        })))
     }
 
     /// The device that it runs on.
@@ -217,6 +248,9 @@ impl<B: StreamBackend> Drop for Inner<B> {
     fn drop(&mut self) {
         if self.tenure == Tenure::Owned {
             destroy(&self.device, self.handle);
+        } else if self.device.process().check().is_err() {
+            // The owner's drop would call the driver, in a forked child or during exit.
+            std::mem::forget(self.owner.take());
         }
     }
 }

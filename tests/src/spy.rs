@@ -29,6 +29,7 @@ pub enum Call {
     Allocate { size: usize },
     Deallocate,
     Record { fence: FenceHandle, stream: StreamHandle },
+    RecordDevice { fence: FenceHandle },
     Query,
     WaitOnStream { fence: FenceHandle, stream: StreamHandle },
     WaitOnHost,
@@ -319,6 +320,12 @@ unsafe impl StreamBackend for Spy {
         self.see(Call::Record { fence, stream })?;
         // SAFETY: the caller's promise.
         unsafe { self.host.record_fence(device, fence, stream) }
+    }
+    unsafe fn record_device_fence(&self, device: u32, fence: FenceHandle) -> Result<()> {
+        self.see(Call::RecordDevice { fence })?;
+        assert!(self.state().capturing.is_empty(), "a device fence has broken a capture");
+        // SAFETY: the caller's promise.
+        unsafe { self.host.record_device_fence(device, fence) }
     }
     unsafe fn query_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {
         self.see(Call::Query)?;

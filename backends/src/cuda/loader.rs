@@ -27,12 +27,18 @@ macro_rules! functions {
         /// The driver's functions. Each returns a `CUresult`.
         #[expect(non_snake_case, reason = "the names are the driver's")]
         pub(super) struct Functions {
+            pub graphs: Option<GraphFunctions>,
+            /// It came with CUDA 12.5.
+            pub cuCtxRecordEvent: Option<unsafe extern "C" fn(CUcontext, CUevent) -> u32>,
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> u32,)*
         }
 
         fn look_up(library: &'static Library) -> Result<Functions> {
             let lacks = |name| too_old(format!("it lacks {name}"));
             Ok(Functions {
+                graphs: GraphFunctions::look_up(library),
+                // SAFETY: the signature is that of `cuda.h`, and the library is never closed.
+                cuCtxRecordEvent: unsafe { library.get(b"cuCtxRecordEvent") }.ok().map(|it| *it),
                 // SAFETY: the signature is that of `cuda.h`, and the library is never closed.
                 $($name: *unsafe { library.get(stringify!($name).as_bytes()) }
                     .map_err(|_| lacks(stringify!($name)))?,)*
@@ -92,6 +98,30 @@ functions! {
     cuStreamSynchronize(CUstream);
     cuStreamWaitEvent(CUstream, CUevent, u32);
     cuThreadExchangeStreamCaptureMode(*mut u32);
+}
+
+type Pointer = *mut c_void;
+
+/// The functions that follow a graph's life. A driver without graphs needs none of them.
+pub(super) struct GraphFunctions {
+    pub capture_info:
+        unsafe extern "C" fn(CUstream, *mut u32, *mut u64, *mut Pointer, Pointer, Pointer) -> u32,
+    pub create_object:
+        unsafe extern "C" fn(*mut Pointer, Pointer, unsafe extern "C" fn(Pointer), u32, u32) -> u32,
+    pub retain_object: unsafe extern "C" fn(Pointer, Pointer, u32, u32) -> u32,
+}
+
+impl GraphFunctions {
+    fn look_up(library: &'static Library) -> Option<Self> {
+        // SAFETY: the signatures are those of `cuda.h`, and the library is never closed.
+        unsafe {
+            Some(Self {
+                capture_info: *library.get(b"cuStreamGetCaptureInfo_v2").ok()?,
+                create_object: *library.get(b"cuUserObjectCreate").ok()?,
+                retain_object: *library.get(b"cuGraphRetainUserObject").ok()?,
+            })
+        }
+    }
 }
 
 static FUNCTIONS: OnceLock<Functions> = OnceLock::new();

@@ -1,5 +1,6 @@
 //! NVIDIA's driver, on each device's primary context.
 
+mod capture;
 mod context;
 mod copy;
 mod error;

@@ -9,7 +9,7 @@ use pageloom_hal::{
 };
 
 use super::CudaBackend;
-use super::context::beside_captures;
+use super::context::{beside_captures, current};
 use super::error::{NOT_READY, STREAM_CAPTURE_IMPLICIT, check, cu};
 use super::loader::functions;
 
@@ -24,7 +24,7 @@ pub(super) fn raw(stream: StreamHandle) -> CUstream {
     stream.0 as CUstream
 }
 
-fn event(fence: FenceHandle) -> CUevent {
+pub(super) fn event(fence: FenceHandle) -> CUevent {
     fence.0 as CUevent
 }
 
@@ -121,6 +121,17 @@ unsafe impl StreamBackend for CudaBackend {
         }
         // SAFETY: the caller passes a valid event and stream of this context.
         self.in_context(device, || unsafe { cu!(cuEventRecord(event(fence), raw(stream))) })
+    }
+
+    unsafe fn record_device_fence(&self, device: u32, fence: FenceHandle) -> Result<()> {
+        let Some(record) = functions().cuCtxRecordEvent else {
+            let message = "a fence for a whole device needs a driver for CUDA 12.5 or later";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        };
+        // An event of a primary context covers its green contexts too.
+        // SAFETY: the caller passes a valid event of this context, in which nothing is capturing.
+        let record = || check("cuCtxRecordEvent", unsafe { record(current()?, event(fence)) });
+        self.in_context(device, record)
     }
 
     unsafe fn query_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {

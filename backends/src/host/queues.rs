@@ -9,6 +9,8 @@ use super::pages::Pages;
 
 /// Created streams are numbered from here, above any pointer that an application uses as a handle.
 const FIRST_CREATED: u64 = 1 << 62;
+/// From here on, each device has a stream that follows all of its others, for its device fences.
+const FIRST_FOLLOWER: u64 = 1 << 61;
 
 /// The point after the first `count` pieces of work on a stream.
 #[derive(Clone, Copy)]
@@ -91,6 +93,28 @@ impl Queues {
     pub(super) fn end_of(&mut self, stream: StreamHandle) -> Result<Point> {
         let queue = self.queue(stream)?;
         Ok(Point { stream, count: queue.done + queue.pending.len() as u64 })
+    }
+
+    /// A point behind all work that is queued on `device`. A held stream holds it back, as that
+    /// stream would a fence of its own.
+    pub(super) fn end_of_device(&mut self, device: u32, pages: &Pages) -> Result<Point> {
+        let mut ends = Vec::new();
+        for (&stream, queue) in &mut self.queues {
+            if queue.held && !queue.destroyed {
+                queue.pending.push_back((self.clock, device, Work::Mark));
+                self.pending_count += 1;
+            }
+            if queue.pending.iter().any(|&(_, on, _)| on == device) {
+                ends.push(Point { stream, count: queue.done + queue.pending.len() as u64 });
+            }
+        }
+        let follower = StreamHandle(FIRST_FOLLOWER + u64::from(device));
+        ends.retain(|end| end.stream != follower);
+        for work in ends.into_iter().map(Work::Wait).chain([Work::Mark]) {
+            // SAFETY: neither a wait nor a mark is a copy.
+            unsafe { self.push(device, follower, work, pages) }?;
+        }
+        self.end_of(follower)
     }
 
     fn queue(&mut self, stream: StreamHandle) -> Result<&mut Queue> {

@@ -92,6 +92,14 @@ unsafe impl StreamBackend for HostBackend {
         })
     }
 
+    unsafe fn record_device_fence(&self, device: u32, fence: FenceHandle) -> Result<()> {
+        self.with_queues(device, |queues, pages| {
+            queues.fence(fence)?;
+            *queues.fence(fence)? = Some(queues.end_of_device(device, pages)?);
+            Ok(())
+        })
+    }
+
     unsafe fn query_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {
         let queues = &mut self.state(device)?.queues;
         queues.check_fault()?;

@@ -11,8 +11,8 @@ use super::events::Event;
 use super::queues::{Queue, unknown};
 use super::{Intel, Link, Runtime, Shared};
 
-/// A fence's handle is the address of this: the event of its last record.
-type FenceSlot = Option<Arc<Event>>;
+/// A fence's handle is the address of this: an event for each queue that its last record covers.
+type FenceSlot = Vec<Arc<Event>>;
 
 fn slot(fence: FenceHandle) -> *mut FenceSlot {
     ptr::with_exposed_provenance_mut(fence.0 as usize)
@@ -68,14 +68,17 @@ impl<R: Runtime> Intel<R> {
     unsafe fn has_passed(&self, device: u32, fence: FenceHandle, wait: bool) -> Result<bool> {
         let runtime = self.runtime(device)?;
         // SAFETY: the slot is live, and is changed only by a thread that has the fence to itself.
-        unsafe { &*slot(fence) }
-            .as_ref()
-            .map_or(Ok(true), |event| event.is_signalled(runtime, wait))
+        for event in unsafe { &*slot(fence) } {
+            if !event.is_signalled(runtime, wait)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 
-// SAFETY: a fence holds the event of a barrier, which runs after all earlier work on its queue, and
-// `Events` never resets an event that is held.
+// SAFETY: a fence holds the events of barriers, each of which runs after all earlier work on its
+// queue, and `Events` never resets an event that is held.
 unsafe impl<R: Runtime> StreamBackend for Intel<R> {
     fn create_stream(&self, device: u32) -> Result<StreamHandle> {
         let stream = self.runtime(device)?.create_queue(device)?;
@@ -122,7 +125,16 @@ unsafe impl<R: Runtime> StreamBackend for Intel<R> {
         let queue = self.queue(device, stream)?;
         let event = self.0.barrier(&queue, None).ok_or_else(|| unknown(stream))??;
         // SAFETY: the slot is live, and no other thread is using it.
-        unsafe { *slot(fence) = Some(event) };
+        unsafe { *slot(fence) = vec![event] };
+        Ok(())
+    }
+
+    unsafe fn record_device_fence(&self, device: u32, fence: FenceHandle) -> Result<()> {
+        self.runtime(device)?;
+        let queues = self.0.queues.of_device(device);
+        let events: Result<_> = queues.iter().filter_map(|it| self.0.barrier(it, None)).collect();
+        // SAFETY: the slot is live, and no other thread is using it.
+        unsafe { *slot(fence) = events? };
         Ok(())
     }
 
@@ -144,18 +156,20 @@ unsafe impl<R: Runtime> StreamBackend for Intel<R> {
     ) -> Result<()> {
         let (queue, runtime) = (self.queue(device, stream)?, &self.0.runtime);
         // SAFETY: the slot is live, and is changed only by a thread that has the fence to itself.
-        let Some(event) = unsafe { &*slot(fence) }.clone() else { return Ok(()) };
-        if event.is_signalled(runtime, false)? {
-            return Ok(());
+        for event in unsafe { &*slot(fence) } {
+            if event.is_signalled(runtime, false)? {
+                continue;
+            }
+            if !runtime.share_context(device, event.device) {
+                let message = format!(
+                    "{} device {device} cannot wait for device {}, which has another context",
+                    R::NAME,
+                    event.device
+                );
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+            self.0.barrier(&queue, Some(Arc::clone(event))).ok_or_else(|| unknown(stream))??;
         }
-        if !runtime.share_context(device, event.device) {
-            let message = format!(
-                "{} device {device} cannot wait for device {}, which has another context",
-                R::NAME,
-                event.device
-            );
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        self.0.barrier(&queue, Some(event)).ok_or_else(|| unknown(stream))?.map(drop)
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use super::support::{Scratch, pattern, same};
 use super::{Checked, Conforming, list_cases};
-use crate::{Address, Device, Fence, Stream};
+use crate::{Address, Device, ErrorKind, Fence, Stream};
 
 list_cases![
     stream_ids_are_never_reused,
@@ -11,6 +11,7 @@ list_cases![
     a_stream_can_be_waited_for,
     a_wait_for_the_device_covers_every_stream,
     a_fence_covers_the_work_before_it,
+    a_device_fence_covers_every_stream,
     fences_keep_their_own_points,
     a_stream_waits_for_a_fence_as_it_was_recorded,
     work_outlives_its_stream,
@@ -104,6 +105,23 @@ fn a_wait_for_the_device_covers_every_stream<B: Conforming>(device: &Device<B>) 
     for (leg, stream) in (1..).zip(&streams) {
         relay.pass_on_late(stream, leg)?;
         device.synchronize()?;
+        relay.arrived(leg)?;
+    }
+    Ok(())
+}
+
+/// A backend may lack such fences, and must then say so.
+fn a_device_fence_covers_every_stream<B: Conforming>(device: &Device<B>) -> Checked {
+    let (relay, streams) =
+        (Relay::new(device)?, [device.create_stream()?, device.create_stream()?]);
+    let mut fence = Fence::new(device)?;
+    for (leg, stream) in (1..).zip(&streams) {
+        relay.pass_on_late(stream, leg)?;
+        // SAFETY: the suite captures no graph.
+        match unsafe { fence.record_device() } {
+            Err(error) if error.kind() == ErrorKind::Unsupported => device.synchronize()?,
+            recorded => recorded.and_then(|()| fence.wait())?,
+        }
         relay.arrived(leg)?;
     }
     Ok(())

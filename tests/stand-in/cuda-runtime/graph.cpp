@@ -10,6 +10,12 @@
 // The work of all captured streams. The order of the calls is one that every dependency allows.
 struct CUgraph_st {
     std::vector<stand_in::Work> work;
+    // Each executable shares the user objects of its graph.
+    std::vector<std::shared_ptr<void>> objects;
+};
+
+struct CUuserObject_st {
+    std::shared_ptr<void> object;
 };
 
 struct CUgraphExec_st : CUgraph_st {};
@@ -50,6 +56,12 @@ void refuse_in(const std::shared_ptr<Capture> &capture, int code = cudaErrorStre
             capture->status = cudaStreamCaptureStatusInvalidated;
         }
         throw Failure{code};
+    }
+}
+
+void refuse_in_any_capture_of_the_device() {
+    for (const auto &[stream, capture] : captures().of_streams) {
+        refuse_in(capture->device == current_device() ? capture : nullptr);
     }
 }
 
@@ -133,10 +145,16 @@ CUresult cuStreamSynchronize(CUstream stream) {
 
 CUresult cuCtxSynchronize() {
     return driver_call([&] {
-        for (const auto &[stream, capture] : captures().of_streams) {
-            refuse_in(capture->device == current_device() ? capture : nullptr);
-        }
+        refuse_in_any_capture_of_the_device();
         check(DRIVERS_OWN(cuCtxSynchronize)());
+    });
+}
+
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
+    return driver_call([&] {
+        refuse_in_any_capture_of_the_device();
+        check(DRIVERS_OWN(cuCtxRecordEvent)(context, event));
+        captures().of_events.erase(event);
     });
 }
 
@@ -230,6 +248,24 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
             put(graph, capture->graph);
             put(dependency_count, 0);
         }
+    });
+}
+
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, cudaStreamCaptureStatus *status,
+                                   unsigned long long *id, CUgraph *graph, void *, size_t *count) {
+    return CUresult(cudaStreamGetCaptureInfo(stream, status, id, graph, nullptr, nullptr, count));
+}
+
+CUresult cuUserObjectCreate(CUuserObject *made, void *pointer, CUhostFn destroy, unsigned, unsigned) {
+    return driver_call([&] { *made = new CUuserObject_st{{pointer, destroy}}; });
+}
+
+// Only with CU_GRAPH_USER_OBJECT_MOVE, of the one reference.
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject moved, unsigned count, unsigned flags) {
+    return driver_call([&] {
+        require(count == 1 && flags == CU_GRAPH_USER_OBJECT_MOVE, cudaErrorNotSupported);
+        graph->objects.push_back(moved->object);
+        delete moved;
     });
 }
 

@@ -42,6 +42,17 @@ extern "C" fn cuEventRecord(event: u64, stream: u64) -> Code {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuCtxRecordEvent(context: u64, event: u64) -> Code {
+    enter("cuCtxRecordEvent", |driver| {
+        driver.device_of(context)?;
+        let event = driver.event(event)?;
+        require(event.context == context, INVALID_HANDLE)?;
+        // SAFETY: this driver has no graphs.
+        unsafe { event.fence.record_device() }.map_err(code::of)
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: u64) -> Code {
     enter("cuEventQuery", |driver| {
         require(driver.event(event)?.fence.has_passed().map_err(code::of)?, NOT_READY)

@@ -506,6 +506,12 @@ unsafe impl StreamBackend for Broken {
             _ => unsafe { self.host.record_fence(device, fence, stream) },
         }
     }
+    unsafe fn record_device_fence(&self, device: u32, fence: FenceHandle) -> Result<()> {
+        match self.fault {
+            Some(DeviceFenceCoversNothing) => Ok(()),
+            _ => unsafe { self.host.record_device_fence(device, fence) },
+        }
+    }
     unsafe fn query_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {
         let stream = self.state().recorded.get(&fence).map(|it| it.1);
         match (self.fault, stream) {

@@ -56,6 +56,7 @@ faults! {
             SynchronizeStreamReturnsEarly, CopyDoesNothing, CopyGoesBackwards;
         a_wait_for_the_device_covers_every_stream:
             SynchronizeDeviceDoesNothing, SynchronizeDeviceSkipsAStream;
+        a_device_fence_covers_every_stream: DeviceFenceCoversNothing;
         a_fence_covers_the_work_before_it:
             RecordDoesNothing, RecordWorksOnce, QueryAlwaysPasses, QueryNeverPasses,
             WaitOnHostDoesNothing;
