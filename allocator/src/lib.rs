@@ -70,7 +70,7 @@ pub use allocator::{
     check_settings,
 };
 #[doc(hidden)]
-pub use allocator::{Charge, LaneHandle, LaneHandle as Shortcut};
+pub use allocator::{Charge, LaneHandle};
 #[doc(hidden)]
 pub use base::PoolUsage;
 pub use base::{AllocatorBackend, Extent, Stats, without_spill};

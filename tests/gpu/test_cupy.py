@@ -146,3 +146,18 @@ def test_cupys_limit_holds(cupy, python, line, variables):
             cupy.empty_like(kept)
     """
     python(source, **variables)
+
+
+def test_a_trim_breaks_no_capture_that_allocates_nothing(cupy, block):
+    array, stream = cupy.zeros(4), cupy.cuda.Stream(non_blocking=True)
+    array += 0
+    cupy.cuda.runtime.deviceSynchronize()
+    with stream:
+        stream.begin_capture()
+        block(64)
+        array += 1
+        pageloom.Allocator().trim()
+        graph = stream.end_capture()
+        graph.launch()
+    stream.synchronize()
+    assert array.tolist() == [1] * 4

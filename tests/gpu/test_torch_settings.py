@@ -215,3 +215,43 @@ def test_cublas_cudnn_and_nccl_start_after_that(python, launcher):
     torch.distributed.destroy_process_group()
     """
     python(FILL_AND_FREE_HALF + source, *launcher)
+
+
+@pytest.mark.parametrize(
+    ("variable", "settings", "is_late"),
+    [
+        (
+            "PYTORCH_CUDA_ALLOC_CONF",
+            "backend:cudaMallocAsync,per_process_memory_fraction:0.5",
+            False,
+        ),
+        ("PYTORCH_ALLOC_CONF", "per_process_memory_fraction:0.5, backend : native", False),
+        (
+            "PYTORCH_CUDA_ALLOC_CONF",
+            "per_process_memory_fraction:0.5,backend:cudaMallocAsync",
+            True,
+        ),
+    ],
+)
+def test_the_key_backend_leaves_the_job_to_pageloom(python, variable, settings, is_late):
+    said = python(
+        f"""
+        import os, torch
+        os.environ["{variable}"] = "{settings}"
+        assert torch.full([4], 7, device="cuda")[0].item() == 7
+        assert torch.cuda.get_allocator_backend() == "pageloom"
+        assert abs(torch.cuda.get_per_process_memory_fraction() - 0.5) < 0.01
+        assert os.environ["{variable}"] == "{settings}"
+        torch._C._accelerator_setAllocatorSettings("backend:native")
+        """,
+        *["-m", "pageloom", "run"],
+        **({} if is_late else {variable: settings}),
+    )
+    assert said.stderr.count("backend has no effect") == 1
+
+
+@pytest.mark.parametrize(("given", "right"), [({}, "0"), ({"NCCL_GRAPH_REGISTER": "1"}, "1")])
+def test_nccl_registers_no_graphs_pages_unless_the_user_asks(python, monkeypatch, given, right):
+    monkeypatch.delenv("NCCL_GRAPH_REGISTER")
+    source = "import os, torch; print(os.environ['NCCL_GRAPH_REGISTER'])"
+    assert python(source, "-m", "pageloom", "run", **given).stdout.strip() == right

@@ -240,15 +240,21 @@ def test_memory_comes_back_from_a_receiver_that_is_killed(sender, start, send, o
     assert doomed(f"kept = list(map({opens}, sent)); values(kept[3])", sent=sent[:4]) == {3}
     assert sender.mib_after_a_trim() >= 128
     doomed.kill()
-    assert sender.mib_after_a_trim() == 0
+    # The other four are still on their way.
+    assert 64 <= sender.mib_after_a_trim() <= 68
 
 
-def test_a_receiver_that_is_killed_between_tensors_makes_room(sender, start):
-    doomed, sent = start("pageloom"), sender.send(pickled)
-    assert doomed("values(pickle.loads(sent))", sent=sent[0]) == {0}
-    doomed.kill()
+@pytest.mark.parametrize("end", ["import os; os._exit(0)", "import os; os.kill(os.getpid(), 9)"])
+def test_a_tensor_waits_for_the_receiver_after_one_that_has_ended(sender, start, receiver, end):
+    first, sent = start("pageloom"), sender.send(pickled)
+    first("kept = pickle.loads(sent)", sent=sent[0])
+    with pytest.raises(EOFError):
+        first(end)
+    sender.mib_after_a_trim()
     sender("pageloom.Allocator().set_cap(128 << 20)")
-    assert sender("values(block(120, 9))") == {9}
+    with pytest.raises(ChildProcessError, match="out of memory"):
+        sender("block(120, 9)")
+    assert receiver("[values(pickle.loads(it)) for it in sent]", sent=sent[1:3]) == [{1}, {2}]
 
 
 def test_a_killed_receiver_takes_no_tensor_from_another(sender, start, receiver):
@@ -354,3 +360,32 @@ def test_a_write_after_a_put_is_not_lost(torch, block, values):
     for number in range(200):
         tensor.fill_(number)
     assert values(queue.get(timeout=60)["weights"][0]) == {199}
+
+
+@pytest.mark.any_allocator
+@both_ways
+def test_views_of_one_tensor_arrive_with_one_storage(block, receiver, send, opens):
+    flat = block(4, 1)
+    storages = f"kept = list(map({opens}, sent)); {{it.untyped_storage()._cdata for it in kept}}"
+    assert len(receiver(storages, sent=[send(view) for view in [flat, *flat.chunk(3)]])) == 1
+    receiver("del kept")
+
+
+@pytest.mark.any_allocator
+def test_a_tensor_that_its_receiver_declines_is_freed(torch, block):
+    before = torch.cuda.memory_reserved()
+    for _ in range(4):
+        sent = block(100).untyped_storage()._share_cuda_()
+        torch.UntypedStorage._release_ipc_counter_cuda(sent[4], sent[5])
+    torch.cuda.ipc_collect()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= before
+
+
+def test_the_receiver_learns_why_a_queue_could_not_send_a_tensor(torch, block):
+    with pageloom.tag("on the host, and queued", on_host=True):
+        tensor = block(2, 7)
+    queue = torch.multiprocessing.Queue()
+    queue.put(tensor)
+    with pytest.raises(pageloom.Error, match=r"could not share a tensor.*host pages"):
+        queue.get(timeout=60)

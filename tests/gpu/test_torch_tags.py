@@ -1,5 +1,6 @@
 """Tags that cover all of a model: a loader's threads, autograd's, and graphs."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pageloom
@@ -56,3 +57,67 @@ def test_a_graphs_pool_sleeps(torch, block, values):
     source.fill_(2)
     graph.replay()
     assert (values(output), values(other)) == ({2}, {5})
+
+
+def test_no_tensor_borrows_from_a_pool_that_sleeps(torch, block, allow, capfd):
+    with pageloom.tag("lender", graphs=True):
+        pool = torch.cuda.MemPool(use_on_oom=True)
+    with torch.cuda.use_mem_pool(pool):
+        block(200)
+    allow(50 * MIB)
+    with pytest.raises(torch.OutOfMemoryError):
+        block(100)
+    assert "use_on_oom has no effect" in capfd.readouterr().err
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("graphs", [False, True])
+def test_products_work_while_the_tag_of_the_first_one_sleeps(python, graphs):
+    python(
+        f"""
+        import pageloom, torch
+        pageloom.torch.install()
+        x = torch.ones(512, 4096, device="cuda", dtype=torch.half)
+
+        def products():
+            linear = torch.nn.functional.linear(x, x, x[:, 0].contiguous())
+            return (x @ x.T).float().mean().item(), linear.float().mean().item()
+
+        with pageloom.tag("first", graphs={graphs}):
+            pool = torch.cuda.MemPool()
+            with torch.cuda.use_mem_pool(pool) if {graphs} else torch.no_grad():
+                right, kept = products(), torch.ones(1, device="cuda")
+        assert pageloom.tag_bytes("first") < 32 << 20
+        pageloom.sleep("first", save=False)
+        assert products() == right
+        """
+    )
+
+
+def test_a_cublas_workspace_is_in_no_tag(torch, since):
+    since("2.16")
+    make = ctypes.CDLL("libtorch_cuda.so")._ZN2at4cuda25allocateCUDABlasWorkspaceEm
+    # A c10::DataPtr, which starts with its address.
+    made = (ctypes.c_uint64 * 8)()
+    with pageloom.tag("first product"):
+        make(made, ctypes.c_size_t(MIB))
+    assert pageloom.owner_of(made[0]).size == MIB and pageloom.tag_bytes("first product") == 0
+    torch.cuda.caching_allocator_delete(made[0])
+
+
+def test_a_graph_replays_while_the_tag_of_the_first_graph_sleeps(python):
+    python(
+        """
+        import pageloom, torch
+        pageloom.torch.install()
+        result = torch.zeros(4, device="cuda")
+        first = torch.cuda.CUDAGraph()
+        with pageloom.tag("first graph", graphs=True), torch.cuda.graph(first):
+            result.fill_(1)
+        pageloom.sleep("first graph")
+        with torch.cuda.graph(second := torch.cuda.CUDAGraph()):
+            result.fill_(2)
+        second.replay()
+        assert result[0].item() == 2
+        """
+    )

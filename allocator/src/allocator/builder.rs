@@ -19,6 +19,7 @@ const VARIABLE: &str = "PAGELOOM_CONF";
 pub struct AllocatorBuilder<B: AllocatorBackend = AnyBackend> {
     device: Device<B>,
     settings: Settings,
+    headroom_bytes: Option<usize>,
 }
 
 impl<B: AllocatorBackend> AllocatorBuilder<B> {
@@ -30,7 +31,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
             waits: Some(true),
             ..usual
         };
-        Self { device: device.clone(), settings }
+        Self { device: device.clone(), settings, headroom_bytes: None }
     }
 
     /// The most physical memory that it may hold. The default, and the upper limit, is the
@@ -43,9 +44,12 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
 
     /// How much of the device's memory it leaves free, whoever else uses the device. Some drivers
     /// fail before what they report as free has ended. Where a driver reports nothing, all that the
-    /// allocator does not hold counts as free. The default is 0.
+    /// allocator does not hold counts as free.
+    ///
+    /// The default is 0. With [spill](Self::spill_bytes) it is the soft headroom, since a job that spills
+    /// would otherwise leave cuBLAS and cuDNN no room to start.
     pub fn headroom_bytes(mut self, bytes: usize) -> Self {
-        self.settings.headroom_bytes = bytes;
+        self.headroom_bytes = Some(bytes);
         self
     }
 
@@ -127,6 +131,16 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         self
     }
 
+    /// Whether freed memory stays mapped, and serves only its own stream, until all work that was
+    /// queued on the *device* at the free has finished. PyTorch's and CuPy's programs rely on that.
+    ///
+    /// By default only the block's own stream, and those that were recorded, are waited for. A job on
+    /// several streams then holds less. Once one allocator has device order, so do all pools of its device.
+    pub fn device_order(mut self, device_order: bool) -> Self {
+        self.settings.device_order = device_order;
+        self
+    }
+
     /// A debug mode, in which an overrun or a use after free faults at once. Each block gets pages of
     /// its own and ends, to within its alignment, at an unmapped one. A free waits for the block's
     /// work, and unmaps it. So it is slow, and the smallest block takes a page. Fixed pools are not
@@ -152,7 +166,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     /// | `cap` | a size, or a percentage of the device |
     /// | `slack`, `max_slack` | a percentage, or a fraction |
     /// | `headroom`, `soft_headroom`, `page_size`, `spill`, `spill_ahead` | a size |
-    /// | `aliasing`, `waits`, `guard`, `exportable` | `true` or `false` |
+    /// | `aliasing`, `waits`, `device_order`, `guard`, `exportable` | `true` or `false` |
     /// | `max_spare_mappings` | a count |
     ///
     /// A size is bytes, or has a unit: `GiB` is binary and `GB` decimal.
@@ -173,6 +187,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
             Setting::MaxSlack(slack) => builder.max_slack(slack),
             Setting::PageSize(bytes) => builder.page_bytes(bytes),
             Setting::Aliasing(allowed) => builder.aliasing(allowed),
+            Setting::DeviceOrder(is_on) => builder.device_order(is_on),
             Setting::Guard(guard) => builder.guard(guard),
             Setting::Exportable(exportable) => builder.exportable(exportable),
             Setting::Waits(allowed) => builder.waits(allowed),
@@ -199,7 +214,10 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) names a setting that is out of range, and
     /// [`Unsupported`](crate::ErrorKind::Unsupported) one that the device lacks a capability for.
-    pub fn build(self) -> Result<Allocator<B>> {
+    pub fn build(mut self) -> Result<Allocator<B>> {
+        let spills = self.settings.spill_bytes > 0;
+        let usual_headroom = if spills { self.settings.soft_headroom_bytes } else { 0 };
+        self.settings.headroom_bytes = self.headroom_bytes.unwrap_or(usual_headroom);
         let Settings { slack, max_slack, page_bytes, granule, .. } = self.settings;
         for (name, value) in [("slack", slack), ("max_slack", max_slack)] {
             if !(value.is_finite() && value >= 0.0) {
@@ -219,7 +237,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         }
         let (Settings { headroom_bytes, soft_headroom_bytes, .. }, total) =
             (self.settings.clone(), self.device.total_bytes());
-        for (name, bytes) in [("headroom", headroom_bytes), ("soft_headroom", soft_headroom_bytes)]
+        for (name, bytes) in [("soft_headroom", soft_headroom_bytes), ("headroom", headroom_bytes)]
         {
             if bytes >= total {
                 let (bytes, total) = (Bytes(bytes), Bytes(total));

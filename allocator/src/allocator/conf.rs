@@ -4,8 +4,8 @@ use std::str::FromStr;
 
 use pageloom_hal::{Error, Result};
 
-const KEYS: &str = "cap, headroom, soft_headroom, slack, max_slack, page_size, aliasing, max_spare_mappings, waits, guard, \
-     exportable, spill, spill_ahead";
+const KEYS: &str = "cap, headroom, soft_headroom, slack, max_slack, page_size, aliasing, max_spare_mappings, waits, \
+     device_order, guard, exportable, spill, spill_ahead";
 
 /// Checks settings for [`configure`](crate::AllocatorBuilder::configure), as far as that needs no device.
 pub fn check_settings(settings: &str) -> Result<()> {
@@ -24,6 +24,7 @@ pub(super) enum Setting {
     PageSize(usize),
     Aliasing(bool),
     Waits(bool),
+    DeviceOrder(bool),
     Guard(bool),
     Exportable(bool),
     MaxSpareMappings(usize),
@@ -55,6 +56,7 @@ fn parse_setting(key: &str, value: &str) -> Result<Setting, String> {
         "max_slack" => Setting::MaxSlack(fraction(value)?),
         "page_size" => Setting::PageSize(size(value)?),
         "aliasing" => Setting::Aliasing(parse(value, "true or false")?),
+        "device_order" => Setting::DeviceOrder(parse(value, "true or false")?),
         "guard" => Setting::Guard(parse(value, "true or false")?),
         "exportable" => Setting::Exportable(parse(value, "true or false")?),
         "waits" => Setting::Waits(parse(value, "true or false")?),

@@ -157,11 +157,23 @@ impl<B: AllocatorBackend> Allocator<B> {
         self.own_memory().free(Freed { memory, owner: self.id(), stream: None }, points);
     }
 
+    /// Turns [device order](AllocatorBuilder::device_order) on, for the blocks that are freed from now on.
+    pub fn require_device_order(&self) {
+        self.pages().gate.require_device_order();
+    }
+
     /// Announces a capture on the device, and returns when no wait of Pageloom's that could break it
     /// is under way; a pool's upstream may still be freeing. By itself the allocator notices only
     /// captures on streams that it has blocks on, and that are not transient.
     pub fn announce_capture(&self) -> Result<Capture<B>> {
         Ok(Capture { _announcement: self.pages().announce_capture()?, allocator: self.clone() })
+    }
+
+    /// Lets the device's pools notice when `stream` is capturing, for as long as its `Arc` lives. The
+    /// stream is [durable](Stream::is_durable). It is no part of the crate's stable interface.
+    #[doc(hidden)]
+    pub fn watch_for_captures(&self, stream: &Arc<Stream<B>>) {
+        self.pages().gate.add_witness(Arc::downgrade(stream) as _);
     }
 
     /// Blocks until all work on the device, and on its peers, has finished. Freed memory that only
@@ -345,6 +357,10 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for Allocator<B> {
 impl<B: AllocatorBackend> PageSource<B> for Allocator<B> {
     fn take(&self, size: usize) -> Result<PhysicalMemory<B>> {
         self.own_memory().take_page(size)
+    }
+
+    fn check_room(&self, size: usize) -> Result<()> {
+        self.own_memory().check_room(size)
     }
 
     fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {

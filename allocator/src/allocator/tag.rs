@@ -3,7 +3,7 @@
 mod saved;
 
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{
@@ -70,7 +70,6 @@ impl<B: AllocatorBackend> Drop for Inner<B> {
 struct State<B: AllocatorBackend> {
     is_asleep: bool,
     saved: Saved<B>,
-    reasons: Vec<Weak<str>>,
 }
 
 /// What becomes of a sleeping tag's bytes.
@@ -91,7 +90,7 @@ pub struct KeepAwake(#[expect(dead_code, reason = "the tag looks whether it exis
 impl<B: AllocatorBackend> Tag<B> {
     /// An empty tag that takes its pages from `allocator`.
     pub fn new(allocator: &Allocator<B>) -> Self {
-        let state = State { is_asleep: false, saved: Saved::new(), reasons: Vec::new() };
+        let state = State { is_asleep: false, saved: Saved::new() };
         let open = OpenPool::new(allocator, PoolId::new(PoolKind::Tag));
         Self(Arc::new(Inner { open, state: Mutex::new(state) }))
     }
@@ -136,19 +135,20 @@ impl<B: AllocatorBackend> Tag<B> {
         &self.0.open.allocator
     }
 
-    /// Forbids a sleep or a move while something holds on to the tag's physical pages, such as a network card
+    /// Forbids a sleep or a move, and makes [`Allocator::bring_home`] leave the tag alone, while something holds on to the tag's physical pages, such as a network card
     /// that they are registered with. The refusal quotes `reason`.
     ///
     /// # Errors
     ///
     /// [`ErrorKind::InvalidArgument`] if it is asleep.
     pub fn keep_awake(&self, reason: &str) -> Result<KeepAwake> {
-        let (mut state, reason) = (self.state()?, Arc::from(reason));
+        let (state, reason) = (self.state()?, Arc::from(reason));
         if state.is_asleep {
             return Err(Error::invalid("the tag is asleep: wake it first"));
         }
-        state.reasons.retain(|other| other.strong_count() > 0);
-        state.reasons.push(Arc::downgrade(&reason));
+        let mut reasons = lock(&self.0.open.pool.pages.kept_awake)?;
+        reasons.retain(|(_, other)| other.strong_count() > 0);
+        reasons.push((self.id(), Arc::downgrade(&reason)));
         Ok(KeepAwake(reason))
     }
 
@@ -160,16 +160,16 @@ impl<B: AllocatorBackend> Tag<B> {
     /// Gives the refusal that a sleep would give now, if any. It is no part of the stable interface.
     #[doc(hidden)]
     pub fn check_can_sleep(&self) -> Result<()> {
-        self.refusal(&*self.state()?, "sleep")
+        self.state().and_then(|_state| self.refusal("sleep"))
     }
 
-    fn refusal(&self, state: &State<B>, verb: &str) -> Result<()> {
+    fn refusal(&self, verb: &str) -> Result<()> {
         let device = self.device();
         if !device.capabilities().virtual_memory {
             let message = format!("{device} lacks the capability `virtual_memory`, to {verb}");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        if let Some(reason) = state.reasons.iter().find_map(Weak::upgrade) {
+        if let Some(reason) = self.0.open.pool.pages.reason_to_keep_awake(self.id()) {
             return Err(Error::invalid(format!("the tag cannot {verb}: {reason}")));
         }
         self.check_no_importer(verb)?;
@@ -225,7 +225,7 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     /// As for [`sleep`](Self::sleep).
     pub unsafe fn sleep_discarding(&self, contents: Contents, discarded: &[Address]) -> Result<()> {
         let mut state = self.state()?;
-        self.refusal(&state, "sleep")?;
+        self.refusal("sleep")?;
         if !state.is_asleep {
             self.pages().set_asleep(true)?;
             if let Err(error) = self.put_away(&mut state.saved, contents, discarded) {
@@ -245,8 +245,9 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
         // An importer may have come just before the lanes began to refuse them.
         self.check_no_importer("sleep")?;
         self.0.open.allocator.synchronize()?;
-        let mut runs: RangeSet<_> = match contents {
-            Contents::Save => self.pages().runs_in_use()?.into_iter().collect(),
+        let in_use: RangeSet<_> = self.pages().runs_in_use()?.into_iter().collect();
+        let mut runs = match contents {
+            Contents::Save => in_use.clone(),
             Contents::Drop => RangeSet::new(),
         };
         for &address in discarded {
@@ -254,6 +255,8 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
                 runs.remove(address.0 as usize..address.0 as usize + block_size(block.len));
             }
         }
+        let sent: RangeSet<_> = self.pages().sent_blocks()?.into_iter().collect();
+        runs.extend(sent.intersection(&in_use));
         // SAFETY: the pages of a sleeping tag stay mapped until it releases them.
         unsafe { saved.save(self.device(), runs.into_iter().collect()) }
     }
@@ -308,7 +311,7 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
         if state.is_asleep {
             return Err(Error::invalid("the tag cannot move while it is asleep: wake it first"));
         }
-        self.refusal(&state, "move")?;
+        self.refusal("move")?;
         // So no other lane takes a page that a free leaves idle, and no importer comes.
         pages.set_asleep(true)?;
         let quiet = self.check_no_importer("move").and_then(|()| self.allocator().synchronize());

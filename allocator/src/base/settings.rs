@@ -20,6 +20,7 @@ pub(crate) struct Settings {
     pub max_spare_mappings: usize,
     /// None for a pool that has no such setting, and follows its device's allocators.
     pub waits: Option<bool>,
+    pub device_order: bool,
     pub guard: bool,
     pub exportable: bool,
     /// The smallest page, of which every page is a multiple.
@@ -72,6 +73,7 @@ impl Settings {
             aliasing: device.capabilities().aliasing,
             max_spare_mappings: 16_384,
             waits: None,
+            device_order: false,
             guard: false,
             exportable: device.has_cheap_export(),
             granule: device.granularity().recommended.max(2 << 20),

@@ -1,6 +1,5 @@
 //! A second buffer that starts with the first one's bytes, and shares its pages where it can.
 
-use std::io::Write;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -8,7 +7,7 @@ use pageloom_hal::{Access, CopyBackend, Error, ErrorKind, Result, Stream};
 
 use super::{GrowableBuffer, SharedPages};
 use crate::allocator::check_not_capturing;
-use crate::base::AllocatorBackend;
+use crate::base::{AllocatorBackend, say};
 use crate::order::StreamPoint;
 use crate::resource::Users;
 use crate::segment::runs;
@@ -19,16 +18,17 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
     ///
     /// The fork maps the pages that lie wholly within `len` read-only, and gets a copy of the rest.
     /// A shared page counts once, and goes back with the last buffer that has it. The fork has what
-    /// the work that is queued on this buffer's streams writes. The host waits for that work only
-    /// if one of them takes no fence, as a recorded [transient](Stream::from_raw_transient) one does.
+    /// the work that is queued on this buffer's streams writes.
     ///
-    /// **No buffer may write a shared page, this one included**, for as long as it has that page.
-    /// The safe calls refuse to. A kernel's write is seen by all who share the page, unless it faults:
-    /// it does so in a fork, on a device with
-    /// [`enforced_read_only`](crate::hal::Capabilities::enforced_read_only).
+    /// **A shared page is read-only in every buffer, this one included**, for as long as that buffer has
+    /// the page. The safe calls refuse to write it, and a kernel's write faults. So the fork that first
+    /// shares a page waits, on the host, for the work that may still write it. Later forks of the same
+    /// pages wait only if one of the streams takes no fence, as a [transient](Stream::from_raw_transient)
+    /// one does.
     ///
-    /// A device without [`aliasing`](crate::hal::Capabilities::aliasing) copies all `len` bytes. It
-    /// says so once on standard error, and [`shared_bytes`](Self::shared_bytes) stays zero.
+    /// The fork is a copy of all `len` bytes if the device lacks [`aliasing`](crate::hal::Capabilities::aliasing)
+    /// or [`enforced_read_only`](crate::hal::Capabilities::enforced_read_only), or if that wait is
+    /// [forbidden](crate::AllocatorBuilder::waits). That is said once on standard error.
     ///
     /// ```
     /// let device = pageloom::open_device(0)?;
@@ -59,7 +59,8 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
         let own = self.users.own();
         [own, stream].into_iter().try_for_each(|it| check_not_capturing(it, "fork a buffer"))?;
 
-        let can_share = self.device().capabilities().aliasing;
+        let obstacle = self.prepare_to_share(len)?;
+        let can_share = obstacle.is_none();
         let (to_share, to_copy): (Vec<_>, Vec<_>) = (self.segment.pages())
             .take_while(|page| page.start < len)
             .partition(|page| can_share && page.end <= len);
@@ -75,12 +76,58 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
         shared.keys().try_for_each(|&offset| self.map_into(&mut fork, offset))?;
         self.copy_into(&fork, &to_copy, stream)?;
 
-        if !can_share && len >= self.page_bytes() {
-            self.say_that_forks_copy();
+        self.make_read_only(
+            shared.keys().filter(|offset| !self.shared.contains_key(offset)).copied().collect(),
+        )?;
+
+        if let Some(obstacle) = obstacle.filter(|_| len >= self.page_bytes()) {
+            self.say_that_forks_copy(obstacle);
         }
         (fork.users, fork.len) = (Users::new(stream), len);
         self.shared.extend(shared);
         Ok(fork)
+    }
+
+    /// Waits for the work that may write the pages within `len` that are not shared yet. Returns why
+    /// no page can be shared, if none can.
+    fn prepare_to_share(&self, len: usize) -> Result<Option<&'static str>> {
+        let has = self.device().capabilities();
+        if !has.aliasing {
+            return Ok(Some("has no aliasing"));
+        }
+        if !has.enforced_read_only {
+            return Ok(Some("cannot make a page read-only"));
+        }
+        if self
+            .segment
+            .pages_within(0..len)
+            .iter()
+            .all(|page| self.shared.contains_key(&page.start))
+        {
+            return Ok(None);
+        }
+        let streams = self.users.others().iter().chain([self.users.own()]);
+        let points: Vec<_> = streams.map(StreamPoint::at_a_free).collect();
+        if StreamPoint::wait_for_all(&points, &self.allocator.pages().gate)? {
+            return Ok(None);
+        }
+        Ok(Some("may not be waited for, during a capture or with waits=false"))
+    }
+
+    /// Takes write access from this buffer's pages at `offsets`, or from none of them.
+    fn make_read_only(&mut self, offsets: Vec<usize>) -> Result<()> {
+        for (index, &offset) in offsets.iter().enumerate() {
+            if let Err(error) = self.segment.set_access(offset, Access::Read) {
+                for &offset in &offsets[..=index] {
+                    if self.segment.set_access(offset, Access::ReadWrite).is_err() {
+                        // The safe calls must go on refusing a write that would fault.
+                        self.shared.insert(offset, Default::default());
+                    }
+                }
+                return Err(error);
+            }
+        }
+        Ok(())
     }
 
     /// Maps this buffer's page at `offset` in `fork` too, for reading.
@@ -139,15 +186,13 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
             .ok_or_else(|| Error::invalid(refusal))
     }
 
-    fn say_that_forks_copy(&self) {
+    fn say_that_forks_copy(&self, obstacle: &str) {
         static SAID: AtomicBool = AtomicBool::new(false);
         if !SAID.swap(true, Ordering::Relaxed) {
-            // Not a log event: most programs have no subscriber, and the copies cost them memory.
-            let _ = writeln!(
-                std::io::stderr(),
-                "pageloom: {} has no aliasing, so each fork of a buffer is a full copy",
+            say(format_args!(
+                "{} {obstacle}, so each fork of a buffer is a full copy",
                 self.device()
-            );
+            ));
         }
     }
 }

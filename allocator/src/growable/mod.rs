@@ -122,7 +122,8 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         self.shared.len() * self.page_bytes()
     }
 
-    /// Commits the bytes from its length up to `len`, or gives back every page beyond `len`.
+    /// Sets its length. A greater one commits the bytes from the old length up to `len`. Any other
+    /// gives back every page beyond `len`, also those that [`commit`](Self::commit) has put there.
     ///
     /// # Errors
     ///
@@ -130,7 +131,7 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
     /// if it would end inside a shared page, where it could not grow again. [Fork](Self::fork) it
     /// at that length instead.
     pub fn resize(&mut self, len: usize) -> Result<()> {
-        if len >= self.len {
+        if len > self.len {
             self.commit(self.len..len)?;
         } else {
             let page = len / self.page_bytes() * self.page_bytes();
@@ -267,12 +268,14 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless they are all committed.
     pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
+        self.check(&range)?;
         let address = self.segment.address_of(range.clone())?;
         // SAFETY: the range is mapped, and `self` stays borrowed until the copy is done.
         unsafe { self.users.own().read_to_vec(address, range.len()) }
     }
 
     fn writable(&self, range: Range<usize>) -> Result<Span<'_, B>> {
+        self.check(&range)?;
         let address = self.segment.address_of(range.clone())?;
         let mut shared =
             self.shared.range(range.start / self.page_bytes() * self.page_bytes()..range.end);

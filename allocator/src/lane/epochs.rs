@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use pageloom_hal::{Stream, StreamBackend};
 
-use crate::order::Timeline;
+use crate::order::{Gate, Timeline};
 
 /// A fence costs several hits' time. If no other lane has missed during so many, they are put off.
 const FENCES_AFTER_A_MISS: u64 = 1024;
@@ -30,9 +30,9 @@ pub(super) struct Epochs<B: StreamBackend> {
 }
 
 impl<B: StreamBackend> Epochs<B> {
-    pub(super) fn new(granule: usize, fences_for_good: bool) -> Self {
+    pub(super) fn new(granule: usize, fences_for_good: bool, gate: Gate) -> Self {
         Self {
-            timeline: Timeline::new(),
+            timeline: Timeline::new(gate),
             last_free: 0,
             fences_left: if fences_for_good { u64::MAX } else { 0 },
             floor: 0,
@@ -45,7 +45,7 @@ impl<B: StreamBackend> Epochs<B> {
 
     #[inline]
     pub(super) fn fences_each_free(&self) -> bool {
-        self.fences_left > 0
+        self.fences_left > 0 && !self.timeline.has_device_order()
     }
 
     pub(super) fn floor(&self) -> u64 {
@@ -98,7 +98,7 @@ impl<B: StreamBackend> Epochs<B> {
 
     /// Ends the epoch in which the stream was made to wait for others, and returns it.
     pub(super) fn end_after_a_wait(&mut self, stream: &Stream<B>) -> u64 {
-        self.last_free = self.timeline.end_epoch(stream, true);
+        self.last_free = self.timeline.end_epoch(stream, !self.timeline.has_device_order());
         self.last_stamp = self.last_free;
         self.last_free
     }

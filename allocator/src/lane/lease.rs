@@ -61,3 +61,24 @@ impl<B: AllocatorBackend> Drop for Lease<B> {
         self.end.pass();
     }
 }
+
+/// While this lives, a ticket of the leased block is on its way, so a sleep saves the block.
+pub(crate) struct Sent<B: AllocatorBackend>(Arc<Lease<B>>, u64);
+
+impl<B: AllocatorBackend> Sent<B> {
+    pub(crate) fn new(lease: Arc<Lease<B>>) -> Self {
+        let number = ResourceId::unique().number();
+        if let Ok(mut lane) = lease.paged.lock() {
+            lane.sent.insert(number, lease.address..lease.address + lease.len.max(1));
+        }
+        Self(lease, number)
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Sent<B> {
+    fn drop(&mut self) {
+        if let Ok(mut lane) = self.0.paged.lock() {
+            lane.sent.remove(&self.1);
+        }
+    }
+}

@@ -37,6 +37,8 @@ pub(crate) struct State<B: AllocatorBackend> {
     pub(super) leases: BTreeMap<usize, Arc<Lease<B>>>,
     /// How many holds other processes have on blocks in the lane's pages.
     pub import_count: usize,
+    /// The block of each unopened ticket in the lane's pages.
+    pub sent: BTreeMap<u64, Range<usize>>,
     /// Freed blocks that other streams, graphs or processes may still use, with their lengths.
     pub(super) pending: Pending<(Placed, usize), B>,
     /// Their bytes on the device.
@@ -147,7 +149,8 @@ impl<B: AllocatorBackend> Locked<'_, B> {
 
     fn needs_a_last_fence(&self) -> bool {
         let Lane { stream, pool, .. } = self.lane;
-        !stream.is_durable() && !stream.is_transient() && !pool.is_fixed()
+        let is_put_off = stream.is_durable() || self.epochs.timeline.has_device_order();
+        !is_put_off && !stream.is_transient() && !pool.is_fixed()
     }
 
     /// Makes a freed block pending, unless nothing holds it. Says whether a page now needs a fence.
@@ -255,6 +258,15 @@ impl<B: AllocatorBackend> Locked<'_, B> {
             && (in_use == Some(&self.lane.stream) || (pass.is_some() && self.stream_is_alive()))
     }
 
+    /// Whether the lane's timeline can record a fence now. One for the whole device needs a `pass` that
+    /// was given for that.
+    fn can_record(&self, in_use: Option<&Stream<B>>, pass: Option<&Pass>) -> bool {
+        if self.epochs.timeline.has_device_order() {
+            return pass.is_some();
+        }
+        self.can_be_fenced(in_use, pass)
+    }
+
     pub(crate) fn is_open_and_fixed(&self) -> bool {
         self.lane.pool.is_fixed() && !self.is_closed
     }
@@ -280,7 +292,7 @@ impl<B: AllocatorBackend> Locked<'_, B> {
         if result.is_err() || self.is_open_and_fixed() {
             return result;
         }
-        let (last_idle, usable) = (self.epochs.last_idle(), self.can_be_fenced(in_use, pass));
+        let (last_idle, usable) = (self.epochs.last_idle(), self.can_record(in_use, pass));
         self.state.epochs.timeline.cover(last_idle, &self.lane.stream, usable);
         self.epochs.timeline.poll()
     }

@@ -24,7 +24,7 @@ use crate::plan::LaneId;
 use blocks::Blocks;
 pub(crate) use blocks::{Found, Place, Placed};
 use epochs::Epochs;
-pub(crate) use lease::{InUse, Lease};
+pub(crate) use lease::{InUse, Lease, Sent};
 pub(crate) use locked::Locked;
 use locked::State;
 use on_host::OnHost;
@@ -136,11 +136,12 @@ impl<B: AllocatorBackend> Lane<B> {
             is_asleep: false,
             has_no_work: false,
             blocks: Blocks::new(largest_small, settings.chunks == Some(Chunking::Unsplit)),
-            epochs: Epochs::new(settings.granule, fences_for_good),
+            epochs: Epochs::new(settings.granule, fences_for_good, Gate::of(stream.device())),
             left_views: Vec::new(),
             recorded: HashMap::new(),
             leases: BTreeMap::new(),
             import_count: 0,
+            sent: BTreeMap::new(),
             pending: Pending::new(),
             pending_bytes: 0,
             on_host: OnHost::default(),
@@ -273,7 +274,10 @@ impl<B: AllocatorBackend> Lane<B> {
     fn wait_for_frees(&self) -> Result<()> {
         self.process.check()?;
         let gate = Gate::of(self.stream.device());
-        let points = self.lock()?.points_behind_all_frees(gate.enter().as_ref());
+        // The gate cannot be asked about captures while a lane is being dropped.
+        let pass = gate.enter().filter(|_| !gate.has_device_order());
+        let points = self.lock()?.points_behind_all_frees(pass.as_ref());
+        drop(pass);
         let passed = StreamPoint::wait_for_all(&points, &gate)?;
         passed
             .then_some(())

@@ -5,10 +5,10 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use pageloom_hal::{BackendId, Device, Result, StreamBackend};
+use pageloom_hal::{BackendId, Device, Result, Stream, StreamBackend};
 
 use crate::base::{PerProcess, wait_until};
 
@@ -24,6 +24,12 @@ pub(crate) enum Capturing {
 /// Knows a stream, and so can tell the gate of a capture that nobody has announced.
 pub(crate) trait Witness: Send + Sync {
     fn capturing(&self) -> Capturing;
+}
+
+impl<B: StreamBackend> Witness for Stream<B> {
+    fn capturing(&self) -> Capturing {
+        if self.is_capturing().unwrap_or(false) { Capturing::Yes } else { Capturing::No }
+    }
 }
 
 /// What the host is about to wait for.
@@ -60,6 +66,7 @@ struct State {
     last_finished: AtomicU64,
     witnesses: Mutex<Vec<Weak<dyn Witness>>>,
     forbidders: Arc<()>,
+    has_device_order: AtomicBool,
 }
 
 /// While this lives, no announcement returns. Never hold one across a user's callback.
@@ -93,6 +100,21 @@ impl Gate {
             None => Waits::AsOthers,
         };
         Self { state: Arc::clone(&self.state), waits }
+    }
+
+    /// From now on, all pools of the device keep [device order](crate::AllocatorBuilder::device_order).
+    pub(crate) fn require_device_order(&self) {
+        self.state.has_device_order.store(true, SeqCst);
+    }
+
+    #[inline]
+    pub(crate) fn has_device_order(&self) -> bool {
+        self.state.has_device_order.load(SeqCst)
+    }
+
+    /// A pass for a fence on the whole device. Witnesses lock their lanes, so the caller holds none.
+    pub(crate) fn enter_to_fence_the_device(&self) -> Option<Pass<'_>> {
+        self.enter().filter(|_| self.capturing() == Capturing::No)
     }
 
     pub(crate) fn allows_waits(&self) -> bool {

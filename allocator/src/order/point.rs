@@ -56,6 +56,16 @@ impl<B: StreamBackend> StreamPoint<B> {
         Self::Device(DevicePoint::new(device, None))
     }
 
+    /// As `of_device`, with a fence if the driver has one. The caller holds the gate's pass for that.
+    pub(crate) fn record_device(device: &Device<B>, spare: Option<Arc<Fence<B>>>) -> Self {
+        let fence = spare.and_then(Arc::into_inner).map_or_else(|| Fence::new(device), Ok);
+        // SAFETY: the gate knows of no capture, and no announcement returns while the pass lives.
+        match fence.and_then(|mut fence| unsafe { fence.record_device() }.map(|()| fence)) {
+            Ok(fence) => Self::Fence(Arc::new(fence)),
+            Err(_) => Self::of_device(device),
+        }
+    }
+
     /// A point for work that can be queued until [`reach`](Self::reach) is called, such as a graph's.
     pub(crate) fn open(device: &Device<B>) -> Self {
         let point = DevicePoint::new(device, None);

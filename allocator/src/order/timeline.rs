@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pageloom_hal::{Fence, Result, Stream, StreamBackend};
 
-use super::StreamPoint;
+use super::{Gate, StreamPoint};
 
 /// A stream keeps at most this many fences.
 const MOST_POINTS: usize = 128;
@@ -19,11 +19,26 @@ pub(crate) struct Timeline<B: StreamBackend> {
     /// point has passed, all before it have.
     points: VecDeque<(u64, StreamPoint<B>)>,
     spare_fences: Vec<Arc<Fence<B>>>,
+    gate: Gate,
 }
 
 impl<B: StreamBackend> Timeline<B> {
-    pub(crate) fn new() -> Self {
-        Self { passed: 0, ended: 0, points: VecDeque::new(), spare_fences: Vec::new() }
+    pub(crate) fn new(gate: Gate) -> Self {
+        Self { passed: 0, ended: 0, points: VecDeque::new(), spare_fences: Vec::new(), gate }
+    }
+
+    /// Whether its fences cover the whole device. Only a miss or a trim records one then.
+    #[inline]
+    pub(crate) fn has_device_order(&self) -> bool {
+        self.gate.has_device_order()
+    }
+
+    fn record(&mut self, stream: &Stream<B>) -> StreamPoint<B> {
+        if self.has_device_order() {
+            StreamPoint::record_device(stream.device(), self.spare_fences.pop())
+        } else {
+            StreamPoint::record(stream, self.spare_fences.pop())
+        }
     }
 
     /// The epoch of the work that is queued now.
@@ -55,7 +70,7 @@ impl<B: StreamBackend> Timeline<B> {
             self.make_room();
         }
         let point = match usable {
-            true => StreamPoint::record(stream, self.spare_fences.pop()),
+            true => self.record(stream),
             false => StreamPoint::of_device(stream.device()),
         };
         self.push(point)
@@ -71,7 +86,7 @@ impl<B: StreamBackend> Timeline<B> {
         } else if usable
             && self.points.back().is_some_and(|(_, last)| is_waiting(last))
             // The old point stays if this fails too: someone may be synchronising the device for it.
-            && let fence @ StreamPoint::Fence(_) = StreamPoint::record(stream, self.spare_fences.pop())
+            && let fence @ StreamPoint::Fence(_) = self.record(stream)
         {
             self.push(fence);
         }

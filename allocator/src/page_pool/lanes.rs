@@ -175,7 +175,12 @@ impl<B: AllocatorBackend> Lanes<B> {
         expect_misses: bool,
     ) -> Result<()> {
         let gate = self.gate.clone();
-        let pass = gate.enter();
+        let is_capturing = || in_use.is_some_and(|it| it.is_capturing().unwrap_or(true));
+        let (pass, except) = match gate.has_device_order() {
+            true if is_capturing() => (None, None),
+            true => (gate.enter_to_fence_the_device(), None),
+            false => (gate.enter(), except),
+        };
         self.each_awake(|lane| {
             if except != Some(lane.lane.id) {
                 lane.refresh(in_use, pass.as_ref())?;

@@ -56,15 +56,6 @@ pub(crate) type Served<B> = (Arc<Lane<B>>, Placed);
 
 type Look<'a, B> = (Option<Paused<'a>>, MutexGuard<'a, Lanes<B>>);
 
-/// Why a pool wants to hear from the processes that import its blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Need {
-    Sleep,
-    Trim,
-    /// A request is about to fail.
-    Memory,
-}
-
 pub(crate) struct PagePool<B: AllocatorBackend> {
     mapper: Mutex<Mapper<B>>,
     /// This lock comes between the mapper lock and the shelf lock.
@@ -84,7 +75,9 @@ pub(crate) struct PagePool<B: AllocatorBackend> {
     pub peers: PeerGroup<B>,
     /// Returns when the leases are up to date with what other processes have done. It is set at the
     /// first export in place, and is called with no lock held.
-    pub hear_importers: OnceLock<fn(Need)>,
+    pub hear_importers: OnceLock<fn()>,
+    /// Each reason to keep a tag's pages where they are, with that tag.
+    pub kept_awake: Mutex<Vec<(ResourceId, std::sync::Weak<str>)>>,
 }
 
 impl<B: AllocatorBackend> PagePool<B> {
@@ -96,6 +89,9 @@ impl<B: AllocatorBackend> PagePool<B> {
         let ledger = Arc::new(Ledger::new(device, &settings));
         let (shared, gate) =
             (Arc::<Shared>::default(), Gate::of(device).with_waits(settings.waits));
+        if settings.device_order {
+            gate.require_device_order();
+        }
         let peers = PeerGroup::new(device);
         Self {
             soft_headroom: SoftHeadroom::new(&settings),
@@ -111,12 +107,18 @@ impl<B: AllocatorBackend> PagePool<B> {
             gate,
             peers,
             hear_importers: OnceLock::new(),
+            kept_awake: Mutex::default(),
         }
     }
 
     /// Says whether there can be any importer to hear.
-    pub(crate) fn hear_importers(&self, need: Need) -> bool {
-        self.hear_importers.get().map(|hear| hear(need)).is_some()
+    pub(crate) fn hear_importers(&self) -> bool {
+        self.hear_importers.get().map(|hear| hear()).is_some()
+    }
+
+    pub(crate) fn reason_to_keep_awake(&self, tag: ResourceId) -> Option<Arc<str>> {
+        let reasons = lock(&self.kept_awake).ok()?;
+        reasons.iter().filter(|(of, _)| *of == tag).find_map(|(_, reason)| reason.upgrade())
     }
 
     /// The page that is mapped around `address`, and where it starts.
@@ -319,7 +321,7 @@ impl<B: AllocatorBackend> PagePool<B> {
     /// Gives back all that is idle or freed, after the waits that `gate` lets pass. Returns its bytes.
     pub(crate) fn trim(&self, gate: &Gate) -> Result<usize> {
         let own = OwnMemory { pool: self, gate: gate.clone() };
-        self.hear_importers(Need::Trim);
+        self.hear_importers();
         // A value frees its memory only now, so values go first.
         own.drain(Freed::is_a_value)?;
         self.wait_for_frees(gate)?;

@@ -124,6 +124,21 @@ impl<B: AllocatorBackend> OwnMemory<'_, B> {
         })
     }
 
+    /// Fails if `size` more bytes would not fit even without any idle page.
+    pub(crate) fn check_room(&self, size: usize) -> Result<()> {
+        let ledger = &self.pool.ledger;
+        retry(self.pool, size, None, |_| {
+            let _mover = self.pool.mover()?;
+            let room = ledger.free_bytes().saturating_sub(ledger.headroom_bytes);
+            let (_pause, mut lanes) = self.pool.look(true)?;
+            lanes.refresh(None, None, false)?;
+            match lanes.shelf.could_fit(size, None, &ledger.counts(Some(room))) {
+                true => Ok(Attempt::Done(())),
+                false => Ok(Attempt::Full { could_fit: false, oldest: Vec::new(), refusal: None }),
+            }
+        })
+    }
+
     /// A page of `size` bytes for a segment: an idle one, or a new one in place of idle ones.
     pub(crate) fn take_page(&self, size: usize) -> Result<PhysicalMemory<B>> {
         retry(self.pool, size, None, |_| {

@@ -41,7 +41,10 @@ impl<B: AllocatorBackend + CopyBackend> PagePool<B> {
         lanes.refresh(None, None, false)?;
         let mut pages = Pages::new();
         for (id, lane) in lanes.all.clone() {
-            if lane.pool.spills
+            let reason = lane.pool.tag.and_then(|tag| self.reason_to_keep_awake(tag));
+            if let Some(reason) = reason.filter(|_| lane.pool.spills) {
+                crate::base::say(format_args!("a tag's spilled blocks stay on the host: {reason}"));
+            } else if lane.pool.spills
                 && lane.lock().is_ok_and(|it| !it.is_asleep && !it.is_of_a_host_tag())
             {
                 let in_use = lanes.pages_of(id, Tier::Spill)?.into_iter().filter(|page| page.1);

@@ -7,7 +7,7 @@ use pageloom_hal::{Error, ErrorKind, Result, Stream};
 use super::lanes::Lanes;
 use super::refusal::out_of_memory;
 use super::upstream_calls::UpstreamCall;
-use super::{Freed, Need, OwnMemory, PagePool};
+use super::{Freed, OwnMemory, PagePool};
 use crate::base::{AllocatorBackend, Class, Tier};
 use crate::lane::Lane;
 use crate::order::{Gate, StreamPoint};
@@ -126,7 +126,7 @@ pub(super) fn retry<'a, T, B: AllocatorBackend>(
             || wait_for_pages(pool, &own.gate, &oldest, &mut wait_count)?
             || own.release_oldest(can_help)?
             || (could_fit && pool.calls.wait_past(seen))
-            || (!std::mem::replace(&mut has_heard, true) && pool.hear_importers(Need::Memory));
+            || (!std::mem::replace(&mut has_heard, true) && pool.hear_importers());
         if !has_made_room && std::mem::replace(&mut tries.is_last_look, true) {
             return Err(out_of_memory(pool, len, refusal));
         }

@@ -10,7 +10,7 @@ use pageloom_hal::Result;
 
 use super::lanes::Lanes;
 use super::mover::Mover;
-use super::{Need, PagePool, retry};
+use super::{PagePool, retry};
 use crate::base::{AllocatorBackend, ResourceId, Tier};
 use crate::plan::{LARGEST_PAGE, LaneId};
 use crate::segment::runs;
@@ -54,10 +54,19 @@ impl<B: AllocatorBackend> TagPages<'_, B> {
 
     /// Whether another process maps one of the tag's blocks.
     pub(crate) fn are_imported(&self) -> Result<bool> {
-        self.pool.hear_importers(Need::Sleep);
+        self.pool.hear_importers();
         let lanes = self.pool.lanes()?;
         let is_imported = |id| lanes.all[id].lock().is_ok_and(|lane| lane.import_count > 0);
         Ok(self.lanes(&lanes).iter().any(is_imported))
+    }
+
+    /// The tag's blocks that have an unopened ticket.
+    pub(crate) fn sent_blocks(&self) -> Result<Vec<Range<usize>>> {
+        let (lanes, mut sent) = (self.pool.lanes()?, Vec::new());
+        for id in self.lanes(&lanes) {
+            sent.extend(lanes.all[&id].lock()?.sent.values().cloned());
+        }
+        Ok(sent)
     }
 
     /// The homes of the device pages of each of the tag's lanes, with whether a block lies in them.

@@ -27,6 +27,7 @@ struct Model {
 impl Model {
     fn new(cap: usize, aliasing: bool, page_bytes: Option<usize>) -> Self {
         let settings = Settings {
+            device_order: false,
             cap_bytes: cap,
             headroom_bytes: 0,
             soft_headroom_bytes: 0,

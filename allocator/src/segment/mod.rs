@@ -138,6 +138,9 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
             let message = format!("cannot map {size} beside {mapped}: {device} has {total} in all");
             return Err(Error::new(pageloom_hal::ErrorKind::OutOfMemory, message));
         }
+        if !missing.is_empty() {
+            self.source.check_room(missing.len() * page)?;
+        }
         self.fill(&missing)?;
         Ok(rounded)
     }

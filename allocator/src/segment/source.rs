@@ -6,6 +6,11 @@ pub(crate) trait PageSource<B: VirtualMemoryBackend>: Send + Sync {
     /// A page of `size` bytes that is mapped nowhere, and that no work uses.
     fn take(&self, size: usize) -> Result<PhysicalMemory<B>>;
 
+    /// Refuses at once if pages of `size` bytes in all cannot fit, so that none is taken in vain.
+    fn check_room(&self, _size: usize) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes back a page that the segment has unmapped.
     fn give_back(&self, page: PhysicalMemory<B>) -> Result<()>;
 }

@@ -46,6 +46,13 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         self.table.remove(&offset)
     }
 
+    /// Sets what the device and its peers may do with the page at `offset`.
+    pub(crate) fn set_access(&mut self, offset: usize, access: Access) -> Result<()> {
+        let page =
+            self.table.get_mut(&offset).ok_or_else(|| Error::invalid("no page starts there"))?;
+        page.set_access_with_peers(access)
+    }
+
     /// Undoes `take_out`, and returns the page's offsets.
     pub(crate) fn put_back(&mut self, mapping: Mapping<B>) -> Range<usize> {
         let slot = self.offsets_of(&mapping);

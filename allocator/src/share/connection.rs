@@ -1,34 +1,49 @@
-//! An importer's questions to an exporter.
+//! An importer's side of the protocol.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::Duration;
 
 use pageloom_hal::{Descriptor, Error, ErrorKind, ProcessGuard, Result};
+use rustix::event::{PollFd, PollFlags};
 
-use super::Ticket;
+use super::message::{Message, Refusal};
 use super::offers::Place;
-use super::socket::{Message, Socket};
-use crate::base::{Mutex, MutexGuard, PerProcess, lock};
+use super::patience::Patience;
+use super::socket::{Socket, is_ready_within};
+use crate::base::{PerProcess, ResourceId};
+
+/// How long a wait sleeps before it checks for a signal again.
+const STEP: Duration = Duration::from_millis(100);
+
+/// One connection serves all imports from an exporter, so that they cost no descriptor each.
+pub(super) struct Connection {
+    socket: Socket,
+    /// Only the thread that holds this lock asks questions and reads answers.
+    turn: Mutex<()>,
+    /// The messages that the socket's buffer had no room for, as when the exporter is stopped.
+    unsent: Mutex<Unsent>,
+    process: ProcessGuard,
+}
+
+#[derive(Default)]
+struct Unsent {
+    messages: VecDeque<Message>,
+    has_a_thread: bool,
+}
 
 /// While this lives, the exporter keeps the block where it is.
 pub(super) struct Hold {
     connection: Arc<Connection>,
-    block: u64,
+    number: u64,
 }
 
-/// One serves all imports from an exporter, so that they cost no descriptor each. It stays open
-/// between them, so that the exporter sees this process end.
-struct Connection {
-    socket: Mutex<Socket>,
-    process: ProcessGuard,
-}
-
-/// Gets the pages of one held block. It has the connection to itself, so that it can ask ahead.
-pub(super) struct Fetcher<'a> {
-    socket: MutexGuard<'a, Socket>,
-    block: u64,
-    /// The offset of the question whose answer has not been read.
+/// One import's use of a connection, during which no other thread reads from it.
+pub(super) struct Turn<'a> {
+    connection: &'a Arc<Connection>,
+    _lock: MutexGuard<'a, ()>,
+    /// The offset of the page that was asked for, and not yet received.
     asked: Option<usize>,
 }
 
@@ -36,119 +51,165 @@ pub(super) struct Fetcher<'a> {
 pub(super) type Page = (Range<usize>, Descriptor);
 
 impl Connection {
-    fn to(exporter: u128, process: ProcessGuard) -> Result<Arc<Self>> {
+    pub(super) fn to(exporter: u128) -> Result<Arc<Self>> {
         static ALL: PerProcess<Mutex<HashMap<u128, Arc<Connection>>>> = PerProcess::new();
-        let mut all = lock(ALL.get())?;
+        let mut all = ALL.get().lock().unwrap_or_else(PoisonError::into_inner);
         all.retain(|_, connection| Arc::strong_count(connection) > 1 || !connection.has_ended());
         if let Some(connection) = all.get(&exporter) {
             return Ok(Arc::clone(connection));
         }
-        let socket = Mutex::new(Socket::connect(exporter)?);
-        let connection = Arc::new(Self { socket, process });
+        let (socket, process) = (Socket::connect(exporter)?, ProcessGuard::current());
+        let (turn, unsent) = Default::default();
+        let connection = Arc::new(Self { socket, turn, unsent, process });
         all.insert(exporter, Arc::clone(&connection));
         Ok(connection)
     }
 
-    /// No question is under way, so all that can have come is the end.
+    /// Discards the late answers of a connection that nobody uses, up to its end.
     fn has_ended(&self) -> bool {
-        lock(&self.socket).is_ok_and(|socket| socket.is_ready())
-    }
-}
-
-impl Hold {
-    /// Also returns where the block lies and, unless it is in place, its one page.
-    pub(super) fn take(
-        ticket: &Ticket,
-        process: ProcessGuard,
-    ) -> Result<(Self, Place, Option<Page>)> {
-        let (connection, &Ticket { offer, block, .. }) =
-            (Connection::to(ticket.exporter, process)?, ticket);
-        let socket = lock(&connection.socket)?;
-        let question = if ticket.is_in_place {
-            Message::Hold { offer, block }
-        } else {
-            Message::Take { offer }
-        };
-        let answer = socket.send(question, None).and_then(|()| socket.receive()).map_err(ended)?;
-        let (offset, len, segment, size, descriptor) = match answer {
-            (Message::Granted { len, size }, descriptor) => {
-                (0, len, block << 1 | 1, size, Some(descriptor))
+        while self.socket.is_ready() {
+            if self.socket.receive().is_err() {
+                return true;
             }
-            (Message::Held { offset, len }, _) => match socket.receive().map_err(ended)?.0 {
-                Message::Segment { name, size } => (offset, len, name, size, None),
-                other => return Err(refusal(other)),
-            },
-            (other, _) => return Err(refusal(other)),
-        };
-        drop(socket);
-        let (offset, len, segment_size) = (offset as usize, len as usize, size as usize);
-        let hold = Self { connection, block };
-        if offset.checked_add(len).is_none_or(|end| end > segment_size) {
-            return Err(refusal(Message::Failed));
         }
-        let page = descriptor.map(|it| it.ok_or_else(lost)).transpose()?;
-        let place = Place { segment, segment_size, offset, len };
-        Ok((hold, place, page.map(|descriptor| (0..segment_size, descriptor))))
+        false
     }
 
-    pub(super) fn fetcher(&self) -> Result<Fetcher<'_>> {
-        Ok(Fetcher { socket: lock(&self.connection.socket)?, block: self.block, asked: None })
+    /// Sends `message` now or, on a thread of its own, when the exporter reads again. It never blocks.
+    pub(super) fn post(self: &Arc<Self>, message: Message) {
+        if self.process.check().is_err() {
+            return;
+        }
+        let mut unsent = self.unsent();
+        unsent.messages.push_back(message);
+        if !self.send_what_fits(&mut unsent) && !unsent.has_a_thread {
+            let (this, thread) = (Arc::clone(self), std::thread::Builder::new());
+            // Without a thread, the messages go with the next one that is posted.
+            unsent.has_a_thread =
+                thread.name("pageloom-post".into()).spawn(move || this.send_the_rest()).is_ok();
+        }
+    }
+
+    fn send_the_rest(&self) {
+        loop {
+            is_ready_within(&self.socket, PollFlags::OUT, None);
+            let mut unsent = self.unsent();
+            if self.send_what_fits(&mut unsent) {
+                unsent.has_a_thread = false;
+                return;
+            }
+        }
+    }
+
+    /// Says whether no message is left. An exporter that has ended needs none.
+    fn send_what_fits(&self, unsent: &mut Unsent) -> bool {
+        while let Some(&message) = unsent.messages.front() {
+            if let Ok(false) = self.socket.send(message, None) {
+                return false;
+            }
+            unsent.messages.pop_front();
+        }
+        true
+    }
+
+    fn unsent(&self) -> MutexGuard<'_, Unsent> {
+        self.unsent.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The thread before this one may wait for a stopped exporter, so a signal ends this wait too.
+    pub(super) fn turn(self: &Arc<Self>) -> Result<Turn<'_>> {
+        let mut patience = Patience::new();
+        let lock = loop {
+            match self.turn.try_lock() {
+                Ok(lock) => break lock,
+                Err(TryLockError::Poisoned(poisoned)) => break poisoned.into_inner(),
+                Err(TryLockError::WouldBlock) => {
+                    patience.sleep(&mut [], Duration::from_micros(100))?;
+                }
+            }
+        };
+        Ok(Turn { connection: self, _lock: lock, asked: None })
     }
 }
 
-impl Fetcher<'_> {
-    /// Lets the exporter export the page around `offset` while this process maps the one before.
-    pub(super) fn ask_ahead(&mut self, offset: usize) -> Result<()> {
-        if self.asked != Some(offset) {
-            self.discard_the_answer();
-            let question = Message::Fetch { block: self.block, offset: offset as u64 };
-            self.socket.send(question, None).map_err(ended)?;
-            self.asked = Some(offset);
-        }
-        Ok(())
-    }
-
-    /// The page around `offset`, which lies in the block.
-    pub(super) fn fetch(&mut self, offset: usize) -> Result<Page> {
-        self.ask_ahead(offset)?;
-        self.asked = None;
-        match self.socket.receive().map_err(ended)? {
-            (Message::Page { offset: start, size }, descriptor)
-                if (offset as u64).checked_sub(start).is_some_and(|into| into < size) =>
+impl Turn<'_> {
+    /// Has the exporter keep the block that a ticket names, and returns where that lies.
+    pub(super) fn hold(&mut self, offer: u64, block: u64) -> Result<(Hold, Place)> {
+        let number = ResourceId::unique().number();
+        let hold = Hold { connection: Arc::clone(self.connection), number };
+        self.connection.post(Message::Hold { hold: number, offer, block });
+        match self.answer(&hold)?.0 {
+            Message::Held { place, .. }
+                if place
+                    .offset
+                    .checked_add(place.len)
+                    .is_some_and(|end| end <= place.segment_size) =>
             {
-                let end = start.saturating_add(size);
-                Ok((start as usize..end as usize, descriptor.ok_or_else(lost)?))
+                Ok((hold, place))
             }
-            (other, _) => Err(refusal(other)),
+            other => Err(error_of(other)),
         }
     }
 
-    /// An answer that nobody reads would be taken for that of the connection's next question.
-    fn discard_the_answer(&mut self) {
-        if self.asked.take().is_some() {
-            let _ = self.socket.receive();
+    /// Lets the exporter export the page around `offset` while this process maps the one before.
+    pub(super) fn ask_ahead(&mut self, hold: &Hold, offset: usize) {
+        if self.asked.replace(offset) != Some(offset) {
+            self.connection.post(Message::Fetch { hold: hold.number, offset });
+        }
+    }
+
+    /// The page around `offset`, which lies in the held block.
+    pub(super) fn fetch(&mut self, hold: &Hold, offset: usize) -> Result<Page> {
+        self.ask_ahead(hold, offset);
+        self.asked = None;
+        match self.answer(hold)? {
+            (Message::Page { offset: start, size, .. }, descriptor)
+                if offset.checked_sub(start).is_some_and(|into| into < size) =>
+            {
+                let lost = || Error::new(ErrorKind::Other, "this process has too many open files");
+                Ok((start..start.saturating_add(size), descriptor.ok_or_else(lost)?))
+            }
+            (other, _) => Err(error_of(other)),
+        }
+    }
+
+    fn answer(&self, hold: &Hold) -> Result<(Message, Option<Descriptor>)> {
+        let (socket, mut patience) = (&self.connection.socket, Patience::new());
+        loop {
+            while !socket.is_ready() {
+                patience.sleep(&mut [PollFd::new(socket, PollFlags::IN)], STEP)?;
+            }
+            let ended = "the exporter has ended, has too many open files, or runs another release \
+                         of Pageloom";
+            let (message, descriptor) = socket.receive().map_err(|_| Error::invalid(ended))?;
+            if message.answers() == Some(hold.number) {
+                return Ok((message, descriptor));
+            }
         }
     }
 }
 
-impl Drop for Fetcher<'_> {
+impl Drop for Turn<'_> {
+    /// A descriptor that stays unread would keep its page's memory until the next import.
     fn drop(&mut self) {
-        self.discard_the_answer();
+        let socket = &self.connection.socket;
+        if self.asked.is_some() && is_ready_within(socket, PollFlags::IN, Some(STEP)) {
+            let _ = socket.receive();
+        }
     }
 }
 
-fn ended(_: Error) -> Error {
-    Error::invalid("the exporter has ended, or has too many open files")
-}
-
-fn lost() -> Error {
-    Error::new(ErrorKind::Other, "this process has too many open files")
-}
-
-fn refusal(answer: Message) -> Error {
+fn error_of(answer: Message) -> Error {
     match answer {
-        Message::Gone => Error::invalid("the block was freed, or its ticket is used up"),
-        Message::Asleep => Error::invalid("the block's tag is asleep: the exporter must wake it"),
+        Message::Refused { refusal: Refusal::Gone, .. } => {
+            Error::invalid("the block was freed, or its ticket is used up")
+        }
+        Message::Refused { refusal: Refusal::Asleep, .. } => {
+            Error::invalid("the block's tag is asleep: the exporter must wake it")
+        }
+        Message::Refused { refusal: Refusal::OnHost, .. } => Error::invalid(
+            "the block's tag lives on the host: the exporter must move it to the device",
+        ),
         _ => {
             let message = "the exporter has too many open files, or its driver has failed";
             Error::new(ErrorKind::Other, message)
@@ -158,9 +219,6 @@ fn refusal(answer: Message) -> Error {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        let Connection { socket, process } = &*self.connection;
-        // It fails only if the exporter is gone, or is not this process's to talk to.
-        let socket = process.check().and_then(|()| lock(socket));
-        let _ = socket.and_then(|socket| socket.send(Message::Release { block: self.block }, None));
+        self.connection.post(Message::Release { hold: self.number });
     }
 }

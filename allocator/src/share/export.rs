@@ -10,7 +10,8 @@ use pageloom_hal::{
     Access, Address, CopyBackend, Device, MemoryKind, PhysicalMemory, Result, Stream,
 };
 
-use super::offers::{Export, Exported, Place};
+use super::message::Refusal;
+use super::offers::{Claim, Export, Exported, Offer, Place, end_offer};
 use super::{Ticket, check_capabilities, in_place, server};
 use crate::allocator::Allocator;
 use crate::base::{AllocatorBackend, Mutex, MutexGuard, lock, no_such_block};
@@ -64,13 +65,13 @@ impl<B: AllocatorBackend + CopyBackend> ShareableResource<B> {
     /// there, and [`Unsupported`](crate::ErrorKind::Unsupported) for a read-only ticket where the
     /// device cannot enforce that.
     pub fn export(&self, address: Address, access: Access) -> Result<Ticket> {
-        self.offer(address, access, |block| block.number)
+        self.offer(address, access, false)
     }
 
-    /// As [`export`](Self::export), for one importer, and good after the free too. Until it is used
-    /// or this process ends, it keeps the memory. That suits a block that is sent through a queue.
+    /// As [`export`](Self::export), for one importer, and good after the free too. The ticket keeps
+    /// the memory until it is opened or [withdrawn](Ticket::withdraw). That suits a block that is sent through a queue.
     pub fn export_once(&self, address: Address, access: Access) -> Result<Ticket> {
-        self.offer(address, access, |_| ResourceId::unique().number())
+        self.offer(address, access, true)
     }
 
     /// A ticket that lasts as those of [`export_in_place`](super::export_in_place) do or, if it
@@ -87,22 +88,22 @@ impl<B: AllocatorBackend + CopyBackend> ShareableResource<B> {
         in_place::offer(&self.0.allocator, block, access, is_sent)
     }
 
-    fn offer(
-        &self,
-        address: Address,
-        access: Access,
-        name: fn(&Block<B>) -> u64,
-    ) -> Result<Ticket> {
+    fn offer(&self, address: Address, access: Access, is_sent: bool) -> Result<Ticket> {
         check_capabilities(self.device(), access)?;
         let stream = self.live()?.get(&address).ok_or_else(|| no_such_block(address))?.1.clone();
-        stream.synchronize()?;
-        // Under the lock, so that a free cannot come before the offer that it must withdraw.
+        if stream.is_transient() {
+            self.0.allocator.synchronize()?;
+        } else {
+            stream.synchronize()?;
+        }
+        // Under the lock, so that a free cannot come before the offer that it must end.
         let live = self.live()?;
         let (block, _) = live.get(&address).ok_or_else(|| no_such_block(address))?;
-        let offer = name(block);
-        let (exporter, ()) =
-            server::offer(|offers| _ = offers.whole.entry(offer).or_insert(block.clone()))?;
-        Ok(Ticket::new(self.device(), (exporter, block.number, offer), access))
+        let number = if is_sent { ResourceId::unique().number() } else { block.number };
+        let sent = is_sent.then(|| Arc::clone(block).claim_for_a_ticket());
+        let offer = Offer { block: block.clone(), sent };
+        let exporter = server::offer(|offers| _ = offers.keeping.insert(number, offer))?;
+        Ok(Ticket::new(self.device(), (exporter, block.number, number), access))
     }
 
     fn live(&self) -> Result<MutexGuard<'_, HashMap<Address, Live<B>>>> {
@@ -162,7 +163,9 @@ unsafe impl<B: AllocatorBackend + CopyBackend> MemoryResource<B> for ShareableRe
         unsafe { self.0.whole.deallocate_raw(address, len, alignment, stream) }?;
         let freed = live.remove(&address);
         drop(live);
-        freed.into_iter().for_each(|(block, _)| server::withdraw(block.number));
+        if let Some((block, _)) = freed {
+            end_offer(block.number, |_| true);
+        }
         Ok(())
     }
 
@@ -182,8 +185,12 @@ impl<B: AllocatorBackend> Exported for Block<B> {
         Ok(Place { segment, segment_size, offset: 0, len: self.len })
     }
 
-    fn begin_use(self: Arc<Self>) -> Option<Box<dyn Send>> {
-        Some(Box::new(()))
+    fn claim_for_a_ticket(self: Arc<Self>) -> Claim {
+        Box::new(())
+    }
+
+    fn claim_for_an_import(self: Arc<Self>) -> Result<Claim, Refusal> {
+        Ok(Box::new(()))
     }
 
     fn page(&self, _offset: usize) -> Result<(Range<usize>, Export)> {

@@ -9,7 +9,8 @@ use std::sync::{Arc, Weak};
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Access, Address, CopyBackend, Error, MemoryKind, Result, Stream};
 
-use super::connection::Hold;
+use super::connection::Connection;
+use super::message::Message;
 use super::mirror::Mirrored;
 use super::{Ticket, check_capabilities};
 use crate::allocator::{Allocator, address_within};
@@ -48,6 +49,8 @@ impl<B: AllocatorBackend> Import<B> {
     /// [`ErrorKind::InvalidArgument`](crate::ErrorKind::InvalidArgument) if the block was freed, is asleep or is on another device, the exporter
     /// has ended or is another user's, or the ticket does not allow `access`.
     /// [`ErrorKind::Unsupported`](crate::ErrorKind::Unsupported) names a capability that the device lacks.
+    /// [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted) if a signal comes while the exporter
+    /// does not answer for a second. After any error the ticket is as good as before.
     pub fn open(allocator: &Allocator<B>, ticket: &Ticket, access: Access) -> Result<Self> {
         Self::open_or_share(allocator, ticket, access)
             .map_err(|error| error.context("cannot import"))
@@ -61,20 +64,32 @@ impl<B: AllocatorBackend> Import<B> {
             return Err(Error::invalid("the block was exported for reading alone"));
         }
         let key = (ticket.exporter, ticket.block, access, allocator.id());
-        // Even for a block that is mapped already: a ticket for one importer must be used up.
-        let taken = Hold::take(ticket, device.process());
-        let find = |mapped: &HashMap<_, Weak<dyn Any + Send + Sync>>| {
-            mapped.get(&key).and_then(|found| found.upgrade()?.downcast().ok()).map(Self)
+        let same = lock(MAPPED.get())?.get(&key).and_then(|found| found.upgrade()?.downcast().ok());
+        let connection = Connection::to(ticket.exporter);
+        let import = match same {
+            Some(same) => Self(same),
+            None => Self::map(allocator, key, ticket, &connection.clone()?)?,
         };
-        if let Some(same) = find(&*lock(MAPPED.get())?) {
-            return Ok(same);
+        if let Ok(connection) = connection {
+            connection.post(Message::Opened { offer: ticket.offer });
         }
-        // With no lock held, so that an exporter that stalls holds up only its own importers.
-        let taken = taken?;
-        let (place, pages) = (taken.1, Mirrored::new(allocator, (ticket.exporter, access), taken)?);
+        Ok(import)
+    }
+
+    fn map(
+        allocator: &Allocator<B>,
+        key: Key,
+        ticket: &Ticket,
+        connection: &Arc<Connection>,
+    ) -> Result<Self> {
+        let (device, mut turn) = (allocator.device(), connection.turn()?);
+        let (hold, place) =
+            turn.hold(ticket.offer, if ticket.is_in_place { ticket.block } else { 0 })?;
+        let pages = Mirrored::new(allocator, (ticket.exporter, key.2), &mut turn, (hold, place))?;
         let mut mapped = lock(MAPPED.get())?;
-        if let Some(same) = find(&mapped) {
-            return Ok(same);
+        // Another thread may have imported the block while this one waited for its turn.
+        if let Some(same) = mapped.get(&key).and_then(|found| found.upgrade()?.downcast().ok()) {
+            return Ok(Self(same));
         }
         let (address, len, allocator) =
             (pages.address_of(place.offset), place.len, allocator.clone());

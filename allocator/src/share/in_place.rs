@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use pageloom_hal::{Access, Address, Error, ErrorKind, Result};
 
-use super::offers::{Export, Exported, Place};
+use super::message::Refusal;
+use super::offers::{Claim, Export, Exported, Offer, Place};
 use super::{Ticket, check_capabilities, server};
 use crate::allocator::Allocator;
-use crate::base::{AllocatorBackend, no_such_block};
-use crate::lane::{InUse, Lane, Lease};
+use crate::base::{AllocatorBackend, ResourceId, no_such_block};
+use crate::lane::{InUse, Lane, Lease, Sent};
 use crate::owners;
 use crate::page_pool::PagePool;
 
@@ -51,11 +52,10 @@ pub fn export_in_place<B: AllocatorBackend>(
     offer(allocator, lease(allocator, address, access)?, access, false)
 }
 
-/// As [`export_in_place`], but the ticket also keeps the block until it is first opened. That suits
-/// a block that is sent through a queue, and freed at once.
+/// As [`export_in_place`], but the ticket also keeps the block until it is first opened, or is
+/// [withdrawn](Ticket::withdraw). That suits a block that is sent through a queue, and freed at once.
 ///
-/// Once every process that has opened such a ticket has ended, the unopened ones from before that stop
-/// keeping their blocks: before memory runs out or, if one died with a block, at the next trim.
+/// Until then, a sleep of the block's tag saves the block, even where it drops the tag's contents.
 pub fn send_in_place<B: AllocatorBackend>(
     allocator: &Allocator<B>,
     address: Address,
@@ -70,8 +70,15 @@ pub(super) fn offer<B: AllocatorBackend>(
     access: Access,
     is_sent: bool,
 ) -> Result<Ticket> {
-    allocator.pages().hear_importers.get_or_init(|| server::hear_importers);
-    let (exporter, offer) = server::offer(|offers| offers.add_in_place(&block, is_sent))?;
+    allocator.pages().hear_importers.get_or_init(|| server::flush);
+    let offer = ResourceId::unique().number();
+    let sent = is_sent.then(|| Arc::clone(&block).claim_for_a_ticket());
+    let exporter = server::offer(|offers| {
+        offers.add_in_place(&block);
+        if is_sent {
+            offers.keeping.insert(offer, Offer { block: Arc::clone(&block), sent });
+        }
+    })?;
     let ticket = Ticket::new(allocator.device(), (exporter, block.number(), offer), access);
     Ok(Ticket { is_in_place: true, ..ticket })
 }
@@ -119,8 +126,16 @@ impl<B: AllocatorBackend> Exported for Lease<B> {
         Ok(Place { segment: segment.start as u64, segment_size, offset, len: self.len })
     }
 
-    fn begin_use(self: Arc<Self>) -> Option<Box<dyn Send>> {
-        Some(Box::new(InUse::new(self)?))
+    fn claim_for_a_ticket(self: Arc<Self>) -> Claim {
+        Box::new(Sent::new(self))
+    }
+
+    fn claim_for_an_import(self: Arc<Self>) -> Result<Claim, Refusal> {
+        let claim = InUse::new(Arc::clone(&self)).ok_or(Refusal::Asleep)?;
+        match self.paged.lock().map(|lane| lane.bytes_on_host(self.address, self.len.max(1))) {
+            Ok(0) => Ok(Box::new(claim)),
+            _ => Err(Refusal::OnHost),
+        }
     }
 
     fn page(&self, offset: usize) -> Result<(Range<usize>, Export)> {

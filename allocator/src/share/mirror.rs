@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use pageloom_hal::{Access, Address, Mapping, PhysicalMemory, Reservation, Result};
 
-use super::connection::{Hold, Page};
+use super::connection::{Hold, Turn};
 use super::offers::Place;
 use crate::allocator::Allocator;
 use crate::base::{AllocatorBackend, MemoryResource, Mutex, PerProcess, ResourceId, lock};
@@ -76,55 +76,56 @@ impl<B: AllocatorBackend> Pages<B> {
         Some(page)
     }
 
+    fn retry_stuck(&mut self) {
+        for mapping in std::mem::take(&mut self.stuck) {
+            self.unmap(mapping);
+        }
+    }
+
     fn unmap(&mut self, mapping: Mapping<B>) {
         self.stuck.extend(mapping.try_unmap().err().map(|(mapping, _)| mapping));
     }
 }
 
 impl<B: AllocatorBackend> Mirrored<B> {
-    /// Maps the pages of the block at `place` that are not mapped yet. `page` spares a question.
+    /// Maps the pages of the block at `place` that are not mapped yet.
     pub(super) fn new(
         allocator: &Allocator<B>,
         (exporter, access): (u128, Access),
-        (hold, place, mut page): (Hold, Place, Option<Page>),
+        turn: &mut Turn,
+        (hold, place): (Hold, Place),
     ) -> Result<Self> {
         let key = (exporter, place.segment, place.segment_size, access, allocator.id());
         let mirror = Mirror::of(key, allocator)?;
         let mut made = Self { mirror: Arc::clone(&mirror), offsets: Vec::new(), hold };
-        // Declared after `made`, whose drop after a failure takes both locks.
-        let mut pages = lock(&mirror.pages)?;
-        let mut fetcher = made.hold.fetcher()?;
-        std::mem::take(&mut pages.stuck).into_iter().for_each(|mapping| pages.unmap(mapping));
+        lock(&mirror.pages)?.retry_stuck();
         let (mut offset, end) = (place.offset, place.offset + place.len.max(1));
+        // A free takes the mirror's lock, so no wait for the exporter holds it. Only the thread whose
+        // turn it is adds pages.
         while offset < end {
-            let used = match pages.use_again(offset) {
-                Some(used) => used,
+            let mapped = lock(&mirror.pages)?.use_again(offset);
+            let page = match mapped {
+                Some(page) => page,
                 None => {
-                    let (offsets, descriptor) =
-                        page.take().map_or_else(|| fetcher.fetch(offset), Ok)?;
-                    if offsets.end < end && !pages.in_use.contains_key(&offsets.end) {
-                        fetcher.ask_ahead(offsets.end)?;
+                    let (page, descriptor) = turn.fetch(&made.hold, offset)?;
+                    if page.end < end && !lock(&mirror.pages)?.in_use.contains_key(&page.end) {
+                        turn.ask_ahead(&made.hold, page.end);
                     }
                     // SAFETY: Pageloom, in a process of the same user, has exported it on this kind of
                     // backend and on this device. If the ticket names none, the driver refuses one that
                     // cannot reach it.
                     let memory = unsafe {
-                        PhysicalMemory::import(
-                            allocator.device(),
-                            descriptor.as_fd(),
-                            offsets.len(),
-                        )
+                        PhysicalMemory::import(allocator.device(), descriptor.as_fd(), page.len())
                     }?;
-                    let mut mapping = mirror.reservation.map(offsets.start, &memory, access)?;
+                    let mut mapping = mirror.reservation.map(page.start, &memory, access)?;
                     mapping.join(&allocator.pages().peers)?;
-                    pages.in_use.insert(offsets.start, (mapping, 1));
-                    offsets
+                    lock(&mirror.pages)?.in_use.insert(page.start, (mapping, 1));
+                    page
                 }
             };
-            made.offsets.push(used.start);
-            offset = used.end;
+            made.offsets.push(page.start);
+            offset = page.end;
         }
-        drop((fetcher, pages));
         Ok(made)
     }
 

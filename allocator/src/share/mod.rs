@@ -6,6 +6,19 @@
 //! carries the pages' descriptors, and tells the exporter when the importer has let go or has died.
 //! After the import, the importer needs nothing more from the exporter.
 //!
+//! # Who keeps a block
+//!
+//! An exported block keeps its memory and its bytes for as long as one of these has it:
+//!
+//! | keeper | until |
+//! |---|---|
+//! | its owner | the free |
+//! | each ticket of [`send_in_place`] or [`ShareableResource::export_once`] | an import with that ticket has succeeded, or the ticket is [withdrawn](Ticket::withdraw) |
+//! | each import | its last clone is dropped, or its process has ended |
+//!
+//! Nothing else ends a keeper: no trim, no shortage of memory and no other importer's end. An import
+//! that fails leaves its ticket as it was.
+//!
 //! ```
 //! use pageloom::hal::Access;
 //! use pageloom::resource::Resource;
@@ -28,8 +41,10 @@ mod connection;
 mod export;
 mod import;
 mod in_place;
+mod message;
 mod mirror;
 mod offers;
+mod patience;
 mod server;
 mod socket;
 mod ticket;

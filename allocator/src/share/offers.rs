@@ -7,22 +7,28 @@ use std::sync::{Arc, Weak};
 
 use pageloom_hal::Result;
 
-use crate::base::{Mutex, MutexGuard, PerProcess, ResourceId, lock};
+use super::message::Refusal;
+use crate::base::{Mutex, MutexGuard, PerProcess, lock};
 
 /// A block of any backend. Its memory stays while this lives.
 pub(super) trait Exported: Send + Sync {
     fn number(&self) -> u64;
     fn place(&self) -> Result<Place>;
-    /// What an importer keeps while it maps the block, or `None` if the block is asleep.
-    fn begin_use(self: Arc<Self>) -> Option<Box<dyn Send>>;
+    /// Keeps the block's bytes through a sleep that drops its tag's contents.
+    fn claim_for_a_ticket(self: Arc<Self>) -> Claim;
+    /// Keeps the block's pages where they are, so that an importer can map them.
+    fn claim_for_an_import(self: Arc<Self>) -> Result<Claim, Refusal>;
     /// The offsets in the segment of the page around `offset`, and what exports it.
     fn page(&self, offset: usize) -> Result<(Range<usize>, Export)>;
 }
 
+/// It holds until it is dropped.
+pub(super) type Claim = Box<dyn Send>;
+
 pub(super) type Export = Box<dyn FnOnce() -> Result<OwnedFd>>;
 
 /// Where a block lies.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Place {
     /// No other segment has this name while the block is held.
     pub segment: u64,
@@ -31,17 +37,22 @@ pub(super) struct Place {
     pub len: usize,
 }
 
+/// A ticket that keeps its block.
+pub(super) struct Offer {
+    pub block: Arc<dyn Exported>,
+    /// It is there if the ticket was sent, and so ends when it is opened.
+    pub sent: Option<Claim>,
+}
+
 /// Nothing that keeps a block may be dropped under its lock, since that can call the driver.
 #[derive(Default)]
 pub(super) struct Offers {
     /// Names the socket, once the thread runs.
     pub exporter: Option<u128>,
-    /// The offers of `pageloom1` tickets. One whose number is not its block's ends when it is taken.
-    pub whole: HashMap<u64, Arc<dyn Exported>>,
-    /// Each block that was exported in place, for as long as anything keeps it.
+    /// By the offer's number in the ticket.
+    pub keeping: HashMap<u64, Offer>,
+    /// Each block that was exported in place, by its number, for as long as anything keeps it.
     in_place: HashMap<u64, Weak<dyn Exported>>,
-    /// The sends of those blocks that nobody has opened.
-    unopened: HashMap<u64, Arc<dyn Exported>>,
 }
 
 pub(super) fn offers() -> Result<MutexGuard<'static, Offers>> {
@@ -49,30 +60,30 @@ pub(super) fn offers() -> Result<MutexGuard<'static, Offers>> {
     lock(OFFERS.get())
 }
 
+/// Ends the offer `number`, if there is one and it is `wanted`.
+pub(super) fn end_offer(number: u64, wanted: impl FnOnce(&Offer) -> bool) {
+    let Ok(mut offers) = offers() else { return };
+    if offers.keeping.get(&number).is_some_and(wanted) {
+        let ended = offers.keeping.remove(&number);
+        drop(offers);
+        drop(ended);
+    }
+}
+
 impl Offers {
-    /// Returns the number of the offer, which keeps the block until it is opened if it `is_sent`.
-    pub(super) fn add_in_place(&mut self, block: &Arc<dyn Exported>, is_sent: bool) -> u64 {
+    pub(super) fn add_in_place(&mut self, block: &Arc<dyn Exported>) {
         if self.in_place.len() == self.in_place.capacity() {
             self.in_place.retain(|_, block| block.strong_count() > 0);
             // At least as many entries again come before the next sweep.
             self.in_place.reserve(self.in_place.len());
         }
         self.in_place.insert(block.number(), Arc::downgrade(block));
-        let offer = if is_sent { ResourceId::unique().number() } else { block.number() };
-        self.unopened.extend(is_sent.then(|| (offer, Arc::clone(block))));
-        offer
     }
 
-    pub(super) fn find_in_place(&self, block: u64) -> Option<Arc<dyn Exported>> {
-        self.in_place.get(&block)?.upgrade()
-    }
-
-    pub(super) fn take_unopened(&mut self, offer: u64) -> Option<Arc<dyn Exported>> {
-        self.unopened.remove(&offer)
-    }
-
-    /// Takes out the unopened sends whose numbers are below `end`.
-    pub(super) fn take_unopened_before(&mut self, end: u64) -> Vec<Arc<dyn Exported>> {
-        self.unopened.extract_if(|offer, _| *offer < end).map(|(_, block)| block).collect()
+    pub(super) fn find(&self, offer: u64, block: u64) -> Option<Arc<dyn Exported>> {
+        match self.keeping.get(&offer) {
+            Some(offer) => Some(Arc::clone(&offer.block)),
+            None => self.in_place.get(&block)?.upgrade(),
+        }
     }
 }

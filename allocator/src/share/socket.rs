@@ -1,8 +1,9 @@
-//! The connection between an importer and an exporter, and its messages.
+//! The socket between an importer and an exporter. No call on it blocks.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
 
 use pageloom_hal::{Descriptor, Error, ErrorKind, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -13,77 +14,7 @@ use rustix::net::{
 };
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use crate::page_pool::Need;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Message {
-    /// To the exporter: hold the block of this offer for me, and send its one descriptor.
-    Take { offer: u64 },
-    /// To the exporter: undo one `Take` or `Hold` of this block.
-    Release { block: u64 },
-    /// To the importer, with the descriptor: the block's length, and the size of its memory.
-    Granted { len: u64, size: u64 },
-    /// To the importer: there is no such offer.
-    Gone,
-    /// To the importer: the driver did not export the memory.
-    Failed,
-    /// To the exporter: hold this block for me, and end this offer of it.
-    Hold { offer: u64, block: u64 },
-    /// To the importer: where the block lies in its segment. `Segment` follows.
-    Held { offset: u64, len: u64 },
-    /// To the importer: what names that segment while the block is held, and its size.
-    Segment { name: u64, size: u64 },
-    /// To the importer: the block's tag is asleep.
-    Asleep,
-    /// To the exporter: send the page around this offset in the segment of a block that I hold.
-    Fetch { block: u64, offset: u64 },
-    /// To the importer, with the descriptor.
-    Page { offset: u64, size: u64 },
-    /// From the exporter to its own thread, and back when that has read all that came before.
-    Hear(Need),
-}
-
-impl Message {
-    fn encode(self) -> [[u8; 8]; 3] {
-        let words = match self {
-            Self::Take { offer } => [1, offer, 0],
-            Self::Release { block } => [2, block, 0],
-            Self::Granted { len, size } => [3, len, size],
-            Self::Gone => [4, 0, 0],
-            Self::Failed => [5, 0, 0],
-            Self::Hold { offer, block } => [6, offer, block],
-            Self::Held { offset, len } => [7, offset, len],
-            Self::Segment { name, size } => [8, name, size],
-            Self::Asleep => [9, 0, 0],
-            Self::Fetch { block, offset } => [10, block, offset],
-            Self::Page { offset, size } => [11, offset, size],
-            Self::Hear(Need::Sleep) => [12, 0, 0],
-            Self::Hear(Need::Memory) => [13, 0, 0],
-            Self::Hear(Need::Trim) => [14, 0, 0],
-        };
-        words.map(u64::to_le_bytes)
-    }
-
-    fn decode(words: [[u8; 8]; 3]) -> Option<Self> {
-        Some(match words.map(u64::from_le_bytes) {
-            [1, offer, _] => Self::Take { offer },
-            [2, block, _] => Self::Release { block },
-            [3, len, size] => Self::Granted { len, size },
-            [4, ..] => Self::Gone,
-            [5, ..] => Self::Failed,
-            [6, offer, block] => Self::Hold { offer, block },
-            [7, offset, len] => Self::Held { offset, len },
-            [8, name, size] => Self::Segment { name, size },
-            [9, ..] => Self::Asleep,
-            [10, block, offset] => Self::Fetch { block, offset },
-            [11, offset, size] => Self::Page { offset, size },
-            [12, ..] => Self::Hear(Need::Sleep),
-            [13, ..] => Self::Hear(Need::Memory),
-            [14, ..] => Self::Hear(Need::Trim),
-            _ => return None,
-        })
-    }
-}
+use super::message::{Message, Words};
 
 pub(super) fn failed(call: &'static str) -> impl Fn(Errno) -> Error {
     move |errno| Error::driver(ErrorKind::Other, call, errno.raw_os_error().into(), errno)
@@ -93,8 +24,8 @@ pub(super) fn failed(call: &'static str) -> impl Fn(Errno) -> Error {
 pub(super) struct Socket(Descriptor);
 
 impl Socket {
-    fn new(flags: SocketFlags) -> Result<Self> {
-        let flags = flags | SocketFlags::CLOEXEC;
+    fn new() -> Result<Self> {
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let open = || net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None);
         Descriptor::open(|| open().map_err(failed("socket"))).map(Self)
     }
@@ -106,24 +37,26 @@ impl Socket {
     }
 
     pub(super) fn listen(exporter: u128) -> Result<Self> {
-        let socket = Self::new(SocketFlags::NONBLOCK)?;
+        let socket = Self::new()?;
         net::bind(&socket, &Self::address(exporter)?).map_err(failed("bind"))?;
         net::listen(&socket, 128).map_err(failed("listen"))?;
         Ok(socket)
     }
 
-    /// The connection never blocks, so that no importer can stall the others.
     pub(super) fn accept(&self) -> Result<Self> {
         let accept = || net::accept_with(self, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
         Self(Descriptor::open(|| accept().map_err(failed("accept")))?).of_the_same_user()
     }
 
     pub(super) fn connect(exporter: u128) -> Result<Self> {
-        let (socket, address) = (Self::new(SocketFlags::empty())?, Self::address(exporter)?);
+        let (socket, address) = (Self::new()?, Self::address(exporter)?);
         match retry_on_intr(|| net::connect(&socket, &address)) {
             Err(Errno::CONNREFUSED) => Err(Error::invalid(
                 "the exporter has ended, has too many open files, or runs on another machine or in \
                  another network namespace",
+            )),
+            Err(Errno::AGAIN) => Err(Error::invalid(
+                "the exporter accepts no connection, and may be stopped. The ticket is still good",
             )),
             result => result.map_err(failed("connect")).and_then(|()| socket.of_the_same_user()),
         }
@@ -156,43 +89,42 @@ impl Socket {
 
     /// Whether a message has come, or the connection has ended.
     pub(super) fn is_ready(&self) -> bool {
-        is_readable_within(self, &Timespec::default())
+        is_ready_within(self, PollFlags::IN, Some(Duration::ZERO))
     }
 
-    /// Waits until the process at the other end is gone, as far as this one can see that. A dying
-    /// process closes its files in no fixed order, so its kernels can outlast its connection.
-    pub(super) fn wait_for_the_other_end(&self) {
-        const LONGEST: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
-        let theirs = self.peer().ok().and_then(|(pid, _)| pid);
-        let theirs = theirs.filter(|&pid| pid != rustix::process::getpid());
-        if let Some(Ok(process)) = theirs.map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
-            is_readable_within(&process, &LONGEST);
-        }
+    /// A descriptor that becomes readable when the process at the other end is gone. There is none
+    /// if that is this process, is gone already, or is in another namespace.
+    pub(super) fn other_process(&self) -> Option<Descriptor> {
+        let pid = self.peer().ok()?.0.filter(|&pid| pid != rustix::process::getpid())?;
+        Descriptor::open(|| pidfd_open(pid, PidfdFlags::empty()).map_err(failed("pidfd_open"))).ok()
     }
 
-    pub(super) fn send(&self, message: Message, descriptor: Option<BorrowedFd<'_>>) -> Result<()> {
+    /// Says whether the socket's buffer had room for the message.
+    pub(super) fn send(&self, message: Message, descriptor: Option<BorrowedFd>) -> Result<bool> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut control, words) = (SendAncillaryBuffer::new(&mut space), message.encode());
         if descriptor.is_some() {
             control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
         }
         let bytes = [IoSlice::new(words.as_flattened())];
-        let sent = retry_on_intr(|| net::sendmsg(self, &bytes, &mut control, SendFlags::NOSIGNAL));
-        sent.map(drop).map_err(failed("sendmsg"))
+        match net::sendmsg(self, &bytes, &mut control, SendFlags::NOSIGNAL) {
+            Ok(_) => Ok(true),
+            Err(Errno::AGAIN) => Ok(false),
+            Err(errno) => Err(failed("sendmsg")(errno)),
+        }
     }
 
-    /// Blocks until a message has come, or the connection has ended, which is an error.
+    /// Reads the next message of a socket that [is ready](Self::is_ready). The connection's end is an error.
     pub(super) fn receive(&self) -> Result<(Message, Option<Descriptor>)> {
-        // A fork waits while a descriptor is being opened, so the long wait comes before that.
-        retry_on_intr(|| poll(&mut [PollFd::new(self, PollFlags::IN)], None))
-            .map_err(failed("poll"))?;
         let mut message = None;
         let descriptor = Descriptor::open(|| {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let (mut control, mut words) = (RecvAncillaryBuffer::new(&mut space), [[0; 8]; 3]);
+            let (mut control, mut words) = (RecvAncillaryBuffer::new(&mut space), Words::default());
             let bytes = &mut [IoSliceMut::new(words.as_flattened_mut())];
             let got = net::recvmsg(self, bytes, &mut control, RecvFlags::CMSG_CLOEXEC);
-            if got.is_ok_and(|got| got.bytes == 24 && !got.flags.contains(ReturnFlags::TRUNC)) {
+            if got.is_ok_and(|got| {
+                got.bytes == size_of::<Words>() && !got.flags.contains(ReturnFlags::TRUNC)
+            }) {
                 message = Message::decode(words);
             }
             let first = control.drain().find_map(|each| match each {
@@ -206,8 +138,10 @@ impl Socket {
     }
 }
 
-fn is_readable_within(file: &impl AsFd, time: &Timespec) -> bool {
-    retry_on_intr(|| poll(&mut [PollFd::new(file, PollFlags::IN)], Some(time))) == Ok(1)
+/// Waits until `file` is ready for `events`. Without a `time`, there is no limit.
+pub(super) fn is_ready_within(file: &impl AsFd, events: PollFlags, time: Option<Duration>) -> bool {
+    let time = time.and_then(|time| Timespec::try_from(time).ok());
+    retry_on_intr(|| poll(&mut [PollFd::new(file, events)], time.as_ref())) == Ok(1)
 }
 
 impl AsFd for Socket {

@@ -5,6 +5,10 @@ use std::str::FromStr;
 
 use pageloom_hal::{Access, Backend, Device, Error, Result};
 
+use super::connection::Connection;
+use super::message::Message;
+use super::offers::{end_offer, offers};
+
 /// Names an exported block, for as long as the exporter runs. Its text can be parsed again.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ticket {
@@ -16,9 +20,9 @@ pub struct Ticket {
     /// Names this offer of it.
     pub(super) offer: u64,
     pub(super) access: Access,
-    /// The UUID of the block's device. Older tickets have none, nor has every driver one.
+    /// The UUID of the block's device. Not every driver has one.
     pub(super) device: Option<u128>,
-    /// The block is taken a page at a time, which the first release cannot do.
+    /// The ticket is good for as long as anything keeps the block. Any other ends with its offer.
     pub(super) is_in_place: bool,
 }
 
@@ -38,6 +42,17 @@ impl Ticket {
     /// The most that an importer may ask for.
     pub fn access(&self) -> Access {
         self.access
+    }
+
+    /// Says that nobody will open this ticket, so that it stops keeping its block. The exporter or any
+    /// other process can say so, and it waits for nothing. It has no effect on a ticket that keeps no
+    /// block, or whose exporter has ended.
+    pub fn withdraw(&self) {
+        if offers().is_ok_and(|offers| offers.exporter == Some(self.exporter)) {
+            end_offer(self.offer, |offer| offer.sent.is_some());
+        } else if let Ok(connection) = Connection::to(self.exporter) {
+            connection.post(Message::Opened { offer: self.offer });
+        }
     }
 
     /// The number that `backend` has for the block's device, which need not be the exporter's. It

@@ -13,18 +13,22 @@
 
 // A flag of `pageloom_allocate`: the request runs out of memory rather than spill. It is a first try,
 // so its failure is left out of a recorded trace.
-#define PAGELOOM_NO_SPILL 4
+#define PAGELOOM_NO_SPILL 1028
+
+// A flag of `pageloom_allocate`: this thread works only while another thread waits for it, as
+// autograd's threads do. So it does not keep that thread from moving a tag, or bringing blocks home.
+#define PAGELOOM_FOR_ANOTHER_THREAD 8388608
 
 // A flag of a custom pool: its chunks count in the device's statistics, and against a cap that is
 // below the device's size. Idle pages make way for them. Those that are in use when the pool is
 // destroyed go back only in a later trim.
-#define PAGELOOM_UNDER_CAP 1
+#define PAGELOOM_UNDER_CAP 1048577
 
 // A flag of a custom pool: each block has a chunk to itself.
-#define PAGELOOM_NO_SPLIT 2
+#define PAGELOOM_NO_SPLIT 2097154
 
 // A flag of a custom pool: its blocks keep no tag awake. They do not sleep either.
-#define PAGELOOM_OUTSIDE_TAGS 4
+#define PAGELOOM_OUTSIDE_TAGS 4194308
 
 // A flag of an owner: `pageloom_export` takes the block.
 #define PAGELOOM_EXPORTABLE 1
@@ -33,50 +37,57 @@
 #define PAGELOOM_OPEN_DEVICES -2
 
 // A flag: the importer can only read.
-#define PAGELOOM_READ_ONLY 1
+#define PAGELOOM_READ_ONLY 131073
 
-// A flag of `pageloom_export`: the ticket is for one importer, and keeps the memory until then,
-// after the free too. That suits a block that is sent through a queue.
-#define PAGELOOM_EXPORT_ONCE 2
+// A flag of `pageloom_export`: the ticket is for one importer, and keeps the memory until it is
+// opened or withdrawn, after the free too. That suits a block that is sent through a queue.
+#define PAGELOOM_EXPORT_ONCE 262146
 
 // A flag of `pageloom_export`: the block may be any in the allocator's pages, a tag's or a fixed
 // pool's too. An importer maps whole pages, so it can reach the block's neighbours. The call waits
 // for nothing. The ticket is good for any number of importers while the block is live or one of
 // them has it, and with `PAGELOOM_EXPORT_ONCE` it also keeps the block until it is first used.
 // A block that has other memory gives `PAGELOOM_UNSUPPORTED`, unless it is shareable.
-#define PAGELOOM_EXPORT_IN_PLACE 4
+#define PAGELOOM_EXPORT_IN_PLACE 524292
 
 // Every ticket fits into so many bytes, with its closing zero.
 #define PAGELOOM_TICKET_SIZE 256
 
 // A flag: the stream is never destroyed. That spares a fence and a question to the driver
 // whenever it has no live block.
-#define PAGELOOM_LASTING_STREAM 1
+#define PAGELOOM_LASTING_STREAM 257
 
 // A flag: the stream may be destroyed before its blocks are freed, so it is touched only by a call
 // that passes it in, and by an export. Other streams get its freed memory only after its next miss,
 // or after a wait for the device.
-#define PAGELOOM_TRANSIENT_STREAM 2
+#define PAGELOOM_TRANSIENT_STREAM 514
 
 // A flag of `pageloom_choose_tag`: the choice is the process's, and holds for each thread that has
 // made none of its own.
-#define PAGELOOM_ALL_THREADS 1
+#define PAGELOOM_ALL_THREADS 2049
 
 // A flag of `pageloom_choose_tag`: a fixed pool that is made under the tag sleeps with it.
-#define PAGELOOM_WITH_FIXED_POOLS 2
+#define PAGELOOM_WITH_FIXED_POOLS 4098
 
 // A flag of `pageloom_choose_tag` and `pageloom_move_tag`: the tag lives on the host. Its blocks stand
 // on host pages, at device addresses. Work on them is exact, and many times slower.
-#define PAGELOOM_ON_HOST 4
+#define PAGELOOM_ON_HOST 8196
 
 // A flag of `pageloom_sleep`: the contents are not saved, and are unspecified after the wake.
-#define PAGELOOM_DROP_CONTENTS 1
+#define PAGELOOM_DROP_CONTENTS 16385
 
 // A flag of `pageloom_sleep`: a tag that holds nothing is not reported on standard error.
-#define PAGELOOM_MAY_BE_EMPTY 2
+#define PAGELOOM_MAY_BE_EMPTY 32770
 
 // A flag of `pageloom_wake`: the host memory that was saved to is freed, not kept for next time.
-#define PAGELOOM_FREE_SAVED 1
+#define PAGELOOM_FREE_SAVED 65537
+
+// A flag of `pageloom_move_tag` and `pageloom_bring_home_with`: the caller has made sure that no other
+// thread uses the memory during the call.
+#define PAGELOOM_OTHER_THREADS_IDLE 16777216
+
+// A result of `pageloom_tag_flags`: a tag is in force.
+#define PAGELOOM_TAGGED 33554432
 
 // `PAGELOOM_OK`, or what went wrong. Later releases may add codes.
 typedef int32_t pageloom_status;
@@ -207,6 +218,9 @@ typedef void (*pageloom_visit_fn)(void *context, const struct pageloom_extent *e
 // What a pool's blocks are.
 typedef int32_t pageloom_pool_kind;
 
+// Chooses the calling thread's tag.
+typedef void (*pageloom_choose_fn)(void);
+
 // The bytes of one pool or tag on one device. Later releases may add fields at the end.
 typedef struct pageloom_usage {
   // Its number, or `PAGELOOM_ALLOCATOR` for the ordinary blocks.
@@ -257,6 +271,9 @@ typedef void (*pageloom_usage_fn)(void *context, const struct pageloom_usage *us
 // Each starts as zeros, and can be exported to another process.
 #define PAGELOOM_POOL_SHAREABLE 6
 
+// As `PAGELOOM_POOL_FIXED`, but the pool sleeps with no tag, even if it is made under one.
+#define PAGELOOM_POOL_FIXED_AWAKE 8
+
 // The call did what it says.
 #define PAGELOOM_OK 0
 
@@ -280,6 +297,9 @@ typedef void (*pageloom_usage_fn)(void *context, const struct pageloom_usage *us
 
 // Any other failure.
 #define PAGELOOM_FAILED 7
+
+// A signal has ended a wait for another process. Nothing has changed, so the call can be repeated.
+#define PAGELOOM_INTERRUPTED 8
 
 // In a `pageloom_usage`: a pool from `pageloom_pool_create_custom`.
 #define PAGELOOM_POOL_CUSTOM 7
@@ -313,7 +333,7 @@ void pageloom_free(void *ptr, size_t size, int device, void *stream);
 
 // As `pageloom_malloc`, from a `pool` of `device`, at a multiple of `alignment`, which is 0 or a
 // power of two up to 1 GiB. `flags` can have `PAGELOOM_LASTING_STREAM` or
-// `PAGELOOM_TRANSIENT_STREAM`, and `PAGELOOM_NO_SPILL`.
+// `PAGELOOM_TRANSIENT_STREAM`, and `PAGELOOM_NO_SPILL` and `PAGELOOM_FOR_ANOTHER_THREAD`.
 //
 // # Safety
 //
@@ -501,6 +521,19 @@ pageloom_status pageloom_pool_create_over(pageloom_pool upstream,
                                           int device,
                                           pageloom_pool *pool);
 
+// Gives the pool to allocate from on `stream`, for a library that announces no capture. That is
+// `PAGELOOM_ALLOCATOR` unless the stream is capturing. Each capture gets a fixed pool of its own, which
+// this library destroys some time after the graph is gone.
+//
+// From this call until the capture ends, nothing is done that would break the capture.
+//
+// # Safety
+//
+// `stream` is null or a stream of `device`, and `pool` can be written.
+pageloom_status pageloom_pool_for_stream(int device,
+                                         void *stream,
+                                         pageloom_pool *pool);
+
 // Waits until the pool's frees have taken effect, and gives back what it then need not hold.
 pageloom_status pageloom_pool_drain(pageloom_pool pool);
 
@@ -529,6 +562,11 @@ pageloom_status pageloom_configure(const char *settings);
 //
 // `name` is a C string.
 pageloom_status pageloom_require_backend(const char *name);
+
+// Turns the setting `device_order` on, as a framework's adapter must. It loads no driver, and can be
+// called at any time. From then on a freed block stays mapped, and serves only its own stream, until
+// all work that was queued on its device at the free has finished.
+pageloom_status pageloom_require_device_order(void);
 
 // Loads the backend, and gives its name and how many devices it has. The name lasts for ever.
 //
@@ -563,8 +601,16 @@ pageloom_status pageloom_end_capture(int device);
 // `PAGELOOM_TICKET_SIZE` bytes can be written at `ticket`.
 pageloom_status pageloom_export(void *ptr, uint32_t flags, char *ticket);
 
+// Says that nobody will open a ticket that was made with `PAGELOOM_EXPORT_ONCE`, so that it stops
+// keeping its block. The exporter or any other process can say so, and it waits for nothing.
+//
+// # Safety
+//
+// `ticket` is a C string.
+pageloom_status pageloom_withdraw(const char *ticket);
+
 // Gives this process's number for the device that a ticket's block is on, which need not be the
-// exporter's. It is -1 for an older ticket, which names no device. It fails if this process cannot
+// exporter's. It is -1 if the driver gives the device no UUID. It fails if this process cannot
 // see that device.
 //
 // # Safety
@@ -574,7 +620,8 @@ pageloom_status pageloom_ticket_device(const char *ticket, int *device);
 
 // Maps another process's block on `device`, which `pageloom_ticket_device` gives. `flags` is
 // 0 or `PAGELOOM_READ_ONLY`, which a read-only ticket needs. Each import is ended by a free, which
-// waits for the device.
+// waits for the device. A signal ends the wait for an exporter that does not answer, with
+// `PAGELOOM_INTERRUPTED`. After any failure the ticket is as good as before.
 //
 // # Safety
 //
@@ -604,6 +651,9 @@ pageloom_status pageloom_end_no_spill(void);
 // They keep their addresses and their bytes. Unless it is null, `still_spilled` gets the bytes that
 // are left on the host. With none spilled it returns at once, and it opens no device.
 //
+// A write that comes during the move would be lost. So while another thread that has allocated on the
+// device is running, it moves nothing, and says so once on standard error.
+//
 // After a driver's error no byte is lost, and the call can be repeated. If the error says that a page
 // has no mapping, it must be.
 //
@@ -613,6 +663,16 @@ pageloom_status pageloom_end_no_spill(void);
 // or can be written.
 pageloom_status pageloom_bring_home(int device,
                                     size_t *still_spilled);
+
+// As `pageloom_bring_home`. With the flag `PAGELOOM_OTHER_THREADS_IDLE`, it moves the blocks whatever
+// other threads are running.
+//
+// # Safety
+//
+// As for `pageloom_bring_home`.
+pageloom_status pageloom_bring_home_with(int device,
+                                         uint32_t flags,
+                                         size_t *still_spilled);
 
 // The cause of this thread's latest failure, or an empty text. It lasts until the next failure.
 const char *pageloom_last_error(void);
@@ -651,8 +711,8 @@ pageloom_status pageloom_adopt_sycl_queue(int device, const void *queue, void **
 pageloom_status pageloom_set_tag(const char *name);
 
 // As `pageloom_set_tag`, with the flags `PAGELOOM_ALL_THREADS`, `PAGELOOM_WITH_FIXED_POOLS` and
-// `PAGELOOM_ON_HOST`. The last lasts until the tag is moved, and is refused for one that was used on the
-// device. A null `name` means no tag, for this thread even while the process has one.
+// `PAGELOOM_ON_HOST`. The last makes a new tag live on the host until it is moved, and is refused for a
+// tag that began on the device and lives there. A null `name` means no tag, for this thread even while the process has one.
 //
 // # Safety
 //
@@ -660,8 +720,17 @@ pageloom_status pageloom_set_tag(const char *name);
 pageloom_status pageloom_choose_tag(const char *name,
                                     uint32_t flags);
 
-// Gives the flags that bear on this thread's next pool: `PAGELOOM_WITH_FIXED_POOLS` if a new fixed
-// pool would sleep with a tag.
+// Has `choose` called before each use of this thread's tag, so that it can choose the tag of whichever
+// task is running on the thread. Null ends that.
+//
+// # Safety
+//
+// `choose` can be called on this thread until it is replaced. Of this library's functions it calls only
+// `pageloom_set_tag` and `pageloom_choose_tag`.
+pageloom_status pageloom_set_tag_chooser(pageloom_choose_fn choose);
+
+// Gives the flags that bear on this thread's next block or pool: `PAGELOOM_TAGGED` if a tag is in force,
+// and `PAGELOOM_WITH_FIXED_POOLS` if a new fixed pool would sleep with it.
 //
 // # Safety
 //
@@ -708,6 +777,9 @@ pageloom_status pageloom_wake(const char *name, uint32_t flags);
 // Waits for the devices' work, and moves a tag to them or, with `PAGELOOM_ON_HOST`, to the host. Its
 // blocks keep their addresses and their bytes, and its later blocks lie there too. Its fixed pools stay
 // on the device. If a device has no room for all of its part, none of that part moves.
+//
+// A write that comes during the move would be lost. So it refuses while another thread that has
+// allocated under the tag is running, unless `flags` has `PAGELOOM_OTHER_THREADS_IDLE`.
 //
 // After a driver's error no byte is lost, and the call can be repeated. If the error says that a page
 // has no mapping, it must be.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from . import _native
 from ._errors import InvalidArgumentError
 from ._process import Kind, backend
-from ._streams import devices_of, stream_handle
+from ._streams import LEGACY, Stream, classify, devices_of
 
 # DLPack's type code, and the bits.
 _DTYPES = {
@@ -21,11 +21,7 @@ _DTYPES = {
 _CPU = 1
 _CUDA_DEVICE_TYPES = {"device": 2, "host": 3, "shared": 13}
 _NO_ORDERING = -1
-_LEGACY_STREAM = 1
 SIZE_MAX = (1 << 64) - 1
-# The C header's flags.
-READ_ONLY = 1
-IN_PLACE = 4
 
 
 def byte_count(name: str, value: int) -> int:
@@ -59,7 +55,7 @@ class Buffer:
         size: int,
         device: int,
         kind: Kind,
-        stream: int,
+        stream: Stream,
         read_only: bool = False,
     ) -> None:
         self._block, self._size, self._device, self._kind = block, size, device, kind
@@ -115,9 +111,9 @@ class Buffer:
 
         A framework's stream may be another device's. `None` and a bare handle are of the buffer's.
         """
-        handle = stream_handle(stream)
+        known = classify(stream)
         for device in devices_of(stream, self._device):
-            self._block.record_stream(device, handle, stream)
+            self._block.record_stream(device, known.handle, known.flags, stream)
 
     def export(self, *, read_only: bool = False, in_place: bool = False) -> str:
         """A ticket for `import_buffer` in another process, good until the block is freed.
@@ -128,7 +124,8 @@ class Buffer:
         """
         if in_place:
             _native.synchronize(self._device)
-        flags = (READ_ONLY if read_only else 0) | (IN_PLACE if in_place else 0)
+        flags = _native.READ_ONLY if read_only else 0
+        flags |= _native.EXPORT_IN_PLACE if in_place else 0
         return _native.export(self.address, flags)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -162,16 +159,23 @@ class Buffer:
 
     def _hand_to(self, stream: int | None) -> None:
         """Orders the consumer after the buffer's stream, and the free after the consumer."""
+        own = self._stream
         if stream is None and self._kind != "device":
             _native.synchronize(self._device)
-        elif stream in (None, 0, _LEGACY_STREAM):
-            _native.order_streams(self._device, self._stream, 0)
-            self._block.record_stream(self._device, 0, None)
-        elif stream is not None and stream != self._stream:
-            if stream != _NO_ORDERING:
-                _native.order_streams(self._device, self._stream, stream_handle(stream))
-            # The consumer may destroy its stream before it lets go of the block.
-            self._block.wait_for_device_at_free()
+            return
+        if stream != _NO_ORDERING:
+            theirs = classify(0 if stream == LEGACY else stream)
+            if (theirs.handle, theirs.thread) == (own.handle, own.thread):
+                return
+            if own.is_usable:
+                _native.order_streams(self._device, own.handle, theirs.handle)
+            else:
+                _native.synchronize(self._device)
+            if theirs.handle == 0:
+                self._block.record_stream(self._device, 0, 0, None)
+                return
+        # The consumer may destroy its stream, or end its thread, before it lets go of the block.
+        self._block.wait_for_device_at_free()
 
     def __repr__(self) -> str:
         return f"Buffer({self._dtype}{list(self._shape)} at {self.address:#x})"
@@ -185,5 +189,5 @@ def import_buffer(ticket: str, device: int | None = None, *, read_only: bool = F
     """
     if device is None:
         device = _native.ticket_device(ticket) or 0
-    block, size = _native.Block.imported(ticket, device, READ_ONLY if read_only else 0)
-    return Buffer(block, size, device, "device", 0, read_only)
+    block, size = _native.Block.imported(ticket, device, _native.READ_ONLY if read_only else 0)
+    return Buffer(block, size, device, "device", Stream(0), read_only)

@@ -5,7 +5,12 @@ from typing import Any
 
 from . import _native
 from ._buffer import Buffer, byte_count
-from ._streams import handle_on
+from ._streams import Stream, classify_on
+
+
+def _lasting(stream: Stream) -> int:
+    """The default stream stands in for a transient one. The buffer then waits for the device."""
+    return 0 if stream.is_transient else stream.handle
 
 
 class GrowableBuffer:
@@ -19,10 +24,15 @@ class GrowableBuffer:
     def __init__(
         self, capacity: int, stream: object = None, *, device: int = 0, page_size: int | None = None
     ) -> None:
-        capacity, handle = byte_count("capacity", capacity), handle_on(device, stream)
+        capacity, known = byte_count("capacity", capacity), classify_on(device, stream)
         page_size = byte_count("page_size", page_size or 0)
-        self._block = _native.Block.growable(capacity, page_size, device, handle, stream)
-        self._all = Buffer(self._block, capacity, device, "device", handle)
+        block = _native.Block.growable(capacity, page_size, device, _lasting(known), stream)
+        self._stand_on(block, capacity, device, known)
+
+    def _stand_on(self, block: _native.Block, capacity: int, device: int, stream: Stream) -> None:
+        self._block, self._all = block, Buffer(block, capacity, device, "device", stream)
+        if stream.is_transient:
+            block.wait_for_device_at_free()
 
     @property
     def address(self) -> int:
@@ -58,22 +68,24 @@ class GrowableBuffer:
         """A new buffer for work on `stream`, which starts with the first `size` bytes of this one.
 
         By default that is all of them. The pages that lie wholly within `size` are shared, and the
-        rest is copied. Neither buffer may write a shared page, nor be resized to end inside one.
-        A device without aliasing copies all, and `shared_bytes` stays 0.
+        rest is copied. A write to a shared page faults, in either buffer. So the fork that first
+        shares a page waits for this buffer's work. Neither buffer can be resized to end inside a
+        shared page. A device that cannot share pages copies all, and `shared_bytes` stays 0.
         """
         size = self.size if size is None else byte_count("size", size)
         device, fork = self._all.device, GrowableBuffer.__new__(GrowableBuffer)
-        handle = handle_on(device, stream)
+        known = classify_on(device, stream)
         # No fence orders the streams of some arrays, so the host waits before the copy and after.
         self._block.wait_for_unknown_streams()
-        fork._block = self._block.fork(size, handle, stream)
+        block = self._block.fork(size, _lasting(known), stream)
+        fork._stand_on(block, self.capacity, device, known)
         self._block.wait_for_unknown_streams()
-        fork._all = Buffer(fork._block, self.capacity, device, "device", handle)
+        block.wait_for_unknown_streams()
         return fork
 
     def resize(self, size: int) -> None:
         """Commits the bytes from its size up to `size`, or gives back every page beyond `size`."""
-        if byte_count("size", size) < self.size:
+        if byte_count("size", size) <= self.size:
             self._block.wait_for_unknown_streams()
         _native.growable_resize(self.address, size)
 

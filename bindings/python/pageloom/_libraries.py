@@ -6,15 +6,12 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from . import _native
 from ._errors import Error, OutOfMemoryError
-from ._graphs import GraphPools, is_capturing
 from ._native import Account, Block
 from ._process import add_all_peers
 from ._resources import Stats
-from ._streams import LAST_DEFAULT
-
-# The C header's flag.
-_TRANSIENT_STREAM = 2
+from ._streams import LEGACY, PER_THREAD
 
 # By the library's name, and the device.
 TENANTS: dict[tuple[str, int], "Tenant"] = {}
@@ -37,7 +34,7 @@ class Tenant:
     """One library's blocks on one device."""
 
     def __init__(self, device: int) -> None:
-        self.device, self.account, self.graph_pools = device, Account(), GraphPools(device)
+        self.device, self.account = device, Account()
         # These libraries enable a peer unseen, even one that they have never allocated on.
         add_all_peers(device)
 
@@ -47,9 +44,8 @@ class Tenant:
         return TENANTS.get(key) or TENANTS.setdefault(key, Tenant(device))
 
     def again(self, allocate: Callable[[], Block]) -> Block:
-        """Arrays that only a reference cycle holds, and graphs that are gone, may make the room."""
+        """Arrays that only a reference cycle holds may make the room."""
         gc.collect()
-        self.graph_pools.release_spare()
         return allocate()
 
     def twice(self, allocate: Callable[[], Block]) -> Block:
@@ -67,12 +63,12 @@ class Addresses:
         self._library, self._device = library, device
         self._live: dict[int, tuple[Block, int]] = {}
 
-    def allocate(self, size: int, stream: int, owner: object = None) -> int:
-        """Unless its `owner` is given, the stream may be destroyed before the free."""
+    def allocate(self, size: int, stream: int) -> int:
+        """The stream may be destroyed before the free."""
         tenant = Tenant.of(self._library, self._device)
-        pool = tenant.graph_pools.of_capture(stream).id if is_capturing(stream) else 0
-        flags = _TRANSIENT_STREAM if owner is None and stream > LAST_DEFAULT else 0
-        request = pool, size, self._device, stream, flags, owner
+        pool = _native.pool_for_stream(self._device, stream) if stream > LEGACY else 0
+        flags = _native.TRANSIENT_STREAM if stream > PER_THREAD else 0
+        request = pool, size, self._device, stream, flags, None
         block = tenant.twice(functools.partial(tenant.account.allocate, *request))
         self._live[block.address] = block, stream
         return block.address
@@ -83,5 +79,5 @@ class Addresses:
             raise Error(f"no live block of {self._library} starts at {address:#x}")
         block, own_stream = self._live.pop(address)
         # A per-thread default stream has one handle on all threads.
-        if stream != own_stream or stream == LAST_DEFAULT:
-            block.record_stream(self._device, stream, None)
+        if stream != own_stream or stream == PER_THREAD:
+            block.record_stream(self._device, stream, 0, None)

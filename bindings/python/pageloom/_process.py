@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,10 @@ def say_once(text: str) -> None:
 
 
 def prepare(framework: str, name: str, settings: dict[str, Setting]) -> None:
-    """Insists on the backend `name`. It starts no driver, so the process can still fork."""
+    """Makes Pageloom ready to serve a framework on the backend `name`.
+
+    It starts no driver, so the process can still fork.
+    """
     vendor, library = _DRIVERS[name]
     try:
         ctypes.CDLL(library)
@@ -90,3 +94,7 @@ def prepare(framework: str, name: str, settings: dict[str, Setting]) -> None:
         ) from None
     _native.require_backend(name)
     configure(**settings)
+    _native.require_device_order()
+    # NCCL would register the pages under each captured collective, and find them again by their
+    # address. That goes wrong once a sleep or a move has put other pages there.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -44,18 +45,54 @@ def run(page: str, name: str, words: list[str], variables: dict[str, str]) -> in
     return 128 - status if status < 0 else status or (0 if has_page else 2)
 
 
+class _Bystander:
+    """A third process in the job's group. A signal that it gets too has reached the job by itself.
+
+    A terminal, `timeout` and batch schedulers signal a whole group, and the signal does not say so.
+    Make it while the signals are blocked.
+    """
+
+    # A scheduler that signals one process after another needs a moment for all.
+    _SECONDS = 0.1
+
+    def __enter__(self) -> "_Bystander":
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = os.fork()
+            if self._process == 0:
+                try:
+                    self._socket.close()
+                    while asked := theirs.recv(1):
+                        has_got = signal.sigtimedwait(asked, self._SECONDS) is not None
+                        theirs.send(bytes([has_got]))
+                finally:
+                    os._exit(0)
+        return self
+
+    def has_got(self, number: int) -> bool:
+        try:
+            self._socket.send(bytes([number]))
+            return self._socket.recv(1) == b"\1"
+        except OSError:
+            return False
+
+    def __exit__(self, *_: object) -> None:
+        self._socket.close()
+        os.waitpid(self._process, 0)
+
+
 def _wait_for(words: list[str], variables: dict[str, str]) -> int:
     watched = PASSED_ON | {signal.SIGCHLD}
     # A parent that ignores its children's ends passes that on, and their status would be lost.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     try:
-        job = os.posix_spawn(words[0], words, variables, setsigmask=before)
-        while not (ending := os.waitpid(job, os.WNOHANG))[0]:
-            caught = signal.sigwaitinfo(watched)
-            # A terminal's signal has no sender, and reaches the job by itself.
-            if caught.si_signo != signal.SIGCHLD and caught.si_pid:
-                os.kill(job, caught.si_signo)
+        with _Bystander() as bystander:
+            job = os.posix_spawn(words[0], words, variables, setsigmask=before)
+            while not (ending := os.waitpid(job, os.WNOHANG))[0]:
+                number = signal.sigwait(watched)
+                if number != signal.SIGCHLD and not bystander.has_got(number):
+                    os.kill(job, number)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return os.waitstatus_to_exitcode(ending[1])

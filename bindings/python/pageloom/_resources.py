@@ -7,11 +7,7 @@ from . import _native
 from ._buffer import SIZE_MAX, Buffer, byte_count
 from ._errors import InvalidArgumentError
 from ._process import KINDS, Kind
-from ._streams import handle_on
-
-# The C header's numbers.
-_ALLOCATOR, _FIXED, _WHOLE, _FIRST_PLAIN = range(4)
-_SHAREABLE = 6
+from ._streams import classify_on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,13 +32,13 @@ class Stats:
     moved_page_count: int
     device_wait_count: int
     host_wait_count: int
-    live_host_bytes: int = 0
-    spilled_bytes: int = 0
-    peak_spilled_bytes: int = 0
-    spill_count: int = 0
-    held_host_bytes: int = 0
-    held_small_bytes: int = 0
-    retry_count: int = 0
+    live_host_bytes: int
+    spilled_bytes: int
+    peak_spilled_bytes: int
+    spill_count: int
+    held_host_bytes: int
+    held_small_bytes: int
+    retry_count: int
 
 
 class Resource:
@@ -50,7 +46,7 @@ class Resource:
 
     def __init__(self, pool: int, device: int, kind: Kind = "device") -> None:
         self._pool, self._device, self._kind = pool, device, kind
-        if pool != _ALLOCATOR:
+        if pool != _native.ALLOCATOR:
             weakref.finalize(self, _native.pool_destroy, pool).atexit = False
 
     @property
@@ -71,17 +67,19 @@ class Resource:
     def allocate(self, size: int, stream: object = None, *, alignment: int = 512) -> Buffer:
         """Allocates `size` bytes for work that is queued on `stream` from now on.
 
-        `stream` is `None` for the default stream, a framework's stream, which the buffer keeps
-        alive, or a driver's handle, which the caller does. It must be one of this device.
+        `stream` is `None` for the default stream, a framework's stream, or a driver's handle. It
+        must be one of this device. The caller keeps a bare handle alive until the block is freed.
         """
         size, alignment = byte_count("size", size), byte_count("alignment", alignment)
-        handle = handle_on(self._device, stream)
-        block = _native.Block(self._pool, size, alignment, self._device, handle, stream)
-        return Buffer(block, size, self._device, self._kind, handle)
+        device, known = self._device, classify_on(self._device, stream)
+        block = _native.Block(
+            self._pool, size, alignment, device, known.handle, known.flags, stream
+        )
+        return Buffer(block, size, device, self._kind, known)
 
     def drain(self) -> None:
         """Waits for the work before each free, and gives back what it then need not hold."""
-        if self._pool == _ALLOCATOR:
+        if self._pool == _native.ALLOCATOR:
             _native.trim(self._device)
         else:
             _native.pool_drain(self._pool)
@@ -106,7 +104,7 @@ class Allocator(Resource):
     """The process's one allocator of a device, which PyTorch, CuPy and C share."""
 
     def __init__(self, device: int = 0) -> None:
-        super().__init__(_ALLOCATOR, device)
+        super().__init__(_native.ALLOCATOR, device)
 
     def trim(self) -> None:
         """Waits for the work before each free, and gives the idle pages back to the driver."""
@@ -133,21 +131,21 @@ class FixedPool(Resource):
     """Its pages stay where they are while it lives, idle or not, as a captured graph needs."""
 
     def __init__(self, device: int = 0) -> None:
-        super().__init__(_native.pool_create(_FIXED, device), device)
+        super().__init__(_native.pool_create(_native.POOL_FIXED, device), device)
 
 
 class WholeResource(Resource):
     """Each block has physical memory of its own, in one mapping, as network libraries need."""
 
     def __init__(self, device: int = 0) -> None:
-        super().__init__(_native.pool_create(_WHOLE, device), device)
+        super().__init__(_native.pool_create(_native.POOL_WHOLE, device), device)
 
 
 class ShareableResource(Resource):
     """Each block starts as zeros, and `Buffer.export` can share it with another process."""
 
     def __init__(self, device: int = 0) -> None:
-        super().__init__(_native.pool_create(_SHAREABLE, device), device)
+        super().__init__(_native.pool_create(_native.POOL_SHAREABLE, device), device)
 
 
 class PlainResource(Resource):
@@ -157,7 +155,7 @@ class PlainResource(Resource):
         if kind not in KINDS:
             raise InvalidArgumentError(f"unknown kind {kind!r}: choose {', '.join(KINDS)}")
         super().__init__(
-            _native.pool_create(_FIRST_PLAIN + KINDS.index(kind), device), device, kind
+            _native.pool_create(_native.POOL_PLAIN + KINDS.index(kind), device), device, kind
         )
 
 

@@ -7,14 +7,18 @@ from . import _native
 from ._process import device_count
 
 
-def bring_home(device: int | None = None) -> int:
+def bring_home(device: int | None = None, *, other_threads_idle: bool = False) -> int:
     """Waits for the device, and moves live spilled tensors to it, as far as there is room.
 
-    They keep their addresses and their contents. No other thread may use the device meanwhile, so
-    call it between two steps. It returns the bytes that are still spilled, at once if none were.
-    By default it does so for every device.
+    They keep their addresses and their contents. It returns the bytes that are still spilled, at
+    once if none were. By default it does so for every device. Call it between two steps.
+
+    No other thread may use the device during the move. So it moves nothing while another thread
+    that has allocated there is running, unless you promise that with `other_threads_idle`.
     """
-    return sum(map(_native.bring_home, range(device_count()) if device is None else [device]))
+    flags = _native.OTHER_THREADS_IDLE if other_threads_idle else 0
+    devices = range(device_count()) if device is None else [device]
+    return sum(_native.bring_home(each, flags) for each in devices)
 
 
 @contextmanager

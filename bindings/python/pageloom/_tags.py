@@ -1,20 +1,18 @@
 """Tags, which sleep and wake, or live on the host."""
 
+import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Literal
 
 from . import _native
 from ._errors import InvalidArgumentError
 
-# The C header's flags.
-_DROP_CONTENTS = _FREE_SAVED = _ALL_THREADS = 1
-_MAY_BE_EMPTY = _WITH_FIXED_POOLS = 2
-_ON_HOST = 4
-
-_this_thread = threading.local()
+# The scopes that the running task has opened, or has inherited from the task that made it.
+_of_the_task: ContextVar[tuple[_native.TagScope, ...]] = ContextVar("pageloom.tag", default=())
 _lock = threading.Lock()
 # The process's tags, the innermost last. Threads can leave them in any order.
 _of_the_process: dict[object, tuple[str | None, int]] = {}
@@ -26,6 +24,8 @@ def tag(
 ) -> Iterator[None]:
     """What this thread allocates within it, in any framework, sleeps and wakes as `name`.
 
+    In an `asyncio` task it holds for that task and for those that it starts, and for no other.
+
     With `all_threads`, so does what any thread with no tag of its own allocates, such as a loader's
     or autograd's. With `graphs`, so do the pools that are first made within it: a graph's, a
     `MemPool()` or a `FixedPool`. The name `None` means no tag.
@@ -33,7 +33,7 @@ def tag(
     With `on_host`, a new tag lives on the host until it is moved. Its tensors stay usable, and work
     on them is many times slower, so it suits what each step touches once: an optimizer's state.
     """
-    flags = _WITH_FIXED_POOLS if graphs else 0
+    flags = _native.WITH_FIXED_POOLS if graphs else 0
     with ExitStack() as scopes:
         scopes.enter_context(_for_this_thread(name, flags, on_host))
         if all_threads:
@@ -43,24 +43,24 @@ def tag(
 
 @contextmanager
 def _for_this_thread(name: str | None, flags: int, on_host: bool) -> Iterator[None]:
-    outer = getattr(_this_thread, "tag", None)
-    _native.choose_tag(name, flags | (_ON_HOST if on_host else 0))
-    _this_thread.tag = name, flags
+    asyncio = sys.modules.get("asyncio")
+    is_in_a_task = asyncio is not None and asyncio._get_running_loop() is not None
+    flags |= _native.ON_HOST if on_host else 0
+    scope = _native.TagScope(name, flags, _of_the_task if is_in_a_task else None)
+    _of_the_task.set((*_of_the_task.get(), scope))
     try:
+        scope.open()
         yield
     finally:
-        _this_thread.tag = outer
-        if outer:
-            _native.choose_tag(*outer)
-        else:
-            _native.follow_the_process_tag()
+        _of_the_task.set(tuple(other for other in _of_the_task.get() if other is not scope))
+        scope.close()
 
 
 @contextmanager
 def _for_the_process(name: str | None, flags: int) -> Iterator[None]:
     key = object()
     with _lock:
-        _native.choose_tag(name, flags | _ALL_THREADS)
+        _native.choose_tag(name, flags | _native.ALL_THREADS)
         _of_the_process[key] = name, flags
     try:
         yield
@@ -68,7 +68,7 @@ def _for_the_process(name: str | None, flags: int) -> Iterator[None]:
         with _lock:
             del _of_the_process[key]
             name, flags = next(reversed(_of_the_process.values()), (None, 0))
-            _native.choose_tag(name, flags | _ALL_THREADS)
+            _native.choose_tag(name, flags | _native.ALL_THREADS)
 
 
 def tag_bytes(name: str) -> int:
@@ -84,7 +84,9 @@ def sleep(name: str, *, save: bool = True, discard: Iterable[int] = ()) -> None:
     start at the addresses in `discard` are dropped either way.
     """
     is_empty = tag_bytes(name) == 0
-    _native.sleep(name, _MAY_BE_EMPTY | (0 if save else _DROP_CONTENTS), list(discard))
+    _native.sleep(
+        name, _native.MAY_BE_EMPTY | (0 if save else _native.DROP_CONTENTS), list(discard)
+    )
     if is_empty:
         warnings.warn(
             f"the sleep of {name!r} frees nothing: the tag holds no memory. If other threads "
@@ -100,15 +102,19 @@ def wake(name: str, *, free_saved: bool = False) -> None:
     If it raises, the tag is still asleep and has what it saved. The host memory is kept, which
     makes the next sleep faster, unless `free_saved` is set.
     """
-    _native.wake(name, _FREE_SAVED if free_saved else 0)
+    _native.wake(name, _native.FREE_SAVED if free_saved else 0)
 
 
-def move_tag(name: str, to: Literal["device", "host"]) -> None:
+def move_tag(name: str, to: Literal["device", "host"], *, other_threads_idle: bool = False) -> None:
     """Waits for the device, and moves a tag to the host or back.
 
-    Its tensors keep their addresses and their contents, and stay usable. No other thread may use
-    them meanwhile, or allocate under the tag. Without room for all, it raises and moves none.
+    Its tensors keep their addresses and their contents, and stay usable. Without room for all, it
+    raises and moves none.
+
+    No other thread may use the tensors during the move. So it raises while another thread that has
+    allocated under the tag is running, unless you promise that with `other_threads_idle`.
     """
     if to not in ("device", "host"):
         raise InvalidArgumentError(f"a tag moves to 'device' or 'host', not {to!r}")
-    _native.move_tag(name, _ON_HOST if to == "host" else 0)
+    flags = _native.OTHER_THREADS_IDLE if other_threads_idle else 0
+    _native.move_tag(name, flags | (_native.ON_HOST if to == "host" else 0))

@@ -1,6 +1,7 @@
 """PyTorch's settings for its own allocator, and its ways to empty the cache."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import re
@@ -13,11 +14,10 @@ from ._process import say_once
 
 _VARIABLES = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 _FRACTION = "per_process_memory_fraction"
-# The C header's number.
-_OPEN_DEVICES = -2
+_BACKEND = re.compile(r"\s*backend\s*:")
 
 
-def install(torch: Any) -> None:
+def install(torch: Any, adapter: ctypes.CDLL) -> None:
     # PyTorch for XPU has no such key.
     gpu, served = (torch.cuda, {_FRACTION}) if torch.version.cuda else (torch.xpu, set())
     for variable in _VARIABLES:
@@ -25,13 +25,45 @@ def install(torch: Any) -> None:
     usual = torch._C._accelerator_setAllocatorSettings
 
     def set_settings(settings: str) -> None:
-        usual(settings)
+        usual(_without_backend(settings))
         _name_keys_without_effect(settings, set() if gpu.is_initialized() else served)
 
     torch._C._accelerator_setAllocatorSettings = set_settings
+    if torch.version.cuda:
+        _hide_the_backend_key(torch, adapter)
     for package in [gpu, torch.accelerator]:
         empty_cache = _for_all(package.empty_cache, gpu.is_initialized)
         package.empty_cache = package.memory.empty_cache = empty_cache
+
+
+def _without_backend(settings: str) -> str:
+    return ",".join(part for part in settings.split(",") if not _BACKEND.match(part))
+
+
+def _hide_the_backend_key(torch: Any, adapter: ctypes.CDLL) -> None:
+    """PyTorch reads its variables once, and fails unless `backend` names the allocator in use."""
+
+    def read_the_variables() -> None:
+        given = {name: os.environ.get(name, "") for name in _VARIABLES}
+        given = {name: text for name, text in given.items() if text != _without_backend(text)}
+        if not given:
+            return
+        _name_keys_without_effect("backend:", set())
+        os.environ.update({name: _without_backend(text) for name, text in given.items()})
+        try:
+            adapter.pageloom_torch_read_settings()
+        finally:
+            os.environ.update(given)
+
+    usual = torch._C._cuda_init
+
+    def start_cuda() -> None:
+        # A script can set the variables after it has imported PyTorch.
+        read_the_variables()
+        usual()
+
+    read_the_variables()
+    torch._C._cuda_init = start_cuda
 
 
 def _name_keys_without_effect(settings: str, served: set[str]) -> None:
@@ -52,6 +84,6 @@ def _for_all(usual: Callable[[], None], has_started: Callable[[], bool]) -> Call
         if not has_started():
             # A forked child has no pages of its own, and PyTorch's call does nothing there.
             with contextlib.suppress(Error):
-                _native.trim(_OPEN_DEVICES)
+                _native.trim(_native.OPEN_DEVICES)
 
     return empty_cache

@@ -14,12 +14,9 @@ from types import FunctionType
 from typing import Any
 
 from . import _native
-from ._buffer import IN_PLACE, import_buffer
+from ._buffer import import_buffer
 from ._errors import Error, InvalidArgumentError
 from ._process import add_all_peers
-
-# The C header's flag.
-_EXPORT_ONCE = 2
 
 _is_installed = False
 
@@ -33,16 +30,24 @@ def install(torch: Any, adapter: ctypes.CDLL) -> None:
     def is_kept_by_a_ticket(storage: Any) -> bool:
         return bool(ask(storage._cdata))
 
-    _keep_by_tickets_alone(torch, is_kept_by_a_ticket)
+    _keep_by_tickets_alone(torch, adapter, is_kept_by_a_ticket)
+    _give_views_one_storage(torch)
     _reach_any_receiver(torch, is_kept_by_a_ticket)
 
 
-def _keep_by_tickets_alone(torch: Any, is_kept_by_a_ticket: Callable[[Any], bool]) -> None:
+def _keep_by_tickets_alone(
+    torch: Any, adapter: ctypes.CDLL, is_kept_by_a_ticket: Callable[[Any], bool]
+) -> None:
     """PyTorch holds a sent storage until a counter is zero, which a killed receiver never lowers.
 
     So PyTorch is given an alias of the storage, which owns no memory. The alias lives as long as
     the storage, since PyTorch searches all sent storages that have ended whenever another ends.
+    PyTorch frees the alias once its counters are zero. That withdraws the tickets of receivers that
+    have declined the tensor.
     """
+    adapter.pageloom_torch_make_alias.argtypes = [ctypes.c_void_p]
+    adapter.pageloom_torch_make_alias.restype = ctypes.c_void_p
+    adapter.pageloom_torch_add_ticket.argtypes = [ctypes.c_void_p, ctypes.c_char_p]
     usual = torch.UntypedStorage._share_cuda_
 
     @functools.wraps(usual)
@@ -53,10 +58,36 @@ def _keep_by_tickets_alone(torch: Any, is_kept_by_a_ticket: Callable[[Any], bool
         alias = getattr(storage, "_pageloom_alias", None)
         if alias is None or (alias.data_ptr(), alias.nbytes()) != (address, size):
             alias = torch._C._construct_storage_from_data_pointer(address, storage.device, size)
+            alias.tickets = adapter.pageloom_torch_make_alias(alias._cdata)
             storage._pageloom_alias = alias
-        return usual(alias)
+        shared = usual(alias)
+        if ticket := shared[1]:
+            adapter.pageloom_torch_add_ticket(alias.tickets, ticket)
+        return shared
 
     torch.UntypedStorage._share_cuda_ = share
+
+
+def _give_views_one_storage(torch: Any) -> None:
+    """PyTorch knows a storage again by its handle, and each ticket is another handle."""
+    usual = torch.UntypedStorage._new_shared_cuda
+
+    @functools.wraps(usual)
+    def open_shared(*arguments: Any, **options: Any) -> Any:
+        return _first_of_its_kind(torch, usual(*arguments, **options))
+
+    torch.UntypedStorage._new_shared_cuda = staticmethod(open_shared)
+
+
+def _first_of_its_kind(torch: Any, storage: Any) -> Any:
+    """The storage that this process already has for the same received bytes, or else `storage`."""
+    reductions = torch.multiprocessing.reductions
+    key = "pageloom", storage.data_ptr(), storage.nbytes()
+    first = reductions.storage_from_cache(torch.UntypedStorage, key)
+    if first is not None and (first.data_ptr(), first.nbytes()) == key[1:]:
+        return first
+    reductions.shared_cache[key] = reductions.StorageWeakRef(storage)
+    return storage
 
 
 def _reach_any_receiver(torch: Any, is_kept_by_a_ticket: Callable[[Any], bool]) -> None:
@@ -87,41 +118,57 @@ def _reach_any_receiver(torch: Any, is_kept_by_a_ticket: Callable[[Any], bool]) 
             except RuntimeError as error:
                 raise Error(f"cannot send this tensor to another process: {error}") from None
         _wait_for(tensor.device.index)
-        ticket = _native.export(storage.data_ptr(), IN_PLACE | _EXPORT_ONCE)
+        ticket = _native.export(storage.data_ptr(), _native.EXPORT_IN_PLACE | _native.EXPORT_ONCE)
         layout = tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.requires_grad
         return rebuild_tensor, (type(tensor), ticket, tensor.device, tensor.dtype, layout)
 
+    def reduce_or_send_the_error(tensor: Any) -> Any:
+        try:
+            return reduce_tensor(tensor)
+        except Error as error:
+            if not _is_a_queues_thread():
+                raise
+            return raise_error, (str(error),)
+
     for kind in [*torch._tensor_classes, torch.Tensor, torch.nn.Parameter]:
-        ForkingPickler.register(kind, reduce_tensor)
+        ForkingPickler.register(kind, reduce_or_send_the_error)
+
+
+def _is_a_queues_thread() -> bool:
+    """That thread drops its item on an error, and the receiver would wait for ever."""
+    return threading.current_thread().name == "QueueFeederThread"
+
+
+def raise_error(cause: str) -> None:
+    """Runs in the receiver, in place of `rebuild_tensor`."""
+    raise Error(f"the sender could not share a tensor: {cause}")
 
 
 def _wait_for(device: int) -> None:
-    """A queue's thread would drop its item on an error, so it outwaits a graph's capture."""
+    """Waits for the device. A queue's thread first waits for the end of a graph's capture."""
     while True:
         try:
             return _native.synchronize(device)
         except InvalidArgumentError:
-            if threading.current_thread().name != "QueueFeederThread":
+            if not _is_a_queues_thread():
                 raise
             time.sleep(0.01)
 
 
-def rebuild_tensor(kind: type, ticket: str | None, device: Any, dtype: Any, layout: Any) -> Any:
+def rebuild_tensor(kind: type, ticket: str, device: Any, dtype: Any, layout: Any) -> Any:
     """Runs in the receiver, whose own allocator need not be Pageloom."""
     import torch
 
-    # The first release sends no ticket for an empty storage.
-    if ticket is None:
-        memory = torch.empty(0, device=device)
-    else:
-        _native.require_backend("cuda")
-        # The sender's number is another GPU's here if CUDA_VISIBLE_DEVICES differs.
-        named = _native.ticket_device(ticket)
-        index = device.index if named is None else named
-        # Only Pageloom's adapter tells when PyTorch enables a peer.
-        if not _is_installed:
-            add_all_peers(index)
-        # The end of an import waits for the device by itself, so the default stream will do.
-        memory = torch.from_dlpack(import_buffer(ticket, index).__dlpack__())
-    storage = torch.TypedStorage(wrap_storage=memory.untyped_storage(), dtype=dtype, _internal=True)
+    _native.require_backend("cuda")
+    # The sender's number is another GPU's here if CUDA_VISIBLE_DEVICES differs.
+    named = _native.ticket_device(ticket)
+    index = device.index if named is None else named
+    # Only Pageloom's adapter tells when PyTorch enables a peer.
+    if not _is_installed:
+        add_all_peers(index)
+    # The end of an import waits for the device by itself, so the default stream will do.
+    memory = torch.from_dlpack(import_buffer(ticket, index).__dlpack__()).untyped_storage()
+    storage = torch.TypedStorage(
+        wrap_storage=_first_of_its_kind(torch, memory), dtype=dtype, _internal=True
+    )
     return torch.multiprocessing.reductions.rebuild_tensor(kind, storage, layout)

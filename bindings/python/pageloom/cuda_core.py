@@ -6,7 +6,7 @@ from typing import Any
 from ._errors import OutOfMemoryError
 from ._libraries import Addresses, import_library
 from ._process import prepare
-from ._streams import handle_on, stream_handle
+from ._streams import classify, classify_on
 
 __all__ = ["memory_resource"]
 
@@ -37,16 +37,16 @@ def _resource(device: int) -> Any:
         def allocate(self, size: int, *, stream: Any) -> Any:
             owner = stream_of(stream)
             try:
-                address = blocks.allocate(size, handle_on(device, owner), owner)
+                address = blocks.allocate(size, classify_on(device, owner).handle)
             except OutOfMemoryError as error:
                 raise errors.CUDAError(f"CUDA_ERROR_OUT_OF_MEMORY: Pageloom: {error}") from error
             try:
                 return core.Buffer.from_handle(address, size, self, stream=stream)
             except BaseException:
-                blocks.free(address, stream_handle(owner))
+                blocks.free(address, classify(owner).handle)
                 raise
 
         def deallocate(self, ptr: Any, size: int, *, stream: Any) -> None:
-            blocks.free(int(ptr), stream_handle(stream_of(stream)))
+            blocks.free(int(ptr), classify(stream_of(stream)).handle)
 
     return PageloomMemoryResource()

@@ -1,13 +1,16 @@
 """Pageloom as CuPy's allocator."""
 
+import functools
 import itertools
 from typing import Any
 
+from . import _native
 from ._errors import OutOfMemoryError
 from ._libraries import Tenant, import_library, live_on_device
 from ._native import Block
 from ._process import Setting, device_count, prepare
 from ._resources import Allocator
+from ._streams import PER_THREAD, is_kept_alive
 
 __all__ = ["install"]
 
@@ -24,7 +27,27 @@ def install(**settings: Setting) -> None:
     pool = cupy.get_default_memory_pool()
     if not hasattr(pool, "_own"):
         pool = cupy._default_memory_pool = _default_pool(cupy.cuda, pool)
+        _announce_captures(cupy.cuda)
     cupy.cuda.set_allocator(pool.malloc)
+
+
+def _announce_captures(cuda: Any) -> None:
+    """Lets Pageloom know of a capture from its start, even if it allocates nothing."""
+    base = cuda.stream._BaseStream
+    usual = base.begin_capture
+
+    @functools.wraps(usual)
+    def begin_capture(stream: Any, *arguments: Any, **options: Any) -> None:
+        device = cuda.runtime.getDevice()
+        _native.begin_capture(device)
+        try:
+            usual(stream, *arguments, **options)
+            # From here on, Pageloom sees for itself when the capture ends.
+            _native.pool_for_stream(device, stream.ptr)
+        finally:
+            _native.end_capture(device)
+
+    base.begin_capture = begin_capture
 
 
 def _uninstall(cupy: Any) -> None:
@@ -66,7 +89,6 @@ def _default_pool(cuda: Any, own: Any) -> Any:
 
         def free_all_blocks(self, stream: Any = None) -> None:
             own.free_all_blocks(stream)
-            tenant().graph_pools.release_spare()
             Allocator(tenant().device).trim()
 
     return MemoryPool()
@@ -122,14 +144,16 @@ class _CupyAllocator:
         device, stream = self._only_device or self._device(), self._current_stream()
         handle, number = stream.ptr, device.number
         is_capturing = handle and stream.is_capturing()
-        pool = device.tenant.graph_pools.of_capture(handle).id if is_capturing else 0
-        # The block holds the stream, which is so alive at the free.
+        pool = _native.pool_for_stream(number, handle) if is_capturing else 0
+        # The block holds the stream's object, which keeps a stream of CuPy's own alive.
+        is_lasting = handle <= PER_THREAD or is_kept_alive(stream)
+        flags = 0 if is_lasting else _native.TRANSIENT_STREAM
         try:
             if limit := self._limit():
                 self._check(device.tenant, size, limit)
-            block = device.allocate(pool, size, number, handle, 0, stream)
+            block = device.allocate(pool, size, number, handle, flags, stream)
         except OutOfMemoryError:
-            block = self._retry(device, (pool, size, number, handle, 0, stream))
+            block = self._retry(device, (pool, size, number, handle, flags, stream))
         return device.pointer_type(self._memory(block.address, size, block, number), 0)
 
     def _device(self) -> _Device:

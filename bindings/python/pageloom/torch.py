@@ -1,6 +1,7 @@
 """Pageloom as PyTorch's allocator."""
 
 import ctypes
+import functools
 import threading
 from typing import Any
 
@@ -8,6 +9,7 @@ from . import _compile, _torch_settings, _torch_sharing, _torch_stats, _xpu
 from ._errors import Error, InvalidArgumentError, UnsupportedError
 from ._process import Setting, configure, prepare
 from ._resources import Allocator, Resource
+from ._tags import tag
 
 __all__ = ["install", "is_installed", "mem_pool"]
 
@@ -97,8 +99,25 @@ def _install(settings: dict[str, Setting]) -> ctypes.CDLL:
     adapter.pageloom_torch_install.restype = ctypes.c_char_p
     if failure := adapter.pageloom_torch_install():
         raise Error(f"Pageloom cannot serve PyTorch: {failure.decode()}")
-    _torch_settings.install(torch)
+    _torch_settings.install(torch, adapter)
     _torch_stats.install(torch, adapter)
     if torch.version.cuda:
         _torch_sharing.install(torch, adapter)
+        if torch.__version__ < "2.12":
+            _keep_the_generator_awake(torch)
     return adapter
+
+
+def _keep_the_generator_awake(torch: Any) -> None:
+    """At a first capture, this release allocates a state that all later graphs share."""
+    usual = torch.cuda.CUDAGraph.capture_begin
+
+    @functools.wraps(usual)
+    def capture_begin(graph: Any, *arguments: Any, **options: Any) -> None:
+        with tag(None):
+            graph.register_generator_state(
+                torch.cuda.default_generators[torch.cuda.current_device()]
+            )
+        usual(graph, *arguments, **options)
+
+    torch.cuda.CUDAGraph.capture_begin = capture_begin

@@ -114,6 +114,7 @@ impl Block {
 #[pymethods]
 impl Block {
     #[new]
+    #[expect(clippy::too_many_arguments, reason = "they are those of the C function")]
     fn new(
         py: Python<'_>,
         pool: u64,
@@ -121,12 +122,13 @@ impl Block {
         alignment: usize,
         device: i32,
         stream: usize,
+        flags: u32,
         stream_owner: Py<PyAny>,
     ) -> PyResult<Self> {
         let address = call_for(py, |ptr| {
             // SAFETY: the Python caller answers for the stream, and the result can be written.
             unsafe {
-                pageloom_allocate(pool, size, alignment, device, stream as *mut c_void, 0, ptr)
+                pageloom_allocate(pool, size, alignment, device, stream as *mut c_void, flags, ptr)
             }
         })?;
         Ok(Self::at(address, device, vec![stream_owner]))
@@ -173,10 +175,16 @@ impl Block {
         flags: u32,
     ) -> PyResult<(Self, usize)> {
         let mut size = 0;
-        // SAFETY: the ticket is a C string, and both results can be written.
-        let address = call_for(py, |ptr| unsafe {
-            pageloom_import(ticket.as_ptr(), device, flags, ptr, &mut size)
-        })?;
+        let address = loop {
+            // SAFETY: the ticket is a C string, and both results can be written.
+            let import =
+                |ptr| unsafe { pageloom_import(ticket.as_ptr(), device, flags, ptr, &mut size) };
+            match call_for(py, import) {
+                // The wait goes on unless the signal's handler raises, as that of Ctrl-C does.
+                Err(_) if pageloom_last_status() == PAGELOOM_INTERRUPTED => py.check_signals()?,
+                result => break result?,
+            }
+        };
         Ok((Self::at(address, device, Vec::new()), size))
     }
 
@@ -190,12 +198,13 @@ impl Block {
         py: Python<'_>,
         device: i32,
         stream: usize,
+        flags: u32,
         stream_owner: Py<PyAny>,
     ) -> PyResult<()> {
         let Memory { address, stream_owners, .. } = &*self.0;
         // SAFETY: the Python caller answers for the stream.
         call(py, || unsafe {
-            pageloom_record_stream(*address as *mut c_void, device, stream as *mut c_void, 0)
+            pageloom_record_stream(*address as *mut c_void, device, stream as *mut c_void, flags)
         })?;
         let mut owners = stream_owners.lock().unwrap_or_else(PoisonError::into_inner);
         if !owners.iter().any(|owner| owner.is(&stream_owner)) {

@@ -197,9 +197,24 @@ pub fn growable_info(py: Python<'_>, address: usize) -> PyResult<(usize, usize, 
 }
 
 #[pyfunction]
-pub fn follow_the_process_tag(py: Python<'_>) -> PyResult<()> {
-    // SAFETY: the name is null.
-    call(py, || unsafe { pageloom_set_tag(std::ptr::null()) })
+pub fn require_device_order(py: Python<'_>) -> PyResult<()> {
+    call(py, || pageloom_require_device_order())
+}
+
+#[pyfunction]
+pub fn begin_capture(py: Python<'_>, device: i32) -> PyResult<()> {
+    call(py, || pageloom_begin_capture(device))
+}
+
+#[pyfunction]
+pub fn end_capture(py: Python<'_>, device: i32) -> PyResult<()> {
+    call(py, || pageloom_end_capture(device))
+}
+
+#[pyfunction]
+pub fn pool_for_stream(py: Python<'_>, device: i32, stream: usize) -> PyResult<u64> {
+    // SAFETY: the Python caller answers for the stream, and the result can be written.
+    call_for(py, |pool| unsafe { pageloom_pool_for_stream(device, stream as *mut c_void, pool) })
 }
 
 #[pyfunction]
@@ -237,9 +252,9 @@ pub fn move_tag(py: Python<'_>, name: CString, flags: u32) -> PyResult<()> {
 }
 
 #[pyfunction]
-pub fn bring_home(py: Python<'_>, device: i32) -> PyResult<usize> {
+pub fn bring_home(py: Python<'_>, device: i32, flags: u32) -> PyResult<usize> {
     // SAFETY: the result can be written, and the Python caller keeps other threads off the device.
-    call_for(py, |left| unsafe { pageloom_bring_home(device, left) })
+    call_for(py, |left| unsafe { pageloom_bring_home_with(device, flags, left) })
 }
 
 #[pyfunction]

@@ -7,6 +7,7 @@ mod block;
 mod dlpack;
 mod error;
 mod functions;
+mod tag_scope;
 
 #[pyo3::pymodule]
 mod _native {
@@ -16,10 +17,44 @@ mod _native {
     use crate::dlpack::dlpack_capsule;
     #[pymodule_export]
     use crate::functions::{
-        add_peer, backend, begin_no_spill, bring_home, choose_tag, command, configure,
-        end_no_spill, export, follow_the_process_tag, growable_commit, growable_decommit,
+        add_peer, backend, begin_capture, begin_no_spill, bring_home, choose_tag, command,
+        configure, end_capture, end_no_spill, export, growable_commit, growable_decommit,
         growable_info, growable_resize, move_tag, order_streams, owner_of, pool_create,
-        pool_create_over, pool_destroy, pool_drain, require_backend, reset_peaks, set_cap, sleep,
-        stats, synchronize, tag_bytes, ticket_device, trim, usage, version, wake,
+        pool_create_over, pool_destroy, pool_drain, pool_for_stream, require_backend,
+        require_device_order, reset_peaks, set_cap, sleep, stats, synchronize, tag_bytes,
+        ticket_device, trim, usage, version, wake,
     };
+    #[pymodule_export]
+    use crate::tag_scope::TagScope;
+
+    /// Adds the C header's numbers, without their prefix.
+    #[pymodule_init]
+    fn add_constants(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        use pyo3::types::PyModuleMethods;
+        macro_rules! add {
+            ($($name:ident),*) => {
+                $(module.add(&stringify!($name)["PAGELOOM_".len()..], pageloom_abi::$name)?;)*
+            };
+        }
+        add!(
+            PAGELOOM_ALLOCATOR,
+            PAGELOOM_ALL_THREADS,
+            PAGELOOM_DROP_CONTENTS,
+            PAGELOOM_EXPORT_IN_PLACE,
+            PAGELOOM_EXPORT_ONCE,
+            PAGELOOM_FREE_SAVED,
+            PAGELOOM_MAY_BE_EMPTY,
+            PAGELOOM_ON_HOST,
+            PAGELOOM_OPEN_DEVICES,
+            PAGELOOM_OTHER_THREADS_IDLE,
+            PAGELOOM_POOL_FIXED,
+            PAGELOOM_POOL_PLAIN,
+            PAGELOOM_POOL_SHAREABLE,
+            PAGELOOM_POOL_WHOLE,
+            PAGELOOM_READ_ONLY,
+            PAGELOOM_TRANSIENT_STREAM,
+            PAGELOOM_WITH_FIXED_POOLS
+        );
+        Ok(())
+    }
 }

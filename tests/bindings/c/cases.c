@@ -83,7 +83,9 @@ static void blocks_spill_and_come_home_and_a_tag_moves(void) {
     CHECK(stats().live_host_bytes == 6 * MIB && stats().spilled_bytes == 0);
     OK(pageloom_move_tag("cold", 0));
     CHECK(stats().live_host_bytes == 0 && holds(cold, 6 * MIB, 3));
-    REFUSED(pageloom_choose_tag("cold", PAGELOOM_ON_HOST), "lives on the device");
+    OK(pageloom_choose_tag("warm", 0));
+    filled(MIB, NULL, 4);
+    REFUSED(pageloom_choose_tag("warm", PAGELOOM_ON_HOST), "lives on the device");
     REFUSED(pageloom_choose_tag(NULL, PAGELOOM_ON_HOST), "needs a name");
 }
 
@@ -364,7 +366,8 @@ static void add_up(void *sums, const pageloom_extent *extent) {
 }
 
 static void a_custom_pool_lists_its_chunks_and_gives_empty_ones_back(void) {
-    for (uint32_t flags = 0; flags <= (PAGELOOM_UNDER_CAP | PAGELOOM_NO_SPLIT); flags++) {
+    for (int choice = 0; choice < 4; choice++) {
+        const uint32_t flags = (choice & 1 ? PAGELOOM_UNDER_CAP : 0) | (choice & 2 ? PAGELOOM_NO_SPLIT : 0);
         size_t out = 0, sums[2] = {0}, sizes[4] = {3 * MIB, 3 * MIB, 100, 41 * MIB};
         void *blocks[4];
         pageloom_pool pool;

@@ -30,6 +30,7 @@ pub fn tests() -> Vec<(&'static str, crate::Test)> {
         copies_are_ordered_where_cudarc_tracks_no_events,
         the_default_streams_can_visit,
         what_cannot_work_is_refused,
+        an_extents_stream_outlives_cudarcs_last_handle,
     ]
 }
 
@@ -148,5 +149,21 @@ fn what_cannot_work_is_refused(setup: &Setup) -> Result {
     let elsewhere = refusal(&Device::open(backend.into(), index)?, &setup.own);
     assert_eq!(crate::raw::call!(&library, cuCtxDestroy_v2(context)), 0);
     assert!(elsewhere?.contains("not in the context"));
+    Ok(())
+}
+
+fn an_extents_stream_outlives_cudarcs_last_handle(setup: &Setup) -> Result {
+    let stream = setup.own.context().new_stream()?;
+    let theirs = Arc::downgrade(&stream);
+    // SAFETY: any bits are a `u8`.
+    drop(unsafe { CudaAllocator::new(setup.allocator.clone(), &stream)?.alloc::<u8>(1) }?);
+    drop(stream);
+    let extents = setup.allocator.layout()?;
+    assert!(theirs.upgrade().is_some(), "cudarc has destroyed a stream that an extent names");
+    extents[0].stream.synchronize()?;
+
+    drop(extents);
+    setup.allocator.trim()?;
+    assert!(theirs.upgrade().is_none(), "the allocator keeps a stream that has no page");
     Ok(())
 }

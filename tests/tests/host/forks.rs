@@ -41,7 +41,11 @@ fn a_fork_has_what_was_queued_before_it_and_nothing_later() {
         let (allocator, own) = (rig.allocator(64).build().unwrap(), rig.held_stream());
         let (mut parent, before) = (parent(&allocator, &own), own.record().unwrap());
         let fork = parent.fork(LEN, &rig.held_stream()).unwrap();
-        assert!(!before.has_passed().unwrap(), "the fork has waited on the host");
+        // Only a fork that makes pages read-only waits on the host.
+        assert_eq!(before.has_passed().unwrap(), aliasing);
+        let between = own.record().unwrap();
+        drop(parent.fork(LEN, &own).unwrap());
+        assert!(!between.has_passed().unwrap(), "a later fork has waited on the host");
         if parent_is_first {
             parent.write(LEN - 4, b"late").unwrap();
             drop(parent);
@@ -212,7 +216,9 @@ fn a_refused_fork_leaves_its_parent_as_it_was() {
     // SAFETY: the stream outlives the wrapper.
     let transient = unsafe { Stream::from_raw_transient(&rig.device, other.handle()) }.unwrap();
     parent.record_stream(&transient).unwrap();
+    allocator.set_cap_bytes(10 * MIB).unwrap();
     assert_refused(parent.fork(4 * MIB, &own), "`waits` forbids");
+    own.synchronize().and_then(|()| allocator.trim()).unwrap();
     assert_eq!((parent.shared_bytes(), live_and_held_mib(&allocator)), (0, (6, 6)));
     parent.write(0, b"mine").unwrap();
 }
@@ -236,6 +242,29 @@ fn a_fork_whose_driver_call_fails_leaks_nothing() {
         has_failed
     };
     for aliasing in [true, false] {
-        assert!((0..).take_while(|&failing| fails_at(aliasing, failing)).count() >= 10);
+        assert!((0..40).filter(|&failing| fails_at(aliasing, failing)).count() >= 10);
     }
+}
+
+#[test]
+fn work_that_writes_a_shared_page_through_the_parent_faults() {
+    let rig = Rig::new(true);
+    let (allocator, own) = (rig.allocator(64).build().unwrap(), rig.held_stream());
+    let mut parent = parent(&allocator, &own);
+    let fork = parent.fork(LEN, &own).unwrap();
+    assert_all(&fork, 0..LEN, 1);
+    // SAFETY: the host backend checks the access when the work runs.
+    let written = unsafe { own.write(parent.address(), &[2]) };
+    assert_eq!(written.unwrap_err().kind(), ErrorKind::DeviceLost);
+}
+
+#[test]
+fn a_fork_that_may_not_wait_for_its_parent_is_a_copy() {
+    let rig = Rig::new(true);
+    let (allocator, own) = (rig.allocator(64).waits(false).build().unwrap(), rig.held_stream());
+    let mut parent = parent(&allocator, &own);
+    let fork = parent.fork(LEN, &own).unwrap();
+    assert_eq!((parent.shared_bytes(), fork.shared_bytes()), (0, 0));
+    parent.fill(0..LEN, 2).unwrap();
+    assert_all(&fork, 0..LEN, 1);
 }

@@ -56,3 +56,44 @@ fn a_capacity_that_is_no_multiple_of_the_page_is_kept_to() {
     buffer.resize(2 * MIB).unwrap();
     assert_eq!(buffer.committed_bytes(), 2 * MIB);
 }
+
+#[test]
+fn a_resize_to_its_length_gives_back_what_was_committed_beyond() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(64).build().unwrap(), rig.held_stream());
+    let mut buffer = GrowableBuffer::new(&allocator, 64 * MIB, &stream).unwrap();
+    buffer.commit(0..8 * MIB).unwrap();
+    buffer.resize(0).unwrap();
+    assert_eq!(buffer.committed_bytes(), 0);
+}
+
+#[test]
+fn no_copy_reaches_beyond_the_capacity() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(64).build().unwrap(), rig.held_stream());
+    let mut buffer = GrowableBuffer::new(&allocator, 100, &stream).unwrap();
+    buffer.resize(100).unwrap();
+    let read = buffer.read_to_vec(98..101).map(drop);
+    for result in [buffer.write(5000, b"weft"), buffer.fill(99..101, 1), read] {
+        assert!(result.unwrap_err().to_string().contains("capacity of 100 B"));
+    }
+}
+
+#[test]
+fn a_resize_beyond_the_cap_or_the_device_takes_no_page() {
+    for (device_mib, cap_mib) in [(1024, 64), (64, 1024)] {
+        let rig =
+            Rig::with(pageloom::backends::HostBackend::builder().device_bytes(device_mib * MIB));
+        let (allocator, stream) = (rig.allocator(cap_mib).build().unwrap(), rig.held_stream());
+        let _kept = allocator.allocate(16 * MIB, &stream).unwrap();
+        drop(allocator.allocate(16 * MIB, &stream).unwrap());
+        let mut buffer = GrowableBuffer::new(&allocator, 1024 * MIB, &stream).unwrap();
+        let figures = |it: pageloom::Stats| (it.held_bytes, it.peak_live_bytes, it.created_count);
+        let before = figures(allocator.stats());
+
+        let message = buffer.resize(50 * MIB).unwrap_err().to_string();
+        assert!(message.contains("50 MiB") && message.contains("16 MiB is live"), "{message}");
+        assert_eq!(figures(allocator.stats()), before);
+        buffer.resize(48 * MIB).unwrap();
+    }
+}

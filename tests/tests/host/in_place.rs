@@ -1,10 +1,10 @@
 //! Blocks that are exported where they lie, within one process. The tests with PyTorch have several.
 
-use pageloom::hal::Access;
+use pageloom::hal::{Access, Location};
 use pageloom::resource::{PoolResource, Resource, WholeResource};
 use pageloom::share::{Import, Ticket, export_in_place, send_in_place};
 use pageloom::{Allocation, Allocator, Contents, ErrorKind, FixedPool, Result, Stream, Tag};
-use pageloom_tests::{Call, MIB, Outstanding, Rig, Spy, eventually, scatter, sleep};
+use pageloom_tests::{Call, MIB, Outstanding, Rig, Spy, eventually, move_to, scatter, sleep};
 
 struct Sides {
     exporter: Allocator<Spy>,
@@ -203,4 +203,64 @@ fn a_block_that_cannot_be_exported_is_told_why() -> Result<()> {
         assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains(words));
     }
     Ok(())
+}
+
+impl Sides {
+    /// Sends a block of `tag` that is full of sevens, and frees it.
+    fn send(&self, tag: &Tag<Spy>) -> Ticket {
+        let block = filled(tag.allocate(3 * MIB, &self.stream), 7);
+        send_in_place(&self.exporter, block.address(), Access::ReadWrite).unwrap()
+    }
+}
+
+#[test]
+fn a_sleep_that_drops_a_tags_contents_saves_a_block_that_is_on_its_way() -> Result<()> {
+    let sides = Sides::new(64);
+    let tag = Tag::new(&sides.exporter);
+    let ticket = sides.send(&tag);
+    sleep(&tag, Contents::Drop)?;
+    assert_eq!(sides.exporter.stats().held_bytes, 0);
+    assert!(sides.open(&ticket).unwrap_err().to_string().contains("asleep"));
+    tag.wake()?;
+    assert!(is_all(&sides.open(&ticket)?, 7));
+    Ok(())
+}
+
+#[test]
+fn a_ticket_stays_good_while_its_tag_is_on_the_host() -> Result<()> {
+    let sides = Sides::new(64);
+    let tag = Tag::new(&sides.exporter);
+    let ticket = sides.send(&tag);
+    move_to(&tag, Location::Host)?;
+    assert!(sides.open(&ticket).unwrap_err().to_string().contains("lives on the host"));
+    move_to(&tag, Location::Device)?;
+    assert!(is_all(&sides.open(&ticket)?, 7));
+    Ok(())
+}
+
+#[test]
+fn a_ticket_stays_good_after_a_failure_at_each_call_of_its_import() {
+    let fails_at = |failing| {
+        let sides = Sides::new(64);
+        let ticket = sides.send(&Tag::new(&sides.exporter));
+        sides.rig.spy.fail(ErrorKind::Other, move |number, _| number == failing);
+        let first = sides.open(&ticket);
+        sides.rig.spy.clear_hook();
+        assert_eq!(sides.held_after_a_trim(), 4 * MIB, "call {failing}");
+        let has_failed = first.is_err();
+        assert!(is_all(&first.or_else(|_| sides.open(&ticket)).unwrap(), 7), "call {failing}");
+        assert_eq!(sides.held_after_a_trim(), 0, "call {failing}");
+        has_failed
+    };
+    assert!((0..).take_while(|&failing| fails_at(failing)).count() >= 8);
+}
+
+#[test]
+fn a_withdrawn_ticket_keeps_no_block() {
+    let sides = Sides::new(64);
+    let ticket = sides.send(&Tag::new(&sides.exporter));
+    assert_eq!(sides.held_after_a_trim(), 4 * MIB);
+    ticket.withdraw();
+    assert_eq!(sides.held_after_a_trim(), 0);
+    assert!(sides.open(&ticket).unwrap_err().to_string().contains("used up"));
 }

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 const ALLOCATOR: &str =
     "fit base plan order owners segment mapper lane page_pool allocator resource growable share";
-const C_STATE: &str = "process gzip recorder pools owned cache streams tags device devices custom";
+const C_STATE: &str =
+    "process gzip recorder pools graphs owned cache streams threads tags device devices custom";
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()

@@ -4,6 +4,7 @@ mod backend;
 mod broken;
 mod cuts;
 mod defaults;
+mod device_order;
 mod every_fault;
 mod everyday;
 mod faults;

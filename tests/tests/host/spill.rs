@@ -14,7 +14,12 @@ use pageloom_tests::{
 };
 
 fn spilling(rig: &Rig, cap_mib: usize, spill_mib: usize) -> Allocator<Spy> {
-    rig.allocator(cap_mib).spill_bytes(spill_mib * MIB).spill_quietly().build().unwrap()
+    rig.allocator(cap_mib)
+        .headroom_bytes(0)
+        .spill_bytes(spill_mib * MIB)
+        .spill_quietly()
+        .build()
+        .unwrap()
 }
 
 fn creates(rig: &Rig) -> usize {
@@ -390,4 +395,26 @@ fn host_pages_stay_during_a_sleep_and_go_with_their_tag() {
     drop(on_host);
     allocator.trim().unwrap();
     assert_eq!(allocator.stats().held_host_bytes, 4 * MIB);
+}
+
+#[test]
+fn a_job_that_spills_leaves_other_libraries_room_to_start() {
+    let rig = Rig::with(HostBackend::builder().device_bytes(64 * MIB));
+    let allocator = Allocator::builder(&rig.device).spill_bytes(64 * MIB).build().unwrap();
+    let _block = allocator.allocate(80 * MIB, &rig.held_stream()).unwrap();
+    assert_eq!(rig.device.free_bytes().unwrap(), Some(4 * MIB));
+}
+
+#[test]
+fn a_tag_that_is_kept_awake_is_not_brought_home() {
+    let rig = Rig::new(true);
+    let allocator = rig.allocator(8).spill_bytes(64 * MIB).build().unwrap();
+    let (tag, stream) = (Tag::new(&allocator), rig.held_stream());
+    let filler = allocator.allocate(8 * MIB, &stream).unwrap();
+    let _block = tag.allocate(4 * MIB, &stream).unwrap();
+    drop(filler);
+    let awake = tag.keep_awake("a network card has its pages").unwrap();
+    assert_eq!(bring_home(&allocator).unwrap(), 4 * MIB);
+    drop(awake);
+    assert_eq!(bring_home(&allocator).unwrap(), 0);
 }

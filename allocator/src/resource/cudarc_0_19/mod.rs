@@ -19,6 +19,7 @@ mod visits;
 
 use std::sync::Arc;
 
+use bytemuck::AnyBitPattern;
 use cudarc::driver::{CudaStream, DeviceRepr, DriverError, ValidAsZeroBits};
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Device, Error, ErrorKind, Result, Stream, StreamHandle};
@@ -35,7 +36,7 @@ const PER_THREAD: usize = 2;
 pub struct CudaAllocator<B: AllocatorBackend = AnyBackend> {
     resource: Resource<B>,
     ours: Stream<B>,
-    /// The same stream, which this keeps alive.
+    /// The same stream, as cudarc knows it.
     theirs: Arc<CudaStream>,
 }
 
@@ -52,8 +53,9 @@ impl<B: AllocatorBackend> CudaAllocator<B> {
             return Err(Error::invalid("the per-thread default stream cannot own buffers"));
         }
         check_context(resource.device(), stream)?;
-        // SAFETY: it is a stream of the device's context. This value and each buffer keep it alive.
-        let ours = unsafe { Stream::from_raw(resource.device(), StreamHandle(handle as u64)) }?;
+        let (device, handle) = (resource.device(), StreamHandle(handle as u64));
+        // SAFETY: it is a stream of the device's context, and cudarc destroys it with its last `Arc`.
+        let ours = unsafe { Stream::from_raw_owned(device, handle, Arc::clone(stream)) }?;
         Ok(Self { resource, ours, theirs: Arc::clone(stream) })
     }
 
@@ -65,7 +67,8 @@ impl<B: AllocatorBackend> CudaAllocator<B> {
     ///
     /// # Safety
     ///
-    /// No element is read before it was written, unless any bits are a valid `T`.
+    /// Any bits are a valid `T`, or else no element is read while it has other bits. An element has
+    /// those before it is written, and after a write through an import or another mapping.
     pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<CudaBuffer<T, B>> {
         let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| {
             let message = format!("cannot allocate {len} elements of {} bytes", size_of::<T>());
@@ -76,11 +79,20 @@ impl<B: AllocatorBackend> CudaAllocator<B> {
     }
 
     /// Allocates `len` elements, and queues the work that sets them to zero.
-    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
+    ///
+    /// Any bits must be a valid `T`, since safe code can write a block's bytes through an import or
+    /// another mapping. For a type such as `bool`, use [`alloc`](Self::alloc).
+    ///
+    /// ```compile_fail,E0277
+    /// fn mask(allocator: &pageloom::resource::cudarc_0_19::CudaAllocator) {
+    ///     let _ = allocator.alloc_zeros::<bool>(1);
+    /// }
+    /// ```
+    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits + AnyBitPattern>(
         &self,
         len: usize,
     ) -> Result<CudaBuffer<T, B>> {
-        // SAFETY: all of it is written before anyone else has it.
+        // SAFETY: any bits are a valid `T`.
         let mut buffer = unsafe { self.alloc(len) }?;
         self.theirs.memset_zeros(&mut buffer).map_err(failure("cuMemsetD8Async"))?;
         Ok(buffer)

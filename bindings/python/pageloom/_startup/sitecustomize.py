@@ -81,6 +81,11 @@ STEPS = {
 
 
 def after_import(module: ModuleType) -> None:
+    # The job can start a program of another environment.
+    if importlib.util.find_spec("pageloom") is None:
+        if module.__name__ in FRAMEWORKS:
+            say(f"{module.__name__} keeps its own allocator, since {sys.executable} lacks Pageloom")
+        return
     try:
         STEPS[module.__name__](module)
     except Exception as error:

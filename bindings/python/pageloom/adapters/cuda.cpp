@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/env.h>
+#include <c10/util/thread_name.h>
 
 #include <pageloom.h>
 #include <pthread.h>
@@ -20,6 +21,7 @@
 #include "sharing.hpp"
 #include "trackers.hpp"
 #include "uncached.hpp"
+#include "workspaces.hpp"
 
 namespace pageloom {
 namespace {
@@ -39,6 +41,7 @@ struct Device {
     alignas(64) Pools pools;
     PrivateCounts private_counts;
     History history;
+    Workspaces workspaces;
     std::once_flag first_use;
 };
 
@@ -504,6 +507,12 @@ class Allocator final : public release::CudaAllocator {
             return malloc_uncached({size, index, stream});
         }
         Route route = use(index).pools.route(stream);
+        const bool would_sleep = route.pool == PAGELOOM_ALLOCATOR || route.can_sleep;
+        if (would_sleep && Workspaces::is_making_one_under_a_tag()) {
+            route = {.pool = devices_[index].workspaces.pool(index)};
+        }
+        thread_local const bool is_autograds = c10::getThreadName().starts_with("pt_autograd");
+        flags |= is_autograds ? PAGELOOM_FOR_ANOTHER_THREAD : 0;
         void *ptr = nullptr;
         const auto take_from = [&](const Route &from, bool is_last = false) {
             const bool can_recover = route.pool == PAGELOOM_ALLOCATOR && !is_last;
@@ -672,6 +681,23 @@ extern "C" bool pageloom_torch_is_kept_by_a_ticket(const c10::StorageImpl *stora
         is_kept = pageloom::sharing::is_kept_by_a_ticket(storage->data(), is_ours);
     });
     return is_kept;
+}
+
+// Lets `alias`, which owns no memory, withdraw tickets at its end. Returns the list of those tickets.
+extern "C" void *pageloom_torch_make_alias(c10::StorageImpl *alias) {
+    auto *const tickets = new pageloom::sharing::Tickets;
+    const c10::DataPtr &old = alias->data_ptr();
+    alias->set_data_ptr_noswap({old.get(), tickets, &pageloom::sharing::withdraw, old.device()});
+    return tickets;
+}
+
+extern "C" void pageloom_torch_add_ticket(pageloom::sharing::Tickets *tickets, const char *ticket) {
+    tickets->add(ticket);
+}
+
+// Has PyTorch read its variables now. It reports a bad value by itself, at the first tensor.
+extern "C" void pageloom_torch_read_settings() {
+    pageloom::failure_of([] { c10::cuda::CUDACachingAllocator::CUDAAllocatorConfig::instance(); });
 }
 
 // PyTorch has just read the statistics of `device`, so there is such a device.

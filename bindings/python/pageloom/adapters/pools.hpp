@@ -46,6 +46,8 @@ struct Route {
     bool is_keeper = false;
     // Whether it stands for a resource, whose blocks are segments.
     bool is_bound = false;
+    // Whether it sleeps with a tag.
+    bool can_sleep = false;
 };
 
 class Pools {
@@ -71,6 +73,7 @@ class Pools {
                 made.route.pool = made.upstream->create_pool(true);
             } else {
                 check(pageloom_pool_create(PAGELOOM_POOL_FIXED, device, &made.route.pool));
+                made.route.can_sleep = is_under_a_tag();
             }
             pools_[id] = made;
             ids_[made.route.pool] = id;
@@ -85,6 +88,7 @@ class Pools {
         Pool &pool = at(id);
         pool.upstream = pool.upstream != nullptr ? pool.upstream : new Upstream{nullptr, device, id};
         const pageloom_pool unused = std::exchange(pool.route.pool, pool.upstream->create_pool(false));
+        pool.route.can_sleep = false;
         ids_[pool.route.pool] = id;
         lock.unlock();
         check(pageloom_pool_destroy(unused));
@@ -93,7 +97,10 @@ class Pools {
     void set_lending(c10::MempoolId_t id, bool lends) {
         const std::lock_guard lock(mutex_);
         // A MemPool's destructor says so of any pool.
-        if (lends || pools_.count(id) != 0) {
+        if (lends && at(id).route.can_sleep) {
+            TORCH_WARN("Pageloom: use_on_oom has no effect on a MemPool that sleeps with a tag, since a "
+                       "tensor that borrowed from the pool would sleep too");
+        } else if (lends || pools_.count(id) != 0) {
             at(id).lends = lends;
         }
     }

@@ -7,7 +7,9 @@
 
 #include <cuda.h>
 
+#include <mutex>
 #include <string>
+#include <vector>
 
 #include "common.hpp"
 
@@ -65,6 +67,25 @@ inline bool is_kept_by_a_ticket(const void *ptr, bool is_freed_by_pageloom) {
     return (owner.flags & PAGELOOM_EXPORTABLE) != 0 ||
            (is_freed_by_pageloom &&
             pageloom_export(owner.base, PAGELOOM_EXPORT_IN_PLACE, unused) == PAGELOOM_OK);
+}
+
+// The tickets that were made for one storage.
+struct Tickets {
+    void add(const char *ticket) {
+        const std::lock_guard lock(mutex);
+        all.emplace_back(ticket);
+    }
+
+    std::mutex mutex;
+    std::vector<std::string> all;
+};
+
+// PyTorch calls it once each receiver has let go of the storage, or has declined it.
+inline void withdraw(void *context) {
+    const std::unique_ptr<Tickets> tickets(static_cast<Tickets *>(context));
+    for (const std::string &ticket : tickets->all) {
+        pageloom_withdraw(ticket.c_str());
+    }
 }
 
 // PyTorch holds a sent storage that no ticket keeps, and frees it only when asked. Says whether it did.

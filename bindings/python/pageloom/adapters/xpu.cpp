@@ -23,7 +23,23 @@ auto &counts = *new std::array<Counts, 64>;
 // In the child of a process that has used the GPU, a lock may be held by a thread that is not there.
 bool is_forked_child = false;
 
+// A free must stay behind the work on queues that never allocate, so Pageloom must know all of
+// PyTorch's. Each priority has a pool of queues, which PyTorch hands out in turn.
+void adopt_all_queues(int device) {
+    const auto [least, greatest] = c10::xpu::XPUStream::priority_range();
+    for (int priority = least; priority >= greatest; --priority) {
+        const c10::xpu::XPUStream first = c10::xpu::getStreamFromPool(priority, device);
+        c10::xpu::XPUStream next = first;
+        do {
+            xpu::Queues::all().stream_of(device, next.queue());
+            next = c10::xpu::getStreamFromPool(priority, device);
+        } while (next != first);
+    }
+}
+
 void *allocate_block(size_t size, int device, sycl::queue *queue) try {
+    static std::array<std::once_flag, 64> first_uses;
+    std::call_once(first_uses.at(device), adopt_all_queues, device);
     void *ptr = xpu::allocate(size, device, queue);
     if (ptr != nullptr) {
         counts[device].allocated(size);

@@ -16,11 +16,12 @@ use crate::state::pools::{PAGELOOM_ALLOCATOR, pageloom_pool, pool, pool_on};
 use crate::state::process::say;
 use crate::state::tags;
 
-const ALIGNMENT: usize = 512;
-
 /// A flag of `pageloom_allocate`: the request runs out of memory rather than spill. It is a first try,
 /// so its failure is left out of a recorded trace.
-pub const PAGELOOM_NO_SPILL: u32 = 4;
+pub const PAGELOOM_NO_SPILL: u32 = 0x0000404;
+/// A flag of `pageloom_allocate`: this thread works only while another thread waits for it, as
+/// autograd's threads do. So it does not keep that thread from moving a tag, or bringing blocks home.
+pub const PAGELOOM_FOR_ANOTHER_THREAD: u32 = 0x0800000;
 
 /// Allocates `size` bytes, aligned to 512, for work that is queued on `stream` from now on. It
 /// returns null if it fails: see `pageloom_last_error`. This is PyTorch's hook signature.
@@ -39,15 +40,8 @@ pub unsafe extern "C" fn pageloom_malloc(
     let mut block = ptr::null_mut();
     guard(|| {
         // SAFETY: the caller's promise.
-        block = unsafe {
-            allocate(
-                Wanted { len: size, alignment: ALIGNMENT, may_spill: true },
-                device,
-                stream,
-                StreamLifetime::Current,
-            )
-        }?
-        .0 as *mut c_void;
+        block = unsafe { allocate(Wanted::new(size), device, stream, StreamLifetime::Current) }?.0
+            as *mut c_void;
         Ok(())
     });
     block
@@ -94,7 +88,7 @@ pub unsafe extern "C" fn pageloom_free(
 
 /// As `pageloom_malloc`, from a `pool` of `device`, at a multiple of `alignment`, which is 0 or a
 /// power of two up to 1 GiB. `flags` can have `PAGELOOM_LASTING_STREAM` or
-/// `PAGELOOM_TRANSIENT_STREAM`, and `PAGELOOM_NO_SPILL`.
+/// `PAGELOOM_TRANSIENT_STREAM`, and `PAGELOOM_NO_SPILL` and `PAGELOOM_FOR_ANOTHER_THREAD`.
 ///
 /// # Safety
 ///
@@ -112,14 +106,21 @@ pub unsafe extern "C" fn pageloom_allocate(
     forward!(pageloom_allocate(pool, size, alignment, device, stream, flags, ptr));
     guard(|| {
         // SAFETY: the caller's promise.
-        let (ptr, lifetime) =
-            (unsafe { place(ptr, "ptr") }?, lifetime_of(flags & !PAGELOOM_NO_SPILL)?);
-        let alignment = if alignment == 0 { ALIGNMENT } else { alignment };
-        let wanted = Wanted { len: size, alignment, may_spill: flags & PAGELOOM_NO_SPILL == 0 };
+        let ptr = unsafe { place(ptr, "ptr") }?;
+        let lifetime = lifetime_of(flags & !(PAGELOOM_NO_SPILL | PAGELOOM_FOR_ANOTHER_THREAD))?;
+        let alignment = if alignment == 0 { Wanted::ALIGNMENT } else { alignment };
+        let wanted = Wanted {
+            len: size,
+            alignment,
+            may_spill: flags & PAGELOOM_NO_SPILL == 0,
+            is_for_another_thread: flags & PAGELOOM_FOR_ANOTHER_THREAD != 0,
+        };
         // SAFETY: the caller's promise.
         let address = unsafe {
             match (pool, alignment) {
-                (PAGELOOM_ALLOCATOR, ALIGNMENT) => allocate(wanted, device, stream, lifetime),
+                (PAGELOOM_ALLOCATOR, Wanted::ALIGNMENT) => {
+                    allocate(wanted, device, stream, lifetime)
+                }
                 _ => state_of(device)?.allocate(pool, wanted, stream, lifetime),
             }
         };
@@ -146,7 +147,7 @@ pub unsafe extern "C" fn pageloom_allocate_for_any_stream(
         // SAFETY: the caller's promise.
         let (ptr, state) = (unsafe { place(ptr, "ptr") }?, state_of(device)?);
         let (idle, unknown) = (state.streams.idle()?, state.streams.unknown()?);
-        let wanted = Wanted { len: size, alignment: ALIGNMENT, may_spill: true };
+        let wanted = Wanted::new(size);
         // SAFETY: the stream is the library's own, and is never destroyed.
         let address = unsafe {
             allocate(wanted, device, idle.handle().0 as *mut c_void, StreamLifetime::Lasting)

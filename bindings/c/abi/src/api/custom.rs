@@ -15,11 +15,11 @@ use crate::state::pools::{self, Custom, Extra, pageloom_pool};
 /// A flag of a custom pool: its chunks count in the device's statistics, and against a cap that is
 /// below the device's size. Idle pages make way for them. Those that are in use when the pool is
 /// destroyed go back only in a later trim.
-pub const PAGELOOM_UNDER_CAP: u32 = 1;
+pub const PAGELOOM_UNDER_CAP: u32 = 0x0100001;
 /// A flag of a custom pool: each block has a chunk to itself.
-pub const PAGELOOM_NO_SPLIT: u32 = 2;
+pub const PAGELOOM_NO_SPLIT: u32 = 0x0200002;
 /// A flag of a custom pool: its blocks keep no tag awake. They do not sleep either.
-pub const PAGELOOM_OUTSIDE_TAGS: u32 = 4;
+pub const PAGELOOM_OUTSIDE_TAGS: u32 = 0x0400004;
 
 /// Gives `size` bytes of device memory that any stream can use at once, at a multiple of 512, or null.
 pub type pageloom_allocate_fn =

@@ -1,6 +1,6 @@
 //! Pools besides each device's allocator.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
 use pageloom::hal::MemoryKind;
 use pageloom::resource::{MemoryResource, PlainResource, PoolResource, Resource, WholeResource};
@@ -9,6 +9,7 @@ use pageloom::{Error, FixedPool};
 
 use super::forward::forward;
 use super::status::{guard, pageloom_status, place};
+use crate::state::cache::StreamLifetime;
 use crate::state::devices::{destroy_pool, state_of};
 use crate::state::pools::{self, Extra};
 use crate::state::tags;
@@ -29,6 +30,8 @@ pub const PAGELOOM_POOL_PLAIN_HOST: pageloom_pool_kind = 4;
 pub const PAGELOOM_POOL_PLAIN_SHARED: pageloom_pool_kind = 5;
 /// Each starts as zeros, and can be exported to another process.
 pub const PAGELOOM_POOL_SHAREABLE: pageloom_pool_kind = 6;
+/// As `PAGELOOM_POOL_FIXED`, but the pool sleeps with no tag, even if it is made under one.
+pub const PAGELOOM_POOL_FIXED_AWAKE: pageloom_pool_kind = 8;
 
 /// Makes an empty pool on `device`. Its device memory counts against the allocator's cap.
 ///
@@ -48,10 +51,10 @@ pub unsafe extern "C" fn pageloom_pool_create(
         let plain =
             |kind| pools::add(device, PlainResource::new(state.device(), kind), Extra::Nothing);
         pool.write(match kind {
-            PAGELOOM_POOL_FIXED => {
-                let fixed = match tags::current().filter(|tag| tag.takes_pools) {
-                    Some(tag) => FixedPool::under(&tag.named.on(device, &state.allocator)?),
-                    None => FixedPool::new(&state.allocator),
+            PAGELOOM_POOL_FIXED | PAGELOOM_POOL_FIXED_AWAKE => {
+                let fixed = match tags::for_a_new_pool(device, &state.allocator)? {
+                    Some(tag) if kind == PAGELOOM_POOL_FIXED => FixedPool::under(&tag),
+                    _ => FixedPool::new(&state.allocator),
                 };
                 pools::add(device, fixed.clone(), Extra::Fixed(fixed))
             }
@@ -100,6 +103,32 @@ pub unsafe extern "C" fn pageloom_pool_create_over(
             .max_bytes(max_bytes)
             .build()?;
         pool.write(pools::add(device, made.clone(), Extra::Cutting(made)));
+        Ok(())
+    })
+}
+
+/// Gives the pool to allocate from on `stream`, for a library that announces no capture. That is
+/// `PAGELOOM_ALLOCATOR` unless the stream is capturing. Each capture gets a fixed pool of its own, which
+/// this library destroys some time after the graph is gone.
+///
+/// From this call until the capture ends, nothing is done that would break the capture.
+///
+/// # Safety
+///
+/// `stream` is null or a stream of `device`, and `pool` can be written.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_pool_for_stream(
+    device: c_int,
+    stream: *mut c_void,
+    pool: *mut pageloom_pool,
+) -> pageloom_status {
+    forward!(pageloom_pool_for_stream(device, stream, pool));
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let (pool, state) = (unsafe { place(pool, "pool") }?, state_of(device)?);
+        // SAFETY: the caller's promise.
+        let stream = unsafe { state.streams.get(stream, StreamLifetime::Transient) };
+        pool.write(state.pool_for(&stream?)?);
         Ok(())
     })
 }

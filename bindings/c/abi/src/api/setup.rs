@@ -61,6 +61,22 @@ pub unsafe extern "C" fn pageloom_require_backend(name: *const c_char) -> pagelo
     guard(|| require(unsafe { text(name, "name") }?.parse()?))
 }
 
+/// Turns the setting `device_order` on, as a framework's adapter must. It loads no driver, and can be
+/// called at any time. From then on a freed block stays mapped, and serves only its own stream, until
+/// all work that was queued on its device at the free has finished.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_require_device_order() -> pageloom_status {
+    forward!(pageloom_require_device_order());
+    guard(|| {
+        let mut setup = setup()?;
+        setup.requires_device_order = true;
+        for state in open_devices() {
+            state.allocator.require_device_order();
+        }
+        Ok(())
+    })
+}
+
 /// Loads the backend, and gives its name and how many devices it has. The name lasts for ever.
 ///
 /// # Safety

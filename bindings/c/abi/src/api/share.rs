@@ -13,16 +13,16 @@ use crate::state::owned::{Held, Owned};
 use crate::state::pools::PAGELOOM_ALLOCATOR;
 
 /// A flag: the importer can only read.
-pub const PAGELOOM_READ_ONLY: u32 = 1;
-/// A flag of `pageloom_export`: the ticket is for one importer, and keeps the memory until then,
-/// after the free too. That suits a block that is sent through a queue.
-pub const PAGELOOM_EXPORT_ONCE: u32 = 2;
+pub const PAGELOOM_READ_ONLY: u32 = 0x0020001;
+/// A flag of `pageloom_export`: the ticket is for one importer, and keeps the memory until it is
+/// opened or withdrawn, after the free too. That suits a block that is sent through a queue.
+pub const PAGELOOM_EXPORT_ONCE: u32 = 0x0040002;
 /// A flag of `pageloom_export`: the block may be any in the allocator's pages, a tag's or a fixed
 /// pool's too. An importer maps whole pages, so it can reach the block's neighbours. The call waits
 /// for nothing. The ticket is good for any number of importers while the block is live or one of
 /// them has it, and with `PAGELOOM_EXPORT_ONCE` it also keeps the block until it is first used.
 /// A block that has other memory gives `PAGELOOM_UNSUPPORTED`, unless it is shareable.
-pub const PAGELOOM_EXPORT_IN_PLACE: u32 = 4;
+pub const PAGELOOM_EXPORT_IN_PLACE: u32 = 0x0080004;
 /// Every ticket fits into so many bytes, with its closing zero.
 pub const PAGELOOM_TICKET_SIZE: usize = 256;
 
@@ -68,8 +68,21 @@ pub unsafe extern "C" fn pageloom_export(
     })
 }
 
+/// Says that nobody will open a ticket that was made with `PAGELOOM_EXPORT_ONCE`, so that it stops
+/// keeping its block. The exporter or any other process can say so, and it waits for nothing.
+///
+/// # Safety
+///
+/// `ticket` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_withdraw(ticket: *const c_char) -> pageloom_status {
+    forward!(pageloom_withdraw(ticket));
+    // SAFETY: the caller's promise.
+    guard(|| unsafe { text(ticket, "ticket") }?.parse().map(|it: Ticket| it.withdraw()))
+}
+
 /// Gives this process's number for the device that a ticket's block is on, which need not be the
-/// exporter's. It is -1 for an older ticket, which names no device. It fails if this process cannot
+/// exporter's. It is -1 if the driver gives the device no UUID. It fails if this process cannot
 /// see that device.
 ///
 /// # Safety
@@ -93,7 +106,8 @@ pub unsafe extern "C" fn pageloom_ticket_device(
 
 /// Maps another process's block on `device`, which `pageloom_ticket_device` gives. `flags` is
 /// 0 or `PAGELOOM_READ_ONLY`, which a read-only ticket needs. Each import is ended by a free, which
-/// waits for the device.
+/// waits for the device. A signal ends the wait for an exporter that does not answer, with
+/// `PAGELOOM_INTERRUPTED`. After any failure the ticket is as good as before.
 ///
 /// # Safety
 ///

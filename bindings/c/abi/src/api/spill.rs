@@ -1,15 +1,18 @@
 //! Blocks that have spilled to the host, under the setting `spill`.
 
 use std::ffi::c_int;
+use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pageloom::Error;
 use pageloom::hal::Backend;
 
 use super::forward::forward;
-use super::status::{guard, pageloom_status};
-use crate::state::device::SPILL_BANS;
+use super::status::{guard, known_flags, pageloom_status};
+use super::tags::PAGELOOM_OTHER_THREADS_IDLE;
+use crate::state::device::{DeviceState, SPILL_BANS};
 use crate::state::devices::{if_open, setup_for_driver, state_of};
+use crate::state::process::say;
 
 /// Until the matching `pageloom_end_no_spill`, the requests of all threads run out of memory rather
 /// than spill. That suits a search for the largest batch.
@@ -33,6 +36,9 @@ pub extern "C" fn pageloom_end_no_spill() -> pageloom_status {
 /// They keep their addresses and their bytes. Unless it is null, `still_spilled` gets the bytes that
 /// are left on the host. With none spilled it returns at once, and it opens no device.
 ///
+/// A write that comes during the move would be lost. So while another thread that has allocated on the
+/// device is running, it moves nothing, and says so once on standard error.
+///
 /// After a driver's error no byte is lost, and the call can be repeated. If the error says that a page
 /// has no mapping, it must be.
 ///
@@ -46,18 +52,57 @@ pub unsafe extern "C" fn pageloom_bring_home(
     still_spilled: *mut usize,
 ) -> pageloom_status {
     forward!(pageloom_bring_home(device, still_spilled));
+    // SAFETY: the caller's promise.
+    unsafe { pageloom_bring_home_with(device, 0, still_spilled) }
+}
+
+/// As `pageloom_bring_home`. With the flag `PAGELOOM_OTHER_THREADS_IDLE`, it moves the blocks whatever
+/// other threads are running.
+///
+/// # Safety
+///
+/// As for `pageloom_bring_home`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_bring_home_with(
+    device: c_int,
+    flags: u32,
+    still_spilled: *mut usize,
+) -> pageloom_status {
+    forward!(pageloom_bring_home_with(device, flags, still_spilled));
     guard(|| {
-        let state = match if_open(device) {
-            None if (0..device_count()?).contains(&device) => None,
-            _ => Some(state_of(device)?),
+        let others_are_idle = known_flags(flags, PAGELOOM_OTHER_THREADS_IDLE)? != 0;
+        let left = match if_open(device) {
+            None if (0..device_count()?).contains(&device) => 0,
+            // SAFETY: the caller's promise.
+            _ => unsafe { bring_home(state_of(device)?, others_are_idle) }?,
         };
         // SAFETY: the caller's promise.
-        unsafe {
-            let left = state.map_or(Ok(0), |state| state.allocator.bring_home())?;
-            still_spilled.as_mut().into_iter().for_each(|bytes| *bytes = left);
+        if let Some(still_spilled) = unsafe { still_spilled.as_mut() } {
+            *still_spilled = left;
         }
         Ok(())
     })
+}
+
+/// # Safety
+///
+/// No other thread queues work on the device, or on its peers, during the call.
+unsafe fn bring_home(state: &DeviceState, others_are_idle: bool) -> pageloom::Result<usize> {
+    static SAID: Once = Once::new();
+    let spilled = state.allocator.stats().spilled_bytes;
+    if spilled > 0 && !others_are_idle && state.threads.have_another() {
+        SAID.call_once(|| {
+            say(format_args!(
+                "spilled blocks stay on the host: another thread has allocated on {}, and may be \
+                 using them. Keep that thread idle, and call bring_home(other_threads_idle=True) \
+                 (C: PAGELOOM_OTHER_THREADS_IDLE)",
+                state.device()
+            ));
+        });
+        return Ok(spilled);
+    }
+    // SAFETY: the caller's promise.
+    unsafe { state.allocator.bring_home() }
 }
 
 fn device_count() -> pageloom::Result<c_int> {

@@ -27,6 +27,8 @@ pub const PAGELOOM_DEVICE_LOST: pageloom_status = 5;
 pub const PAGELOOM_DRIVER_MISSING: pageloom_status = 6;
 /// Any other failure.
 pub const PAGELOOM_FAILED: pageloom_status = 7;
+/// A signal has ended a wait for another process. Nothing has changed, so the call can be repeated.
+pub const PAGELOOM_INTERRUPTED: pageloom_status = 8;
 
 thread_local! {
     static LAST: RefCell<(pageloom_status, Option<CString>)> = const { RefCell::new((PAGELOOM_OK, None)) };
@@ -84,6 +86,7 @@ pub(crate) fn fail(error: &Error) -> pageloom_status {
         ErrorKind::Unsupported => PAGELOOM_UNSUPPORTED,
         ErrorKind::DeviceLost => PAGELOOM_DEVICE_LOST,
         ErrorKind::DriverMissing => PAGELOOM_DRIVER_MISSING,
+        ErrorKind::Interrupted => PAGELOOM_INTERRUPTED,
         _ => PAGELOOM_FAILED,
     };
     let text = CString::new(error.to_string().replace('\0', " ")).ok();
@@ -93,11 +96,16 @@ pub(crate) fn fail(error: &Error) -> pageloom_status {
 }
 
 /// `flags`, if all of them are among `known`.
+///
+/// The low byte of a flag is its value, which differs only from those of the same function. One higher
+/// bit is the flag's alone, so that a flag of another function is refused.
 #[inline]
 pub(crate) fn known_flags(flags: u32, known: u32) -> Result<u32> {
     match flags & !known {
         0 => Ok(flags),
-        unknown => Err(Error::invalid(format!("unknown flags {unknown:#x}"))),
+        _ => Err(Error::invalid(format!(
+            "unknown flags in {flags:#x}: each function takes only the flags that pageloom.h names for it"
+        ))),
     }
 }
 

@@ -12,18 +12,19 @@ use crate::state::devices::{if_open, require, setup_for_driver, state_of};
 
 /// A flag: the stream is never destroyed. That spares a fence and a question to the driver
 /// whenever it has no live block.
-pub const PAGELOOM_LASTING_STREAM: u32 = 1;
+pub const PAGELOOM_LASTING_STREAM: u32 = 0x0000101;
 /// A flag: the stream may be destroyed before its blocks are freed, so it is touched only by a call
 /// that passes it in, and by an export. Other streams get its freed memory only after its next miss,
 /// or after a wait for the device.
-pub const PAGELOOM_TRANSIENT_STREAM: u32 = 2;
+pub const PAGELOOM_TRANSIENT_STREAM: u32 = 0x0000202;
 
 #[inline]
 pub(super) fn lifetime_of(flags: u32) -> Result<StreamLifetime> {
-    match known_flags(flags, PAGELOOM_LASTING_STREAM | PAGELOOM_TRANSIENT_STREAM)? {
-        0 => Ok(StreamLifetime::Current),
-        PAGELOOM_LASTING_STREAM => Ok(StreamLifetime::Lasting),
-        PAGELOOM_TRANSIENT_STREAM => Ok(StreamLifetime::Transient),
+    known_flags(flags, PAGELOOM_LASTING_STREAM | PAGELOOM_TRANSIENT_STREAM)?;
+    match (flags & PAGELOOM_LASTING_STREAM, flags & PAGELOOM_TRANSIENT_STREAM) {
+        (0, 0) => Ok(StreamLifetime::Current),
+        (_, 0) => Ok(StreamLifetime::Lasting),
+        (0, _) => Ok(StreamLifetime::Transient),
         _ => Err(Error::invalid("a stream cannot be both lasting and transient")),
     }
 }

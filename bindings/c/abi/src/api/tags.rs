@@ -13,18 +13,23 @@ use crate::state::tags::{self, Scope};
 
 /// A flag of `pageloom_choose_tag`: the choice is the process's, and holds for each thread that has
 /// made none of its own.
-pub const PAGELOOM_ALL_THREADS: u32 = 1;
+pub const PAGELOOM_ALL_THREADS: u32 = 0x0000801;
 /// A flag of `pageloom_choose_tag`: a fixed pool that is made under the tag sleeps with it.
-pub const PAGELOOM_WITH_FIXED_POOLS: u32 = 2;
+pub const PAGELOOM_WITH_FIXED_POOLS: u32 = 0x0001002;
 /// A flag of `pageloom_choose_tag` and `pageloom_move_tag`: the tag lives on the host. Its blocks stand
 /// on host pages, at device addresses. Work on them is exact, and many times slower.
-pub const PAGELOOM_ON_HOST: u32 = 4;
+pub const PAGELOOM_ON_HOST: u32 = 0x0002004;
 /// A flag of `pageloom_sleep`: the contents are not saved, and are unspecified after the wake.
-pub const PAGELOOM_DROP_CONTENTS: u32 = 1;
+pub const PAGELOOM_DROP_CONTENTS: u32 = 0x0004001;
 /// A flag of `pageloom_sleep`: a tag that holds nothing is not reported on standard error.
-pub const PAGELOOM_MAY_BE_EMPTY: u32 = 2;
+pub const PAGELOOM_MAY_BE_EMPTY: u32 = 0x0008002;
 /// A flag of `pageloom_wake`: the host memory that was saved to is freed, not kept for next time.
-pub const PAGELOOM_FREE_SAVED: u32 = 1;
+pub const PAGELOOM_FREE_SAVED: u32 = 0x0010001;
+/// A flag of `pageloom_move_tag` and `pageloom_bring_home_with`: the caller has made sure that no other
+/// thread uses the memory during the call.
+pub const PAGELOOM_OTHER_THREADS_IDLE: u32 = 0x1000000;
+/// A result of `pageloom_tag_flags`: a tag is in force.
+pub const PAGELOOM_TAGGED: u32 = 0x2000000;
 
 /// From now on, what this thread allocates from a device's own allocator is under the tag `name`,
 /// or, if that is null, under the process's tag or none. A block of any other pool but a fixed one
@@ -44,8 +49,8 @@ pub unsafe extern "C" fn pageloom_set_tag(name: *const c_char) -> pageloom_statu
 }
 
 /// As `pageloom_set_tag`, with the flags `PAGELOOM_ALL_THREADS`, `PAGELOOM_WITH_FIXED_POOLS` and
-/// `PAGELOOM_ON_HOST`. The last lasts until the tag is moved, and is refused for one that was used on the
-/// device. A null `name` means no tag, for this thread even while the process has one.
+/// `PAGELOOM_ON_HOST`. The last makes a new tag live on the host until it is moved, and is refused for a
+/// tag that began on the device and lives there. A null `name` means no tag, for this thread even while the process has one.
 ///
 /// # Safety
 ///
@@ -68,8 +73,24 @@ pub unsafe extern "C" fn pageloom_choose_tag(name: *const c_char, flags: u32) ->
     })
 }
 
-/// Gives the flags that bear on this thread's next pool: `PAGELOOM_WITH_FIXED_POOLS` if a new fixed
-/// pool would sleep with a tag.
+/// Has `choose` called before each use of this thread's tag, so that it can choose the tag of whichever
+/// task is running on the thread. Null ends that.
+///
+/// # Safety
+///
+/// `choose` can be called on this thread until it is replaced. Of this library's functions it calls only
+/// `pageloom_set_tag` and `pageloom_choose_tag`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_set_tag_chooser(choose: pageloom_choose_fn) -> pageloom_status {
+    forward!(pageloom_set_tag_chooser(choose));
+    guard(|| check_process().map(|()| tags::CHOOSER.set(choose)))
+}
+
+/// Chooses the calling thread's tag.
+pub type pageloom_choose_fn = Option<unsafe extern "C" fn()>;
+
+/// Gives the flags that bear on this thread's next block or pool: `PAGELOOM_TAGGED` if a tag is in force,
+/// and `PAGELOOM_WITH_FIXED_POOLS` if a new fixed pool would sleep with it.
 ///
 /// # Safety
 ///
@@ -78,14 +99,13 @@ pub unsafe extern "C" fn pageloom_choose_tag(name: *const c_char, flags: u32) ->
 pub unsafe extern "C" fn pageloom_tag_flags(flags: *mut u32) -> pageloom_status {
     forward!(pageloom_tag_flags(flags));
     guard(|| {
-        check_process()?;
-        let takes_pools = tags::current().is_some_and(|tag| tag.takes_pools);
+        let in_force = match tags::current() {
+            None => 0,
+            Some(tag) if tag.takes_pools => PAGELOOM_TAGGED | PAGELOOM_WITH_FIXED_POOLS,
+            Some(_) => PAGELOOM_TAGGED,
+        };
         // SAFETY: the caller's promise.
-        unsafe { place(flags, "flags") }?.write(if takes_pools {
-            PAGELOOM_WITH_FIXED_POOLS
-        } else {
-            0
-        });
+        unsafe { place(flags, "flags") }?.write(in_force);
         Ok(())
     })
 }
@@ -178,6 +198,9 @@ pub unsafe extern "C" fn pageloom_wake(name: *const c_char, flags: u32) -> pagel
 /// blocks keep their addresses and their bytes, and its later blocks lie there too. Its fixed pools stay
 /// on the device. If a device has no room for all of its part, none of that part moves.
 ///
+/// A write that comes during the move would be lost. So it refuses while another thread that has
+/// allocated under the tag is running, unless `flags` has `PAGELOOM_OTHER_THREADS_IDLE`.
+///
 /// After a driver's error no byte is lost, and the call can be repeated. If the error says that a page
 /// has no mapping, it must be.
 ///
@@ -188,9 +211,20 @@ pub unsafe extern "C" fn pageloom_wake(name: *const c_char, flags: u32) -> pagel
 pub unsafe extern "C" fn pageloom_move_tag(name: *const c_char, flags: u32) -> pageloom_status {
     forward!(pageloom_move_tag(name, flags));
     guard(|| {
-        let on_host = known_flags(flags, PAGELOOM_ON_HOST)? != 0;
-        let location = if on_host { Location::Host } else { Location::Device };
+        known_flags(flags, PAGELOOM_ON_HOST | PAGELOOM_OTHER_THREADS_IDLE)?;
+        let location =
+            if flags & PAGELOOM_ON_HOST == 0 { Location::Device } else { Location::Host };
         // SAFETY: the caller's promise.
-        unsafe { tags::with_name(text(name, "name")?, |tag| tag.move_to(location)) }
+        tags::with_name(unsafe { text(name, "name") }?, |tag| {
+            if flags & PAGELOOM_OTHER_THREADS_IDLE == 0 && tag.threads.have_another() {
+                return Err(Error::invalid(
+                    "cannot move: another thread has allocated under the tag, and may be using its \
+                     blocks. End that thread, or keep it idle and pass other_threads_idle=True \
+                     (C: PAGELOOM_OTHER_THREADS_IDLE)",
+                ));
+            }
+            // SAFETY: the caller's promise.
+            unsafe { tag.move_to(location) }
+        })
     })
 }

@@ -12,12 +12,14 @@ use pageloom::{
 };
 
 use super::cache::{self, StreamLifetime};
+use super::graphs::GraphPools;
 use super::owned::{Held, Owned, Table};
 use super::pools::{self, EXPORTED, PAGELOOM_ALLOCATOR, Pool, pageloom_pool};
 use super::process::lock;
 use super::recorder::Recorder;
 use super::streams::Streams;
 use super::tags;
+use super::threads::Threads;
 
 /// While this is above zero, no request spills.
 pub(crate) static SPILL_BANS: AtomicUsize = AtomicUsize::new(0);
@@ -28,6 +30,17 @@ pub(crate) struct Wanted {
     pub len: usize,
     pub alignment: usize,
     pub may_spill: bool,
+    /// The calling thread works only while another thread waits for it.
+    pub is_for_another_thread: bool,
+}
+
+impl Wanted {
+    pub(crate) const ALIGNMENT: usize = 512;
+
+    #[inline]
+    pub(crate) fn new(len: usize) -> Self {
+        Self { len, alignment: Self::ALIGNMENT, may_spill: true, is_for_another_thread: false }
+    }
 }
 
 /// An open device. It lives as long as the process.
@@ -40,9 +53,13 @@ pub(crate) struct DeviceState {
     /// Where `pageloom_copy_to_shareable` puts its blocks.
     pub shareable: OnceLock<ShareableResource>,
     pub captures: Mutex<Vec<Capture>>,
+    graph_pools: Mutex<GraphPools>,
+    /// Those that have allocated on the device.
+    pub threads: Threads,
     /// What has the chunks of each custom pool, for as long as the pool or one of its blocks lives.
     custom_chunks: Mutex<Vec<Weak<Allocator>>>,
-    has_had_custom_pools: AtomicBool,
+    /// Whether the device has had a custom pool, or a pool of `graph_pools`.
+    has_had_pools_to_release: AtomicBool,
     /// Those of destroyed pools under the cap, until a trim finds them empty. So the free of a pool's
     /// last block waits for nothing.
     pub ended_chunks: Mutex<Vec<Arc<Allocator>>>,
@@ -69,8 +86,10 @@ impl DeviceState {
             owned,
             shareable,
             captures,
+            graph_pools: Mutex::default(),
+            threads: Threads::default(),
             custom_chunks,
-            has_had_custom_pools: false.into(),
+            has_had_pools_to_release: false.into(),
             ended_chunks,
         })
     }
@@ -96,7 +115,7 @@ impl DeviceState {
     pub(crate) unsafe fn allocate(
         &self,
         pool: pageloom_pool,
-        Wanted { len, alignment, may_spill }: Wanted,
+        Wanted { len, alignment, may_spill, is_for_another_thread }: Wanted,
         handle: *mut c_void,
         lifetime: StreamLifetime,
     ) -> Result<Address> {
@@ -104,8 +123,14 @@ impl DeviceState {
             (pool != PAGELOOM_ALLOCATOR).then(|| pools::pool_on(self.number, pool)).transpose()?;
         // SAFETY: the caller's promise.
         let stream = &unsafe { self.streams.get(handle, lifetime) }?;
-        let tag =
-            tags::current().map(|tag| tag.named.on(self.number, &self.allocator)).transpose()?;
+        let named = tags::current().map(|tag| tag.named);
+        let tag = named.map(|named| named.on(self.number, &self.allocator)).transpose()?;
+        if !is_for_another_thread {
+            self.threads.add_this_thread();
+            if let Some(named) = named {
+                named.threads.add_this_thread();
+            }
+        }
         let serve = || match (&pool, &tag) {
             (None, None) => self.allocator.allocate_raw(len, alignment, stream),
             (None, Some(tag)) => tag.allocate_raw(len, alignment, stream),
@@ -121,18 +146,18 @@ impl DeviceState {
             }),
         };
         let spills = may_spill && SPILL_BANS.load(Ordering::Relaxed) == 0;
-        // Empty chunks go before any block spills.
-        let may_have_empty_chunks = self.has_had_custom_pools.load(Ordering::Relaxed);
-        let serve = |spills| if spills { serve() } else { without_spill(serve) };
-        let result = serve(spills && !may_have_empty_chunks).or_else(|error| match error.kind() {
-            ErrorKind::OutOfMemory
-                if may_have_empty_chunks
-                    && (self.trim_custom_pools()? > 0 || (spills && pool.is_none())) =>
-            {
-                serve(spills)
+        let has_pools = self.has_had_pools_to_release.load(Ordering::Relaxed);
+        // The memory of pools that have ended goes back before any block spills.
+        let result = match if has_pools || !spills { without_spill(serve) } else { serve() } {
+            Err(error) if has_pools && error.kind() == ErrorKind::OutOfMemory => {
+                match (self.release_ended_pools()?, spills && pool.is_none()) {
+                    (_, true) => serve(),
+                    (true, false) => without_spill(serve),
+                    (false, false) => Err(error),
+                }
             }
-            _ => Err(error),
-        });
+            result => result,
+        };
         match &self.recorder {
             Some(_) if result.is_err() && !may_spill => {}
             Some(recorder) => {
@@ -150,7 +175,7 @@ impl DeviceState {
     }
 
     pub(crate) fn note_custom_chunks(&self, chunks: &Arc<Allocator>) {
-        self.has_had_custom_pools.store(true, Ordering::Relaxed);
+        self.has_had_pools_to_release.store(true, Ordering::Relaxed);
         let mut all = lock(&self.custom_chunks);
         all.retain(|chunks| chunks.strong_count() > 0);
         all.push(Arc::downgrade(chunks));
@@ -169,8 +194,25 @@ impl DeviceState {
         bytes
     }
 
+    /// Says whether it gave anything up.
+    fn release_ended_pools(&self) -> Result<bool> {
+        let had_graph_pools = lock(&self.graph_pools).release_spare();
+        Ok(self.trim_custom_pools()? > 0 || had_graph_pools)
+    }
+
+    /// The pool for a block of `stream`: that of its capture, or else the allocator.
+    pub(crate) fn pool_for(&self, stream: &Stream) -> Result<pageloom_pool> {
+        if !stream.is_capturing()? {
+            return Ok(PAGELOOM_ALLOCATOR);
+        }
+        self.has_had_pools_to_release.store(true, Ordering::Relaxed);
+        let tag = tags::for_a_new_pool(self.number, &self.allocator)?;
+        lock(&self.graph_pools).of_capture((self.number, &self.allocator), stream, tag)
+    }
+
     /// Returns the bytes that were given back.
     pub(crate) fn trim(&self) -> Result<usize> {
+        lock(&self.graph_pools).release_spare();
         // A chunk can be a block of the allocator's, whose trim therefore comes last.
         Ok(self.trim_custom_pools()? + self.allocator.trim()?)
     }

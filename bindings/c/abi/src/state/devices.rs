@@ -18,14 +18,19 @@ const MOST_DEVICES: usize = 64;
 pub(crate) struct Setup {
     pub settings: String,
     pub required: Option<BackendKind>,
+    pub requires_device_order: bool,
     pub chosen: Option<Choice>,
 }
 
 static DEVICES: [OnceLock<DeviceState>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
 /// One more than the highest number of an open device.
 static DEVICES_END: AtomicUsize = AtomicUsize::new(0);
-static SETUP: Mutex<Setup> =
-    Mutex::new(Setup { settings: String::new(), required: None, chosen: None });
+static SETUP: Mutex<Setup> = Mutex::new(Setup {
+    settings: String::new(),
+    required: None,
+    requires_device_order: false,
+    chosen: None,
+});
 pub(crate) fn setup() -> Result<MutexGuard<'static, Setup>> {
     check_process().map(|()| lock(&SETUP))
 }
@@ -57,6 +62,9 @@ impl Setup {
         let make =
             || Allocator::builder(device).configure_from_env()?.configure(&self.settings)?.build();
         let state = DeviceState::new(number, kind, Allocator::shared_or(device, make)?)?;
+        if self.requires_device_order {
+            state.allocator.require_device_order();
+        }
         let state = place.get_or_init(|| state);
         DEVICES_END.fetch_max(number as usize + 1, Ordering::Release);
         notice_context();

@@ -106,25 +106,28 @@ impl Recorder {
     }
 }
 
-/// Opens `path` or, if another device or process is recording there, a file beside it.
+/// Opens `path` or, if that has a trace or is being recorded to, a new file beside it.
 fn create(path: &Path, device: i32) -> io::Result<(PathBuf, File)> {
     let file = File::options().write(true).create(true).truncate(false).open(path)?;
     // SAFETY: the descriptor is open.
     let is_taken = unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } != 0
         && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock;
-    if !is_taken {
-        if file.metadata()?.is_file() {
-            file.set_len(0)?;
-        }
+    if !is_taken && file.metadata()?.len() == 0 {
         return Ok((path.into(), file));
     }
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let (stem, extensions) = name.split_at(name.find('.').unwrap_or(name.len()));
-    let beside = path.with_file_name(format!("{stem}-{}-{device}{extensions}", std::process::id()));
-    say(format_args!(
-        "{} is being recorded already, so this trace goes to {}",
-        path.display(),
-        beside.display()
-    ));
-    File::create(&beside).map(|file| (beside, file))
+    // Processes in containers can have the same number.
+    let mut stem = format!("{stem}-{}-{device}", std::process::id());
+    loop {
+        let beside = path.with_file_name(format!("{stem}{extensions}"));
+        match File::create_new(&beside) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => stem += "+",
+            created => {
+                let (path, place) = (path.display(), beside.display());
+                say(format_args!("{path} has a trace already, so this one goes to {place}"));
+                return Ok((beside, created?));
+            }
+        }
+    }
 }

@@ -11,16 +11,22 @@ use pageloom::resource::{MemoryResource, ResourceId};
 use pageloom::{Address, Allocator, Contents, Error, Result, Tag};
 
 use super::process::{check_process, lock};
+use super::threads::Threads;
 
 /// The parts of one name, in order of device. A name stays known as long as the process lives.
 #[derive(Default)]
-pub(crate) struct Named(Mutex<Parts>);
+pub(crate) struct Named {
+    parts: Mutex<Parts>,
+    /// Those that have allocated under the name.
+    pub threads: Threads,
+}
 
 #[derive(Default)]
 struct Parts {
     tags: Vec<(c_int, Tag)>,
     /// Where a new part lives.
     location: Location,
+    began_on_host: bool,
 }
 
 static TAGS: Mutex<BTreeMap<String, &'static Named>> = Mutex::new(BTreeMap::new());
@@ -33,6 +39,8 @@ static PROCESS_HAS_ONE: AtomicBool = AtomicBool::new(false);
 thread_local! {
     /// `Some(None)` on a thread that has chosen to do without the process's tag.
     static OF_THIS_THREAD: Cell<Option<Option<InForce>>> = const { Cell::new(None) };
+    /// Called before each use of this thread's tag, which it may choose anew.
+    pub(crate) static CHOOSER: Cell<Option<unsafe extern "C" fn()>> = const { Cell::new(None) };
 }
 
 #[derive(Clone, Copy)]
@@ -53,11 +61,25 @@ pub(crate) enum Scope {
 
 #[inline]
 pub(crate) fn current() -> Option<InForce> {
-    ANY.load(Ordering::Relaxed).then_some(())?;
+    if !ANY.load(Ordering::Relaxed) {
+        return None;
+    }
+    if let Some(choose) = CHOOSER.get() {
+        // SAFETY: the promise that came with the function.
+        unsafe { choose() };
+    }
     OF_THIS_THREAD.get().unwrap_or_else(|| {
         PROCESS_HAS_ONE.load(Ordering::Acquire).then_some(())?;
         *OF_THE_PROCESS.read().unwrap_or_else(PoisonError::into_inner)
     })
+}
+
+/// The tag that a new fixed pool of this thread sleeps with, if any.
+pub(crate) fn for_a_new_pool(number: c_int, allocator: &Allocator) -> Result<Option<Tag>> {
+    match current() {
+        Some(tag) if tag.takes_pools => tag.named.on(number, allocator).map(Some),
+        _ => Ok(None),
+    }
 }
 
 /// The tag that has the id `pool`.
@@ -72,7 +94,7 @@ pub(crate) fn name_of(id: ResourceId) -> Option<String> {
 
 impl Named {
     pub(crate) fn on(&self, number: c_int, allocator: &Allocator) -> Result<Tag> {
-        let Parts { tags, location } = &mut *lock(&self.0);
+        let Parts { tags, location, .. } = &mut *lock(&self.parts);
         let index = tags.binary_search_by_key(&number, |(device, _)| *device);
         if let Err(index) = index {
             let tag = match location {
@@ -86,17 +108,21 @@ impl Named {
     }
 
     fn parts(&self) -> Vec<Tag> {
-        lock(&self.0).tags.iter().map(|(_, tag)| tag.clone()).collect()
+        lock(&self.parts).tags.iter().map(|(_, tag)| tag.clone()).collect()
     }
 
     fn begin_on_host(&self, name: &str) -> Result<()> {
-        let mut parts = lock(&self.0);
+        let mut parts = lock(&self.parts);
+        // A tag that has moved since stays where it is.
+        if parts.began_on_host {
+            return Ok(());
+        }
         if parts.location != Location::Host && !parts.tags.is_empty() {
             return Err(Error::invalid(format!(
                 "the tag {name:?} lives on the device: move it to the host, or use another name"
             )));
         }
-        parts.location = Location::Host;
+        (parts.location, parts.began_on_host) = (Location::Host, true);
         Ok(())
     }
 
@@ -106,7 +132,7 @@ impl Named {
     pub(crate) unsafe fn move_to(&self, location: Location) -> Result<()> {
         // SAFETY: the caller's promise.
         self.parts().iter().try_for_each(|tag| unsafe { tag.move_to(location) })?;
-        lock(&self.0).location = location;
+        lock(&self.parts).location = location;
         Ok(())
     }
 

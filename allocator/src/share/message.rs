@@ -1,0 +1,114 @@
+//! The messages between an importer and an exporter.
+//!
+//! ```text
+//! importer                exporter
+//! Hold      ------------> keeps the block for this importer
+//!           <------------ Held, or Refused
+//! Fetch     ------------> exports one page        (for each page that is not mapped yet)
+//!           <------------ Page, or Refused
+//! Opened    ------------> a ticket that was sent stops keeping the block
+//! Release   ------------> the importer stops keeping it
+//! ```
+//!
+//! The importer numbers its holds. Each answer repeats that number, so an answer that comes after its
+//! import was interrupted is not taken for another's.
+
+use super::offers::Place;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Message {
+    /// `block` is 0 unless the ticket is good for as long as anything keeps the block.
+    Hold {
+        hold: u64,
+        offer: u64,
+        block: u64,
+    },
+    Held {
+        hold: u64,
+        place: Place,
+    },
+    /// Asks for the page around `offset` in the block's segment.
+    Fetch {
+        hold: u64,
+        offset: usize,
+    },
+    /// The page's descriptor comes with it.
+    Page {
+        hold: u64,
+        offset: usize,
+        size: usize,
+    },
+    Refused {
+        hold: u64,
+        refusal: Refusal,
+    },
+    Opened {
+        offer: u64,
+    },
+    Release {
+        hold: u64,
+    },
+    /// From the exporter to its own thread, and back when that thread has read all earlier messages.
+    Flush,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Refusal {
+    Gone,
+    Asleep,
+    OnHost,
+    Failed,
+}
+
+pub(super) type Words = [[u8; 8]; 6];
+
+impl Message {
+    /// The hold that this message answers, if it is an answer.
+    pub(super) fn answers(self) -> Option<u64> {
+        match self {
+            Self::Held { hold, .. } | Self::Page { hold, .. } | Self::Refused { hold, .. } => {
+                Some(hold)
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn encode(self) -> Words {
+        let words = match self {
+            Self::Hold { hold, offer, block } => [1, hold, offer, block, 0, 0],
+            Self::Held { hold, place: Place { segment, segment_size, offset, len } } => {
+                [2, hold, segment, segment_size as u64, offset as u64, len as u64]
+            }
+            Self::Fetch { hold, offset } => [3, hold, offset as u64, 0, 0, 0],
+            Self::Page { hold, offset, size } => [4, hold, offset as u64, size as u64, 0, 0],
+            Self::Refused { hold, refusal } => [5, hold, refusal as u64, 0, 0, 0],
+            Self::Opened { offer } => [6, offer, 0, 0, 0, 0],
+            Self::Release { hold } => [7, hold, 0, 0, 0, 0],
+            Self::Flush => [8, 0, 0, 0, 0, 0],
+        };
+        words.map(u64::to_le_bytes)
+    }
+
+    pub(super) fn decode(words: Words) -> Option<Self> {
+        use Refusal::{Asleep, Failed, Gone, OnHost};
+        Some(match words.map(u64::from_le_bytes) {
+            [1, hold, offer, block, ..] => Self::Hold { hold, offer, block },
+            [2, hold, segment, size, offset, len] => {
+                let (segment_size, offset, len) = (size as usize, offset as usize, len as usize);
+                Self::Held { hold, place: Place { segment, segment_size, offset, len } }
+            }
+            [3, hold, offset, ..] => Self::Fetch { hold, offset: offset as usize },
+            [4, hold, offset, size, ..] => {
+                Self::Page { hold, offset: offset as usize, size: size as usize }
+            }
+            [5, hold, number, ..] => Self::Refused {
+                hold,
+                refusal: *[Gone, Asleep, OnHost, Failed].get(number as usize)?,
+            },
+            [6, offer, ..] => Self::Opened { offer },
+            [7, hold, ..] => Self::Release { hold },
+            [8, ..] => Self::Flush,
+            _ => return None,
+        })
+    }
+}
