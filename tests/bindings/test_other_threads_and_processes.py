@@ -192,16 +192,18 @@ def test_an_importer_that_starts_another_program_holds_no_trim_up():
         input()
         os.execvp("sh", ["sh", "-c", "echo; read line"])
     """
-    with running(EXPORTER, "1") as exporter:
-        with running(importer, exporter.stdout.readline().strip()) as process:
-            process.stdout.readline()
-            for each in exporter, process:
-                print(file=each.stdin, flush=True)
-            process.stdout.readline()
-            # The trim has answered before the wait for the importer's end is over.
-            assert deferred_bytes(exporter) == 4096
-            while deferred_bytes(exporter) > 0:
-                time.sleep(0.1)
+    with (
+        running(EXPORTER, "1") as exporter,
+        running(importer, exporter.stdout.readline().strip()) as process,
+    ):
+        process.stdout.readline()
+        for each in exporter, process:
+            print(file=each.stdin, flush=True)
+        process.stdout.readline()
+        # The trim has answered before the wait for the importer's end is over.
+        assert deferred_bytes(exporter) == 4096
+        while deferred_bytes(exporter) > 0:
+            time.sleep(0.1)
 
 
 def test_a_later_process_leaves_the_first_ones_trace(python, tmp_path):

@@ -7,6 +7,7 @@ from ctypes import byref, c_void_p
 
 import pageloom
 import pytest
+from pageloom import _native
 from pageloom._libraries import Addresses
 
 SIZE = 4 << 20
@@ -39,17 +40,21 @@ def runtime(torch):
     return Runtime(torch)
 
 
-@pytest.fixture
-def temporary():
-    """Allocates and frees a block as RMM does, and returns its address."""
+@pytest.fixture(params=["RMM", "CuPy"])
+def temporary(request):
+    """Allocates and frees a block as that library does, and returns its address."""
     blocks = Addresses("RMM", 0)
 
-    def temporary(stream, size=SIZE):
+    def of_rmm(stream, size=SIZE):
         address = blocks.allocate(size, stream.value)
         blocks.free(address, stream.value)
         return address
 
-    return temporary
+    def of_cupy(stream, size=SIZE):
+        pool = _native.pool_for_stream(0, stream.value)
+        return _native.Account().allocate(pool, size, 0, stream.value, 0, None).address
+
+    return of_rmm if request.param == "RMM" else of_cupy
 
 
 def test_a_graphs_temporary_is_reused_in_its_own_capture_alone(runtime, temporary):

@@ -2,14 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 
-use pageloom::hal::MemoryKind;
+use pageloom::hal::{MemoryKind, StreamHandle};
 use pageloom::resource::{MemoryResource, PlainResource, PoolResource, Resource, WholeResource};
 use pageloom::share::ShareableResource;
-use pageloom::{Error, FixedPool};
+use pageloom::{Error, FixedPool, Stream};
 
 use super::forward::forward;
 use super::status::{guard, pageloom_status, place};
-use crate::state::cache::StreamLifetime;
 use crate::state::devices::{destroy_pool, state_of};
 use crate::state::pools::{self, Extra};
 use crate::state::tags;
@@ -126,8 +125,9 @@ pub unsafe extern "C" fn pageloom_pool_for_stream(
     guard(|| {
         // SAFETY: the caller's promise.
         let (pool, state) = (unsafe { place(pool, "pool") }?, state_of(device)?);
-        // SAFETY: the caller's promise.
-        let stream = unsafe { state.streams.get(stream, StreamLifetime::Transient) };
+        // Not through the cache of streams, where it would replace the stream that allocations know.
+        // SAFETY: the caller's promise, and the wrapper ends with this call.
+        let stream = unsafe { Stream::from_raw(state.device(), StreamHandle(stream as u64)) };
         pool.write(state.pool_for(&stream?)?);
         Ok(())
     })
