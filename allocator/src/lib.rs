@@ -46,31 +46,30 @@
 //!
 //! Every type is generic over the backend, with [`AnyBackend`] as the default.
 
-// Each module imports only those before it in this order: fit, base, plan, order, owners, segment,
-// mapper, lane, page_pool, allocator, resource, growable, share.
-mod allocator;
+// Each module imports only those before it in this order: base, heap, stream, policy, owners, segment,
+// pages, engine, api, resource, growable, share.
+mod api;
 mod base;
-mod fit;
+mod engine;
 mod growable;
 pub mod hal;
+mod heap;
 #[cfg(all(test, feature = "host"))]
 mod interleavings;
-mod lane;
-mod mapper;
-mod order;
 mod owners;
-mod page_pool;
-mod plan;
+mod pages;
+mod policy;
 pub mod resource;
 mod segment;
 pub mod share;
+mod stream;
 
-pub use allocator::{
+#[doc(hidden)]
+pub use api::Charge;
+pub use api::{
     Allocation, Allocator, AllocatorBuilder, Capture, Contents, FixedPool, KeepAwake, Tag,
     check_settings,
 };
-#[doc(hidden)]
-pub use allocator::{Charge, LaneHandle};
 #[doc(hidden)]
 pub use base::PoolUsage;
 pub use base::{AllocatorBackend, Extent, Stats, without_spill};

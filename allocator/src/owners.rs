@@ -1,7 +1,7 @@
 //! Which block an address belongs to, among all pools of the process.
 //!
-//! The table has ranges of pages, and changes only when pages change hands. The lane that has a
-//! range knows the blocks in it, so a hit does not come here.
+//! The table has whole segments and chunks, each with the allocator that knows the blocks in it. So a
+//! request changes the table only when it needs a new segment or chunk.
 
 use std::any::Any;
 use std::ops::Range;
@@ -64,10 +64,10 @@ impl Owner {
 /// # Ok::<(), pageloom::Error>(())
 /// ```
 pub fn owner_of(address: Address) -> Option<Owner> {
-    locate(address.0 as usize).map(|(_, owner, _)| owner)
+    locate(address.0 as usize).map(|found| found.owner)
 }
 
-/// What has pages, and knows the blocks in them.
+/// What has ranges of addresses, and knows the blocks in them.
 pub(crate) trait Holder: Any + Send + Sync {
     fn block_around(&self, address: usize) -> Option<Owner>;
 
@@ -78,14 +78,13 @@ pub(crate) trait Holder: Any + Send + Sync {
 
 #[derive(Clone)]
 enum Entry {
-    /// The holder may no longer have the range, and then finds no block there.
-    Pages(Weak<dyn Holder>),
+    Range(Weak<dyn Holder>),
     Block(Owner),
 }
 
 impl PartialEq for Entry {
     fn eq(&self, other: &Self) -> bool {
-        matches!((self, other), (Self::Pages(ours), Self::Pages(theirs)) if ours.ptr_eq(theirs))
+        matches!((self, other), (Self::Range(ours), Self::Range(theirs)) if ours.ptr_eq(theirs))
     }
 }
 
@@ -113,7 +112,7 @@ fn search<T>(
         let (depth, holder) =
             layers.iter().enumerate().take(above).rev().find_map(|(depth, layer)| {
                 match layer.get(&address)? {
-                    Entry::Pages(holder) => Some((depth, Ok(holder.upgrade()?))),
+                    Entry::Range(holder) => Some((depth, Ok(holder.upgrade()?))),
                     Entry::Block(owner) => Some((depth, Err(*owner))),
                 }
             })?;
@@ -125,19 +124,24 @@ fn search<T>(
     }
 }
 
-/// A block's layer, the block, and its holder if it has one.
-type Located = (usize, Owner, Option<Arc<dyn Holder>>);
+pub(crate) struct Located {
+    pub owner: Owner,
+    /// Its layer. A pool's blocks are one layer deeper than its chunks.
+    pub depth: usize,
+    /// A block that has memory of its own has none.
+    pub holder: Option<Arc<dyn Holder>>,
+}
 
 /// The innermost block around `address`.
 pub(crate) fn locate(address: usize) -> Option<Located> {
     search(address, |depth, holder| {
         let owner =
             holder.as_ref().map_or_else(|&owner| Some(owner), |h| h.block_around(address))?;
-        owner.range().contains(&address).then_some((depth, owner, holder.ok()))
+        owner.range().contains(&address).then_some(Located { owner, depth, holder: holder.ok() })
     })
 }
 
-/// The innermost holder of the pages at `address` that is a `T` and is `wanted`.
+/// The innermost holder of `address` that is a `T` and is `wanted`.
 pub(crate) fn holder<T: Holder>(address: usize, wanted: impl Fn(&T) -> bool) -> Option<Arc<T>> {
     search(address, |_, holder| {
         let any: Arc<dyn Any + Send + Sync> = holder.ok()?;
@@ -145,8 +149,8 @@ pub(crate) fn holder<T: Holder>(address: usize, wanted: impl Fn(&T) -> bool) -> 
     })
 }
 
-pub(crate) fn add_pages(depth: usize, range: Range<usize>, holder: Weak<dyn Holder>) {
-    write(depth)[depth].insert(range, Entry::Pages(holder));
+pub(crate) fn add_range(depth: usize, range: Range<usize>, holder: Weak<dyn Holder>) {
+    write(depth)[depth].insert(range, Entry::Range(holder));
 }
 
 /// Enters a block that has memory of its own.
@@ -155,7 +159,7 @@ pub(crate) fn add_block(owner: Owner) {
 }
 
 /// Call this, and `remove_block`, before the addresses go back and so perhaps to someone else.
-pub(crate) fn remove_pages(depth: usize, range: Range<usize>) {
+pub(crate) fn remove_range(depth: usize, range: Range<usize>) {
     write(depth)[depth].remove(range);
 }
 
@@ -170,8 +174,10 @@ pub(crate) fn remove_block(base: Address) {
 pub(crate) fn sweep() {
     for layer in write(0).iter_mut() {
         let is_gone =
-            |entry: &Entry| matches!(entry, Entry::Pages(gone) if gone.strong_count() == 0);
+            |entry: &Entry| matches!(entry, Entry::Range(gone) if gone.strong_count() == 0);
         let gone = layer.iter().filter(|(_, entry)| is_gone(entry)).map(|(range, _)| range.clone());
-        gone.collect::<Vec<_>>().into_iter().for_each(|range| layer.remove(range));
+        for range in gone.collect::<Vec<_>>() {
+            layer.remove(range);
+        }
     }
 }

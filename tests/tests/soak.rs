@@ -167,12 +167,11 @@ fn no_byte_changes_and_nothing_leaks() {
 
         let (stats, (steps, refusals)): (_, (Vec<_>, Vec<_>)) =
             (allocator.stats(), counts.into_iter().unzip());
-        let (moves, cuts) = (stats.moved_page_count, stats.cut_page_count);
-        assert!(stats.live_bytes == 0 && stats.peak_held_bytes <= CAP && moves > 0 && cuts > 0);
+        let moves = stats.moved_page_count;
+        assert!(stats.live_bytes == 0 && stats.peak_held_bytes <= CAP && moves > 0);
         let [steps, refusals] = [steps, refusals].map(|counts| counts.iter().sum::<u64>());
         println!(
-            "{device}, aliasing {aliasing}: {steps} steps, {refusals} out of memory, {moves} moves, \
-             {cuts} cuts"
+            "{device}, aliasing {aliasing}: {steps} steps, {refusals} out of memory, {moves} moves"
         );
     }
 }

@@ -14,15 +14,17 @@ use pageloom_hal::{PlainBackend, StreamBackend, VirtualMemoryBackend};
 
 pub use extent::Extent;
 pub(crate) use per_process::PerProcess;
-pub(crate) use request::{Class, Request, block_size};
+pub(crate) use request::{Request, UNIT, block_size};
+pub(crate) use resource::{
+    ArenaKey, PoolId, PoolKind, add_other, check_other_stream, no_such_block,
+};
 pub use resource::{MemoryResource, ResourceId};
-pub(crate) use resource::{PoolId, PoolKind, add_other, check_other_stream, no_such_block};
 pub(crate) use say::say;
 pub(crate) use settings::{Chunking, Settings, default_cap, default_soft_headroom};
+pub(crate) use spill::this_thread_may_spill;
 pub use spill::without_spill;
-pub(crate) use spill::{Tier, this_thread_may_spill};
 pub use stats::{PoolUsage, Stats};
-pub(crate) use sync::{Mutex, MutexGuard, QuickGuard, QuickLock, lock, wait_until};
+pub(crate) use sync::{Mutex, MutexGuard, lock, wait_until};
 
 /// What an [`Allocator`](crate::Allocator) needs of a backend. Every type with these three traits has it.
 pub trait AllocatorBackend: VirtualMemoryBackend + StreamBackend + PlainBackend {}

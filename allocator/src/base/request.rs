@@ -2,25 +2,11 @@
 
 use pageloom_hal::{Error, Result};
 
-use crate::fit::UNIT;
+/// The unit of every block's address and size.
+pub(crate) const UNIT: usize = 512;
 
 /// No device's page is larger, so no more can be useful.
 const LARGEST_ALIGNMENT: usize = 1 << 30;
-
-/// Which of a lane's two heaps serves a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Class {
-    Small,
-    Large,
-}
-
-impl Class {
-    pub(crate) const ALL: [Self; 2] = [Self::Small, Self::Large];
-
-    pub(crate) fn other(self) -> Self {
-        if self == Self::Small { Self::Large } else { Self::Small }
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Request {

@@ -86,7 +86,7 @@ pub(crate) struct PoolId {
     pub kind: PoolKind,
     /// The tag that the pool sleeps with. Its blocks then lie at their pages' homes.
     pub tag: Option<ResourceId>,
-    /// Names the pool's spilled blocks. They have lanes of their own, so no hit gets a host page.
+    /// Names the pool's spilled blocks. They have arenas of their own, so no hit gets a host page.
     pub spills: bool,
 }
 
@@ -100,6 +100,9 @@ pub(crate) enum PoolKind {
     Tag,
 }
 
+/// Numbers for a pool and for a stream.
+pub(crate) type ArenaKey = (u64, u64);
+
 impl PoolId {
     pub(crate) fn new(kind: PoolKind) -> Self {
         let id = ResourceId::unique();
@@ -111,10 +114,10 @@ impl PoolId {
         self.kind == PoolKind::Fixed
     }
 
-    /// Names the pool's lane for `stream`. A live block proves that its lane's stream is alive, so
-    /// the blocks of a transient handle of that stream have another lane.
+    /// Names the pool's arena for `stream`. A live block proves that its arena's stream is alive, so
+    /// the blocks of a transient handle of that stream have another arena.
     #[inline]
-    pub(crate) fn lane_key<B: AllocatorBackend>(self, stream: &Stream<B>) -> (u64, u64) {
+    pub(crate) fn arena_key<B: AllocatorBackend>(self, stream: &Stream<B>) -> ArenaKey {
         let variant = u64::from(self.spills) << 1 | u64::from(stream.is_transient());
         (self.id.number() << 2 | variant, stream.id())
     }

@@ -11,13 +11,14 @@ pub(crate) struct Settings {
     pub soft_headroom_bytes: usize,
     pub spill_bytes: usize,
     pub spill_ahead_bytes: usize,
-    /// Spills are not reported on standard error.
-    pub spills_quietly: bool,
+    /// Nothing about spills or slow driver calls is said on standard error.
+    pub is_quiet: bool,
     pub slack: f64,
     pub max_slack: f64,
     pub page_bytes: Option<usize>,
     pub aliasing: bool,
-    pub max_spare_mappings: usize,
+    /// By default it depends on how many pages are held.
+    pub max_spare_mappings: Option<usize>,
     /// None for a pool that has no such setting, and follows its device's allocators.
     pub waits: Option<bool>,
     pub device_order: bool,
@@ -25,8 +26,6 @@ pub(crate) struct Settings {
     pub exportable: bool,
     /// The smallest page, of which every page is a multiple.
     pub granule: usize,
-    /// Every page's address is a multiple of this.
-    pub page_alignment: usize,
     /// It is there if the memory comes from an upstream, and not from the driver's pages.
     pub chunks: Option<Chunking>,
     pub kind: MemoryKind,
@@ -35,7 +34,7 @@ pub(crate) struct Settings {
 /// How a pool over an upstream sizes and cuts its chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Chunking {
-    /// They grow with the pool, and their pages pass between streams.
+    /// They grow with the pool, and their idle bytes pass between streams.
     Growing,
     /// Each is sized by the request that needs it, as PyTorch's segments are, and stays in its heap.
     ByRequest,
@@ -66,18 +65,17 @@ impl Settings {
             soft_headroom_bytes: 0,
             spill_bytes: 0,
             spill_ahead_bytes: 0,
-            spills_quietly: false,
+            is_quiet: false,
             slack: 0.01,
             max_slack: 2.0,
             page_bytes: None,
             aliasing: device.capabilities().aliasing,
-            max_spare_mappings: 16_384,
+            max_spare_mappings: None,
             waits: None,
             device_order: false,
             guard: false,
             exportable: device.has_cheap_export(),
             granule: device.granularity().recommended.max(2 << 20),
-            page_alignment: device.granularity().recommended,
             chunks: None,
             kind,
         }

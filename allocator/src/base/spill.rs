@@ -1,17 +1,6 @@
-//! Where a page lies, and which requests may spill.
+//! Which requests may spill.
 
 use std::cell::Cell;
-
-/// Where a page lies, and why. No page changes its tier, and each search sees one tier only.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Tier {
-    #[default]
-    Device,
-    /// On the host, for lack of room. It counts against the setting `spill`.
-    Spill,
-    /// On the host, for a tag that lives there.
-    Host,
-}
 
 thread_local! {
     static MAY_SPILL: Cell<bool> = const { Cell::new(true) };

@@ -9,8 +9,7 @@ pub struct Stats {
     /// The bytes asked for by blocks that were not freed, and all bytes that segments, plain
     /// allocations and whole mappings under its cap use.
     pub live_bytes: usize,
-    /// The most that `live_bytes` has been. Once threads keep allocating at the same instant on
-    /// different streams, it is taken only at misses, and so can be a little off.
+    /// The most that `live_bytes` has been.
     pub peak_live_bytes: usize,
     /// How many blocks were not freed.
     pub live_block_count: usize,
@@ -52,12 +51,12 @@ pub struct Stats {
     pub retry_count: u64,
     /// How often a page was mapped at a new address.
     pub moved_page_count: u64,
-    /// How often a large page was replaced by small ones, so that no block would pin it.
-    pub cut_page_count: u64,
     /// How often a stream was made to wait, on the device, for another.
     pub device_wait_count: u64,
     /// How often a request blocked until a fence had passed.
     pub host_wait_count: u64,
+    /// The time that it has spent in the driver's memory calls, in nanoseconds.
+    pub driver_nanoseconds: u64,
 }
 
 /// The bytes of an allocator's ordinary blocks, of a tag or of a fixed pool. It is no part of the crate's

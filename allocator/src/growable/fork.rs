@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use pageloom_hal::{Access, CopyBackend, Error, ErrorKind, Result, Stream};
 
 use super::{GrowableBuffer, SharedPages};
-use crate::allocator::check_not_capturing;
+use crate::api::check_not_capturing;
 use crate::base::{AllocatorBackend, say};
-use crate::order::StreamPoint;
 use crate::resource::Users;
 use crate::segment::runs;
+use crate::stream::SyncPoint;
 
 impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
     /// A new buffer for work on `stream`, which starts with the first `len` bytes of this one and
@@ -59,6 +59,8 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
         let own = self.users.own();
         [own, stream].into_iter().try_for_each(|it| check_not_capturing(it, "fork a buffer"))?;
 
+        // A fork of whole pages creates none, so nothing else would release the forks that were dropped.
+        self.allocator.own_memory().release_uncached(false);
         let obstacle = self.prepare_to_share(len)?;
         let can_share = obstacle.is_none();
         let (to_share, to_copy): (Vec<_>, Vec<_>) = (self.segment.pages())
@@ -107,8 +109,8 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
             return Ok(None);
         }
         let streams = self.users.others().iter().chain([self.users.own()]);
-        let points: Vec<_> = streams.map(StreamPoint::at_a_free).collect();
-        if StreamPoint::wait_for_all(&points, &self.allocator.pages().gate)? {
+        let points: Vec<_> = streams.map(SyncPoint::at_a_free).collect();
+        if SyncPoint::wait_for_all(&points, &self.allocator.engine().guard)? {
             return Ok(None);
         }
         Ok(Some("may not be waited for, during a capture or with waits=false"))
@@ -134,7 +136,7 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
     fn map_into(&self, fork: &mut Self, offset: usize) -> Result<()> {
         let Some(page) = self.segment.page_at(offset) else { return Ok(()) };
         let mut mapping = fork.segment.reservation().map(offset, page, Access::Read)?;
-        mapping.join(&self.allocator.pages().peers)?;
+        mapping.join(&self.allocator.engine().peers)?;
         fork.segment.put_back(mapping);
         Ok(())
     }
@@ -150,13 +152,13 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
             if error.kind() != ErrorKind::Unsupported {
                 return Err(error);
             }
-            self.wait_on_host(&StreamPoint::of_device(self.device()))?;
+            self.wait_on_host(&SyncPoint::of_device(self.device()))?;
             has_unfenced = true;
         }
         for other in self.users.others() {
-            let point = StreamPoint::at_a_free(other);
+            let point = SyncPoint::at_a_free(other);
             if let Some(fence) = point.fence() {
-                own.wait(fence)?;
+                own.wait(&fence)?;
                 later.push(other);
             } else {
                 self.wait_on_host(&point)?;
@@ -170,18 +172,18 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
             unsafe { own.copy_on_device(to, from, run.len()) }?;
         }
         if has_unfenced {
-            return self.wait_on_host(&StreamPoint::record(own, None));
+            return self.wait_on_host(&SyncPoint::record(own));
         }
         let copied = own.record()?;
         later.into_iter().try_for_each(|later| later.wait(&copied))
     }
 
     /// The only way to keep in order with a stream that takes no fence, such as a transient one.
-    fn wait_on_host(&self, point: &StreamPoint<B>) -> Result<()> {
+    fn wait_on_host(&self, point: &SyncPoint<B>) -> Result<()> {
         let refusal = "cannot fork a buffer: one of its streams takes no fence, and a capture or \
                        the setting `waits` forbids a wait for the device";
         point
-            .wait(&self.allocator.pages().gate)?
+            .wait(&self.allocator.engine().guard)?
             .then_some(())
             .ok_or_else(|| Error::invalid(refusal))
     }

@@ -10,10 +10,10 @@ use std::sync::Arc;
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Bytes, CopyBackend, Device, Error, MemoryKind, Result, Stream};
 
-use crate::allocator::{Allocation, Allocator, Span};
+use crate::api::{Allocation, Allocator, Span};
 use crate::base::{AllocatorBackend, check_other_stream};
+use crate::engine::{Freed, Memory, OwnMapping};
 use crate::owners::{self, Owner};
-use crate::page_pool::{Freed, Memory, OwnMapping};
 use crate::resource::{ResourceId, Users};
 use crate::segment::ExpandableSegment;
 
@@ -79,7 +79,7 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         let device = allocator.device();
         let builder = ExpandableSegment::builder(device).pages_from(allocator);
         let segment = builder.page_bytes(page_bytes).capacity_bytes(capacity.max(1)).build()?;
-        let segment = segment.with_peers(&allocator.pages().peers);
+        let segment = segment.with_peers(&allocator.engine().peers);
         let (id, users) = (ResourceId::unique(), Users::new(stream));
         let owner = Owner::of_pool(id, device, MemoryKind::Device);
         owners::add_block(owner.at(segment.address().0 as usize, capacity));
@@ -210,7 +210,7 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         };
         let must_go = |freed: &Freed<B>| freed.stream.is_none() || freed.is_shared();
         own_memory.drain_for("commit", |freed| is_needed(freed) && must_go(freed))?;
-        let pages = own_memory.revive_all(|freed| is_needed(freed) && !freed.is_shared())?;
+        let pages = own_memory.reuse_all(|freed| is_needed(freed) && !freed.is_shared())?;
         let bytes = pages.iter().map(|page| page.mapping.size()).sum();
         let revived = pages.into_iter().map(|page| self.segment.put_back(page.mapping)).collect();
         self.allocator.own_memory().count_live(bytes).map(|()| revived)

@@ -7,7 +7,7 @@ use std::sync::{PoisonError, RwLock};
 use pageloom_hal::{BackendId, Device, Result};
 
 use super::{MemoryResource, Resource};
-use crate::allocator::Allocator;
+use crate::api::Allocator;
 use crate::base::{AllocatorBackend, PerProcess};
 
 /// A wrapper of a backend has the same id as that backend, and another type.

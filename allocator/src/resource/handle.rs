@@ -9,10 +9,10 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Device, MemoryKind, Result, Stream};
 
 use super::{MemoryResource, PoolResource, ResourceId};
-use crate::allocator::{Allocation, Allocator};
+use crate::api::{Allocation, Allocator};
 use crate::base::AllocatorBackend;
-use crate::fit::UNIT;
-use crate::order::Receipt;
+use crate::base::UNIT;
+use crate::stream::Receipt;
 
 /// An owning handle of any [`MemoryResource`]. Clones are cheap and share it, and each of its
 /// blocks keeps it alive. Handles are equal when their resources have one id.

@@ -9,7 +9,7 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Backend, BackendId, Device, Error, MemoryKind, Result};
 
 use super::{MemoryResource, PlainResource, PoolResource, Resource};
-use crate::allocator::Allocator;
+use crate::api::Allocator;
 use crate::base::{AllocatorBackend, PerProcess};
 
 /// What a [`PoolManager`] finds a pool by.

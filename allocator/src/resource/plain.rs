@@ -9,12 +9,12 @@ use pageloom_hal::{Address, Device, MemoryKind, PlainMemory, Result, Stream};
 
 use super::users::Users;
 use super::{MemoryResource, ResourceId};
-use crate::allocator::Allocator;
+use crate::api::Allocator;
 use crate::base::{
     AllocatorBackend, Mutex, Request, Settings, check_other_stream, lock, no_such_block,
 };
+use crate::engine::{Freed, Memory};
 use crate::owners::{self, Owner};
-use crate::page_pool::{Freed, Memory};
 
 /// What every driver aligns its allocations to.
 const DRIVERS_ALIGNMENT: usize = 256;
@@ -55,7 +55,7 @@ impl<B: AllocatorBackend> PlainResource<B> {
     fn free_ready(&self, stream: &Stream<B>) -> Result<()> {
         let Inner { id, accounts, .. } = &*self.0;
         if !stream.is_capturing()? {
-            accounts.own_memory().release_passed(|freed| freed.owner == *id)?;
+            accounts.own_memory().release_complete(|freed| freed.owner == *id)?;
         }
         Ok(())
     }

@@ -6,9 +6,9 @@ use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Bytes, Device, Error, MemoryKind, Result, Stream};
 
 use super::{MemoryResource, Resource, ResourceId};
-use crate::allocator::{Allocation, Allocator};
+use crate::api::{Allocation, Allocator};
 use crate::base::{AllocatorBackend, Settings, Stats};
-use crate::page_pool::SMALLEST_PAGE;
+use crate::engine::CHUNK_UNIT;
 
 /// Cuts blocks from large blocks of its upstream, as fast as an [`Allocator`] does.
 ///
@@ -62,10 +62,9 @@ impl<B: AllocatorBackend> PoolBuilder<B> {
             return Err(Error::invalid(message));
         }
         let allocator = Allocator::over(upstream.resource.clone(), settings)?;
-        let first =
-            initial_bytes.next_multiple_of(SMALLEST_PAGE).min(most - most % crate::fit::UNIT);
+        let first = initial_bytes.next_multiple_of(CHUNK_UNIT).min(most - most % crate::base::UNIT);
         if first > 0 {
-            allocator.add_first_chunk(first)?;
+            allocator.engine().add_first_chunk(first)?;
         }
         Ok(PoolResource { allocator, upstream })
     }
@@ -141,8 +140,8 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for PoolResource<B> {
 
     /// Gives the upstream each of its blocks that is wholly idle, the initial one too.
     fn drain(&self) -> Result<()> {
-        let pages = self.allocator.pages();
-        pages.trim(&pages.gate.with_waits(Some(true))).map(drop)
+        let engine = self.allocator.engine();
+        engine.trim(&engine.guard.with_waits(Some(true))).map(drop)
     }
 }
 

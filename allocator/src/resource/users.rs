@@ -3,10 +3,10 @@
 use pageloom_hal::Stream;
 
 use super::ResourceId;
-use crate::allocator::Allocator;
+use crate::api::Allocator;
 use crate::base::{AllocatorBackend, add_other};
-use crate::order::StreamPoint;
-use crate::page_pool::{Freed, Memory};
+use crate::engine::{Freed, Memory};
+use crate::stream::SyncPoint;
 
 pub(crate) struct Users<B: AllocatorBackend> {
     own: Stream<B>,
@@ -33,11 +33,11 @@ impl<B: AllocatorBackend> Users<B> {
     /// Frees each of `all`, behind the work that is queued on these streams now.
     pub(crate) fn free(&self, all: Vec<Memory<B>>, owner: ResourceId, allocator: &Allocator<B>) {
         let streams = self.others.iter().chain([&self.own]).filter(|_| !all.is_empty());
-        let mut points: Vec<_> = streams.map(StreamPoint::at_a_free).collect();
+        let mut points: Vec<_> = streams.map(SyncPoint::at_a_free).collect();
         // A framework's tensor can be a block, and never a growable buffer.
         let is_a_block = matches!(all[..], [Memory::Whole(_) | Memory::Plain(_)]);
-        if is_a_block && allocator.pages().gate.has_device_order() {
-            points.push(StreamPoint::of_device(allocator.device()));
+        if is_a_block && allocator.engine().guard.has_device_order() {
+            points.push(SyncPoint::of_device(allocator.device()));
         }
         let stream = self.others.is_empty().then(|| self.own.id());
         for memory in all {

@@ -17,7 +17,7 @@ use pageloom_hal::{
 
 pub use builder::SegmentBuilder;
 pub(crate) use builder::default_capacity;
-pub(crate) use source::{Borrowed, PageSource};
+pub(crate) use source::PageSource;
 
 /// A reservation, with a table of which page stands where. Ranges are offsets in bytes.
 ///

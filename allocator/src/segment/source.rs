@@ -25,16 +25,3 @@ impl<B: VirtualMemoryBackend> PageSource<B> for Device<B> {
         page.release()
     }
 }
-
-/// For a segment that only shows pages that are another's: it has none, and lets go of them.
-pub(crate) struct Borrowed;
-
-impl<B: VirtualMemoryBackend> PageSource<B> for Borrowed {
-    fn take(&self, _size: usize) -> Result<PhysicalMemory<B>> {
-        Err(pageloom_hal::Error::invalid("the segment has no pages of its own"))
-    }
-
-    fn give_back(&self, _page: PhysicalMemory<B>) -> Result<()> {
-        Ok(())
-    }
-}

@@ -60,8 +60,9 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         slot
     }
 
-    pub(crate) fn is_unused(&self) -> bool {
-        self.table.is_empty() && self.stuck.is_empty()
+    /// Takes the page at `offset` out of the table, and leaves it to `retry_stuck`.
+    pub(crate) fn set_stuck(&mut self, offset: usize) {
+        self.stuck.extend(self.table.remove(&offset));
     }
 
     pub(crate) fn page_at(&self, offset: usize) -> Option<&PhysicalMemory<B>> {
@@ -132,7 +133,9 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
 
     /// Takes out a page that was never used. One that cannot be unmapped leaves the table even so.
     pub(crate) fn roll_back(&mut self, offset: usize) {
-        self.table.remove(&offset).into_iter().for_each(|mapping| self.discard(mapping));
+        if let Some(mapping) = self.table.remove(&offset) {
+            self.discard(mapping);
+        }
     }
 
     fn discard(&mut self, mapping: Mapping<B>) {
@@ -146,7 +149,9 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
 
     /// Tries once more to unmap what a rollback could not.
     pub(crate) fn retry_stuck(&mut self) {
-        std::mem::take(&mut self.stuck).into_iter().for_each(|mapping| self.discard(mapping));
+        for mapping in std::mem::take(&mut self.stuck) {
+            self.discard(mapping);
+        }
     }
 
     fn offsets_of(&self, mapping: &Mapping<B>) -> Range<usize> {

@@ -13,7 +13,7 @@ use pageloom_hal::{
 use super::message::Refusal;
 use super::offers::{Claim, Export, Exported, Offer, Place, end_offer};
 use super::{Ticket, check_capabilities, in_place, server};
-use crate::allocator::Allocator;
+use crate::api::Allocator;
 use crate::base::{AllocatorBackend, Mutex, MutexGuard, lock, no_such_block};
 use crate::resource::{MemoryResource, ResourceId, WholeResource};
 
@@ -201,7 +201,7 @@ impl<B: AllocatorBackend> Exported for Block<B> {
 
 impl<B: AllocatorBackend> Drop for Owner<B> {
     fn drop(&mut self) {
-        if let Err(error) = self.0.release_passed()
+        if let Err(error) = self.0.release_complete()
             && self.0.device().process().check().is_ok()
         {
             tracing::warn!(%error, "a shared block was leaked");

@@ -13,10 +13,10 @@ use super::connection::Connection;
 use super::message::Message;
 use super::mirror::Mirrored;
 use super::{Ticket, check_capabilities};
-use crate::allocator::{Allocator, address_within};
+use crate::api::{Allocator, address_within};
 use crate::base::{AllocatorBackend, Mutex, PerProcess, lock};
+use crate::engine::{Freed, Memory};
 use crate::owners::{self, Owner};
-use crate::page_pool::{Freed, Memory};
 use crate::resource::{MemoryResource, ResourceId};
 
 /// Another process's block, mapped in this one. Clones share it, and so do all imports of one block
@@ -167,7 +167,7 @@ impl<B: AllocatorBackend> Drop for Mapped<B> {
             mapped.remove(&self.key);
         }
         // Any stream may have used it. During a capture it stays in the queue, until a trim.
-        let Ok(points) = allocator.pages().points_of_devices() else {
+        let Ok(points) = allocator.engine().points_of_devices() else {
             return std::mem::forget(pages);
         };
         let (own, owner) = (allocator.own_memory(), ResourceId::unique());

@@ -1,5 +1,6 @@
 //! Exports of an allocator's ordinary blocks, where they lie.
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,11 +9,10 @@ use pageloom_hal::{Access, Address, Error, ErrorKind, Result};
 use super::message::Refusal;
 use super::offers::{Claim, Export, Exported, Offer, Place};
 use super::{Ticket, check_capabilities, server};
-use crate::allocator::Allocator;
+use crate::api::Allocator;
 use crate::base::{AllocatorBackend, ResourceId, no_such_block};
-use crate::lane::{InUse, Lane, Lease, Sent};
+use crate::engine::{Engine, Imported, Lease, Sent};
 use crate::owners;
-use crate::page_pool::PagePool;
 
 /// Makes a ticket for the live block at `address`, which keeps its address and is not copied. The
 /// block is of `allocator`, of one of its tags or fixed pools, or of a pool over one of those.
@@ -70,7 +70,7 @@ pub(super) fn offer<B: AllocatorBackend>(
     access: Access,
     is_sent: bool,
 ) -> Result<Ticket> {
-    allocator.pages().hear_importers.get_or_init(|| server::flush);
+    allocator.engine().flush_importers.get_or_init(|| server::flush);
     let offer = ResourceId::unique().number();
     let sent = is_sent.then(|| Arc::clone(&block).claim_for_a_ticket());
     let exporter = server::offer(|offers| {
@@ -89,30 +89,33 @@ fn lease<B: AllocatorBackend>(
     access: Access,
 ) -> Result<Arc<Lease<B>>> {
     check_capabilities(allocator.device(), access)?;
-    let (start, pages) = (address.0 as usize, allocator.pages());
-    let (_, owner, holder) = owners::locate(start)
-        .filter(|(_, owner, _)| owner.base == address)
+    let (start, engine) = (address.0 as usize, allocator.engine());
+    let found = owners::locate(start)
+        .filter(|found| found.owner.base == address)
         .ok_or_else(|| no_such_block(address))?;
-    let lane = holder.and_then(|it| (it as Arc<dyn std::any::Any + Send + Sync>).downcast().ok());
-    let paged = owners::holder(start, |lane: &Lane<B>| allocator.has(lane));
-    let refuse = |why| {
-        let message = format!("cannot export the block at {address} in place: {why}");
-        Err(Error::new(ErrorKind::Unsupported, message))
+    let refusal = |why| {
+        Error::new(
+            ErrorKind::Unsupported,
+            format!("cannot export the block at {address} in place: {why}"),
+        )
     };
-    match lane.zip(paged).filter(|_| pages.upstream.is_none()) {
-        None => refuse("it has memory of its own, or is another process's"),
-        Some(_) if !pages.ledger.exportable => refuse("its pages need the setting exportable=true"),
-        Some((_, paged)) if paged.lock()?.bytes_on_host(start, owner.len.max(1)) > 0 => {
-            refuse("it is on host pages: bring it home, move its tag to the device, or send a copy")
-        }
-        Some((lane, paged)) => {
-            Lane::lease(&lane, start, paged).ok_or_else(|| no_such_block(address))
-        }
+    let pool = found
+        .holder
+        .and_then(|holder| (holder as Arc<dyn Any + Send + Sync>).downcast::<Engine<B>>().ok());
+    let is_in_our_pages = engine.upstream.is_none() && engine.segment_around(start).is_ok();
+    let Some(pool) = pool.filter(|_| is_in_our_pages) else {
+        return Err(refusal("it has memory of its own, or is another process's"));
+    };
+    if !engine.ledger.exportable {
+        return Err(refusal("its pages need the setting exportable=true"));
     }
-}
-
-fn pages_of<B: AllocatorBackend>(lease: &Lease<B>) -> &PagePool<B> {
-    lease.paged.page_pool.downcast_ref().expect("a lane's pages are a page pool's")
+    let lease = Lease::of(&pool, start, engine).ok_or_else(|| no_such_block(address))?;
+    if lease.is_on_host()? {
+        return Err(refusal(
+            "it is on host pages: bring it home, move its tag to the device, or send a copy",
+        ));
+    }
+    Ok(lease)
 }
 
 impl<B: AllocatorBackend> Exported for Lease<B> {
@@ -121,7 +124,7 @@ impl<B: AllocatorBackend> Exported for Lease<B> {
     }
 
     fn place(&self) -> Result<Place> {
-        let segment = pages_of(self).segment_around(self.address)?;
+        let segment = self.paged.segment_around(self.address)?;
         let (offset, segment_size) = (self.address - segment.start, segment.len());
         Ok(Place { segment: segment.start as u64, segment_size, offset, len: self.len })
     }
@@ -131,9 +134,9 @@ impl<B: AllocatorBackend> Exported for Lease<B> {
     }
 
     fn claim_for_an_import(self: Arc<Self>) -> Result<Claim, Refusal> {
-        let claim = InUse::new(Arc::clone(&self)).ok_or(Refusal::Asleep)?;
-        match self.paged.lock().map(|lane| lane.bytes_on_host(self.address, self.len.max(1))) {
-            Ok(0) => Ok(Box::new(claim)),
+        let claim = Imported::new(Arc::clone(&self)).ok_or(Refusal::Asleep)?;
+        match self.is_on_host() {
+            Ok(false) => Ok(Box::new(claim)),
             _ => Err(Refusal::OnHost),
         }
     }
@@ -143,7 +146,7 @@ impl<B: AllocatorBackend> Exported for Lease<B> {
         if !(first..first + len.max(1)).contains(&offset) {
             return Err(Error::invalid("an importer has asked for a page outside its block"));
         }
-        let (address, memory) = pages_of(self).page_around(segment as usize + offset)?;
+        let (address, memory) = self.paged.page_around(segment as usize + offset)?;
         let start = address - segment as usize;
         Ok((start..start + memory.size(), Box::new(move || memory.export())))
     }

@@ -10,7 +10,7 @@ use pageloom_hal::{Access, Address, Mapping, PhysicalMemory, Reservation, Result
 
 use super::connection::{Hold, Turn};
 use super::offers::Place;
-use crate::allocator::Allocator;
+use crate::api::Allocator;
 use crate::base::{AllocatorBackend, MemoryResource, Mutex, PerProcess, ResourceId, lock};
 
 /// As many addresses as one of the exporter's segments has. Each page lies at its offset there, so
@@ -118,7 +118,7 @@ impl<B: AllocatorBackend> Mirrored<B> {
                         PhysicalMemory::import(allocator.device(), descriptor.as_fd(), page.len())
                     }?;
                     let mut mapping = mirror.reservation.map(page.start, &memory, access)?;
-                    mapping.join(&allocator.pages().peers)?;
+                    mapping.join(&allocator.engine().peers)?;
                     lock(&mirror.pages)?.in_use.insert(page.start, (mapping, 1));
                     page
                 }

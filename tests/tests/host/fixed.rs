@@ -31,25 +31,32 @@ fn freed_blocks_keep_their_pages_while_other_pages_move() {
 }
 
 #[test]
-fn pages_leave_a_dropped_pool_only_after_the_device_was_synchronised() {
+fn pages_leave_a_dropped_pool_only_behind_all_work_of_the_device() {
     let rig = Rig::new(true);
     let (allocator, stream) = (rig.allocator(8).build().unwrap(), rig.held_stream());
-    let pool = FixedPool::new(&allocator);
+    let (pool, replays) = (FixedPool::new(&allocator), rig.held_stream());
     let output = pool.allocate(2 * MIB, &stream).unwrap();
     drop(pool.allocate(6 * MIB, &stream).unwrap());
     assert_eq!(allocator.allocate(MIB, &stream).unwrap_err().kind(), ErrorKind::OutOfMemory);
 
+    let replay = replays.record().unwrap();
     drop(pool);
     let capture = allocator.announce_capture().unwrap();
+    rig.spy.set_capturing(stream.handle(), true);
     assert_eq!(allocator.allocate(MIB, &stream).unwrap_err().kind(), ErrorKind::OutOfMemory);
-    assert!(!rig.spy.take_calls().contains(&Call::SynchronizeDevice));
+    rig.spy.set_capturing(stream.handle(), false);
     drop(capture);
     let block = allocator.allocate(6 * MIB, &stream).unwrap();
-    assert!(rig.spy.take_calls().contains(&Call::SynchronizeDevice));
+    stream.synchronize().unwrap();
+    assert!(replay.has_passed().unwrap());
+    drop(replay);
 
+    let replay = replays.record().unwrap();
     drop(output);
     let _rest = allocator.allocate(2 * MIB, &stream).unwrap();
-    assert!(rig.spy.take_calls().contains(&Call::SynchronizeDevice));
+    stream.synchronize().unwrap();
+    assert!(replay.has_passed().unwrap());
+    drop((replay, replays));
     drop((block, _rest, allocator, stream));
     assert_eq!(rig.spy.outstanding(), Outstanding::default());
 }

@@ -22,10 +22,11 @@ fn an_announcement_returns_only_after_the_wait_that_is_under_way() {
     let rig = Rig::new(true);
     let (allocator, stream) = (rig.allocator(8).build().unwrap(), rig.held_stream());
     drop(FixedPool::new(&allocator).allocate(8 * MIB, &stream).unwrap());
+    let _busy = stream.record().unwrap();
     let (announcer, returned) = (Arc::new(Mutex::new(None)), Arc::new(AtomicBool::new(false)));
     let (other, thread, flag) = (allocator.clone(), Arc::clone(&announcer), Arc::clone(&returned));
     rig.spy.set_hook(move |call| {
-        if call == Call::SynchronizeDevice && thread.lock().unwrap().is_none() {
+        if call == Call::WaitOnHost && thread.lock().unwrap().is_none() {
             let (announcing, has_returned) = (other.clone(), Arc::clone(&flag));
             *thread.lock().unwrap() = Some(std::thread::spawn(move || {
                 announcing

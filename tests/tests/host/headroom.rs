@@ -63,8 +63,10 @@ fn a_job_whose_steps_fill_the_device_soon_keeps_its_pages() {
         };
         (0..count).filter(gives_back).count()
     };
-    assert!(steps_that_give_back(32) < 10);
-    assert!((1..=2).contains(&steps_that_give_back(96)));
+    assert!((1..10).contains(&steps_that_give_back(32)));
+    assert_eq!(steps_that_give_back(8), 0);
+    allocator.trim().unwrap();
+    assert_eq!(steps_that_give_back(1), 1);
 }
 
 #[test]

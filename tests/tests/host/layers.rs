@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 const ALLOCATOR: &str =
-    "fit base plan order owners segment mapper lane page_pool allocator resource growable share";
+    "base heap stream policy owners segment pages engine api resource growable share";
 const C_STATE: &str =
     "process gzip recorder pools graphs owned cache streams threads tags device devices custom";
 
@@ -46,7 +46,7 @@ fn check(folder: &str, order: &str, prefix: &str, outside: &[&str]) {
             .position(|it| *it == name)
             .unwrap_or_else(|| panic!("{name} has no place"));
         for (file, code) in sources(&path) {
-            assert!(!code.contains("super::super::") || name == "fit", "{file:?} climbs out");
+            assert!(!code.contains("super::super::"), "{file:?} climbs out");
             for used in names_after(&code, prefix) {
                 assert!(order[..=rank].contains(&used), "{file:?} imports {prefix}{used}");
                 import_count += 1;
@@ -63,7 +63,7 @@ fn the_allocators_modules_form_a_ladder() {
 
 #[test]
 fn the_planner_knows_no_backend_lock_or_clock() {
-    for (file, code) in sources(&root().join("allocator/src/plan")) {
+    for (file, code) in sources(&root().join("allocator/src/policy")) {
         for word in ["Backend", "Device<", "Stream<", "Mutex", "Lock", "std::sync", "std::time"] {
             assert!(!code.contains(word), "{file:?} has {word}");
         }

@@ -59,28 +59,6 @@ fn hits_and_frees_finish_during_every_memory_call() {
 }
 
 #[test]
-fn a_page_that_becomes_idle_beside_a_miss_waits_for_its_last_block() {
-    let rig = Rig::new(false);
-    let (allocator, stream) = (rig.allocator(64).build().unwrap(), rig.held_stream());
-    // A hole of 4 MiB, an idle page, and a page whose first quarter is free.
-    let [hole, idle, last] =
-        [8, 5, 3].map(|halves| allocator.allocate(halves * MIB / 2, &stream).unwrap());
-    drop(hole);
-    allocator.trim().unwrap();
-    drop(idle);
-    let (page, work) = (last.address().0 - MIB as u64 / 2, stream.record().unwrap());
-    let last = Mutex::new(Some(last));
-    rig.spy.set_hook(move |call| {
-        last.lock().unwrap().take_if(|_| matches!(call, Call::Create { .. }));
-        Ok(())
-    });
-    let block = allocator.allocate(6 * MIB, &stream).unwrap();
-    assert_eq!(block.address().0 + 6 * MIB as u64, page);
-    let other = allocator.allocate(2 * MIB, &rig.held_stream()).unwrap();
-    assert!(other.address().0 != page || work.has_passed().unwrap());
-}
-
-#[test]
 fn a_fixed_pool_keeps_no_page_of_a_request_that_the_driver_has_refused() {
     let rig = Rig::new(true);
     let (allocator, stream) =

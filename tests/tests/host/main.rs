@@ -2,7 +2,6 @@
 
 mod backend;
 mod broken;
-mod cuts;
 mod defaults;
 mod device_order;
 mod every_fault;

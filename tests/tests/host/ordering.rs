@@ -16,32 +16,19 @@ fn records(rig: &Rig) -> usize {
 }
 
 #[test]
-fn a_free_records_a_fence_only_if_its_page_may_be_unmapped_or_taken() {
-    for (aliasing, is_wanted, fences) in [(true, false, 0), (false, false, 1), (true, true, 1)] {
+fn hits_and_frees_record_no_fence_even_after_another_streams_miss() {
+    for aliasing in [true, false] {
         let rig = Rig::new(aliasing);
         let (allocator, [own, other]) =
             (rig.allocator(64).build().unwrap(), [rig.held_stream(), rig.held_stream()]);
-        let mut blocks = [MIB, MIB].map(|len| allocator.allocate(len, &own).ok());
-        let _missed = is_wanted.then(|| allocator.allocate(MIB, &other).unwrap());
-        rig.spy.take_calls();
-        blocks[0] = None;
-        assert_eq!(records(&rig), 0, "the page is still half live");
-        blocks[1] = None;
-        assert_eq!(records(&rig), fences);
+        drop(allocator.allocate(4 * MIB, &own).unwrap());
+        let _missed = allocator.allocate(4 * MIB, &other).unwrap();
+        assert_eq!(records(&rig), 1);
+        for _ in 0..100 {
+            drop(allocator.allocate(4 * MIB, &own).unwrap());
+        }
+        assert_eq!(rig.spy.take_calls(), []);
     }
-}
-
-#[test]
-fn fences_are_put_off_again_when_no_other_stream_misses() {
-    let rig = Rig::new(true);
-    let (allocator, [own, other]) =
-        (rig.allocator(64).build().unwrap(), [rig.held_stream(), rig.held_stream()]);
-    let churn = |count| (0..count).for_each(|_| drop(allocator.allocate(4 * MIB, &own).unwrap()));
-    churn(1);
-    let _missed = allocator.allocate(4 * MIB, &other).unwrap();
-    rig.spy.take_calls();
-    churn(2000);
-    assert_eq!(records(&rig), 1024);
 }
 
 #[test]
@@ -108,7 +95,7 @@ fn the_host_waits_only_to_unmap_and_holds_no_lock_meanwhile() {
     });
     let _whole = allocator.allocate(8 * MIB, &stream).unwrap();
     rig.spy.clear_hook();
-    assert_eq!(answers.try_iter().collect::<Vec<_>>(), [true, true]);
+    assert_eq!(answers.try_iter().collect::<Vec<_>>(), [true]);
 }
 
 #[test]
@@ -150,7 +137,7 @@ fn a_slow_copy_on_a_recorded_stream_stays_intact() {
 
         allocator.allocate(4 * MIB, &own).unwrap().write(0, b"new").unwrap();
         slow.synchronize().unwrap();
-        assert_eq!((&copied, allocator.stats().device_wait_count), (b"old", u64::from(cap == 4)));
+        assert_eq!((&copied, allocator.stats().host_wait_count), (b"old", u64::from(cap == 4)));
     }
 }
 
@@ -180,7 +167,12 @@ fn a_free_on_another_thread_than_a_per_thread_streams_waits_for_the_device() {
     rig.spy.take_calls();
     std::thread::spawn(move || drop(block)).join().unwrap();
     let _taken = allocator.allocate(8 * MIB, &rig.held_stream()).unwrap();
-    assert_eq!(rig.spy.take_calls(), [Call::SynchronizeDevice]);
+    let calls = rig.spy.take_calls();
+    let [Call::RecordDevice { fence }, .., Call::WaitOnStream { fence: awaited, .. }] = calls[..]
+    else {
+        panic!("{calls:?}");
+    };
+    assert_eq!(fence, awaited);
 }
 
 #[test]
@@ -254,10 +246,17 @@ fn a_request_that_cannot_fit_fails_although_another_stream_keeps_freeing() {
     // Two small blocks pin a page each, so 6 MiB never fit.
     let _pins = [&own, &busy].map(|stream| allocator.allocate(1, stream).unwrap());
     let other = allocator.clone();
-    drop(other.allocate(2 * MIB, &busy).unwrap());
+    let side = rig.held_stream();
+    let _outlive_the_hook = (side.clone(), busy.clone());
+    let defer_a_block = move || {
+        if let Ok(mut block) = other.allocate(1, &busy) {
+            block.record_stream(&side).unwrap();
+        }
+    };
+    defer_a_block();
     rig.spy.set_hook(move |call| {
         if call == Call::WaitOnHost {
-            drop(other.allocate(2 * MIB, &busy));
+            defer_a_block();
         }
         Ok(())
     });

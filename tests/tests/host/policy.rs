@@ -75,21 +75,6 @@ fn sizes_that_only_grow_hold_little_more_than_is_live() {
 }
 
 #[test]
-fn pages_are_half_as_large_in_the_last_quarter_of_the_cap() {
-    let new_page_after = |live| {
-        let rig = Rig::new(true);
-        let allocator = Allocator::builder(&rig.device).cap_bytes(8192 * MIB).build().unwrap();
-        let stream = rig.device.create_stream().unwrap();
-        let allocate =
-            |len| (allocator.allocate(len, &stream).unwrap(), allocator.stats().page_count);
-        let [(_live, before), (_new, after)] = [live, 513 * MIB].map(allocate);
-        // The block's end has a granule.
-        512 / (after - before - 1)
-    };
-    assert_eq!([5120 * MIB, 6144 * MIB].map(new_page_after), [8, 4]);
-}
-
-#[test]
 fn what_every_other_block_has_freed_fits_one_block() {
     for (aliasing, size) in [(true, 16 * MIB), (false, 6 * MIB)] {
         let rig = Rig::new(aliasing);
@@ -110,35 +95,16 @@ fn a_stream_with_one_tiny_block_takes_one_granule() {
 }
 
 #[test]
-fn a_job_that_trims_at_each_step_gets_large_pages_only_far_below_its_cap() {
-    let pages_in_each_step = |cap| {
-        let rig = Rig::new(true);
-        let allocator = Allocator::builder(&rig.device).cap_bytes(cap).build().unwrap();
-        let stream = rig.device.create_stream().unwrap();
-        [(); 5].map(|()| {
-            let blocks = [(); 32].map(|()| allocator.allocate(32 * MIB, &stream).unwrap());
-            let pages = allocator.stats().page_count;
-            drop(blocks);
-            allocator.trim().unwrap();
-            pages
-        })
-    };
-    assert_eq!(pages_in_each_step(1536 * MIB), [512; 5]);
-    let with_room = pages_in_each_step(16384 * MIB);
-    assert!(with_room[..2] == [512; 2] && with_room[2..] == [128; 3], "{with_room:?}");
-}
-
-#[test]
-fn streams_that_are_used_once_leave_no_page_and_few_lanes() {
+fn streams_that_are_used_once_leave_no_page_and_few_arenas() {
     let rig = Rig::new(true);
     let allocator = rig.allocator(1024).build().unwrap();
     let streams: Vec<_> = (0..300).map(|_| rig.device.create_stream().unwrap()).collect();
     for stream in &streams {
         drop([100, 64 * MIB].map(|len| allocator.allocate(len, stream).unwrap()));
     }
-    // A lane keeps its stream alive.
+    // An arena keeps its stream alive.
     drop(streams);
-    assert!(rig.spy.outstanding().streams < 70, "{:?}", rig.spy.outstanding());
+    assert!(rig.spy.outstanding().streams <= 2, "{:?}", rig.spy.outstanding());
     assert_eq!(allocator.stats().peak_held_bytes, 66 * MIB);
 }
 
@@ -183,7 +149,7 @@ fn streams_that_are_gone_are_forgotten() {
     let (outstanding, stats) = (rig.spy.outstanding(), allocator.stats());
     assert_eq!(
         (outstanding.streams, stats.peak_held_bytes, stats.peak_live_bytes),
-        (1, 10 * MIB, 8 * MIB + 100)
+        (2, 10 * MIB, 8 * MIB + 100)
     );
 }
 

@@ -21,7 +21,7 @@ fn every_held_byte_is_accounted_for() {
     let [busy, done] = [rig.held_stream(), rig.device.create_stream().unwrap()];
     drop([(10, &busy), (4, &done)].map(|(mib, on)| allocator.allocate(mib * MIB, on).unwrap()));
     let parts = "28 MiB is held under a cap of 64 MiB, of which 3 MiB is live, 3 MiB is free in pages \
-                 that live blocks pin, 8 MiB is free in fixed pools, 10 MiB waits on a fence, 4 MiB is idle.";
+                 with live blocks, 8 MiB is free in fixed pools, 10 MiB waits on a fence, 4 MiB is idle.";
     assert_says(&allocator, &stream, 50, &[parts, "12 MiB is asleep", "synchronise the device"]);
     assert_says(&allocator, &stream, 62, &["too little of the cap"]);
 }

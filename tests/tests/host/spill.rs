@@ -1,7 +1,7 @@
 //! Blocks on host pages: those that spill, and those of host tags.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use pageloom::backends::HostBackend;
 use pageloom::hal::{Access, Location, PhysicalMemory};
@@ -160,31 +160,29 @@ fn an_idle_host_page_serves_no_request_that_fits_and_is_kept_for_the_next_spill(
 }
 
 #[test]
-fn a_spill_unmaps_no_page_and_the_same_one_again_calls_no_driver() {
+fn the_same_spill_again_calls_no_driver_while_its_stream_is_busy() {
     let rig = Rig::new(true);
     let (allocator, stream) = (spilling(&rig, 32, 32), rig.held_stream());
     let _kept = scatter(&allocator, &stream, 8, 4 * MIB);
-    let pages_of_a_step = |mib: usize| {
+    let steps = [24; 3].map(|mib| {
         rig.spy.take_calls();
-        let mut block = allocator.allocate(mib * MIB, &stream).unwrap();
-        let calls = rig.spy.take_calls();
-        sign(&mut block, 1);
-        assert_signed(&block, 1);
-        assert!(!calls.iter().any(|call| matches!(call, Call::Unmap { .. })), "{calls:?}");
-        (allocator.stats().spilled_bytes / MIB, calls.contains(&Call::Map))
-    };
-    let steps = [12, 24, 12, 24].map(pages_of_a_step);
-    assert_eq!(steps, [(0, true), (8, true), (0, false), (8, false)]);
+        let _block = allocator.allocate(mib * MIB, &stream).unwrap();
+        let is_slow = |call: &Call| matches!(call, Call::Map | Call::WaitOnHost);
+        (allocator.stats().spilled_bytes / MIB, rig.spy.take_calls().iter().any(is_slow))
+    });
+    assert_eq!(steps, [(8, true), (8, false), (8, false)]);
 }
 
 #[test]
-fn a_stream_takes_back_the_pages_of_its_spill_all_at_once() {
+fn the_device_pages_of_a_freed_spill_serve_other_requests() {
     let rig = Rig::new(true);
-    let (allocator, stream) = (spilling(&rig, 32, 32), rig.device.create_stream().unwrap());
-    drop(allocator.allocate(40 * MIB, &stream).unwrap());
-    let before = allocator.stats().miss_count;
-    let _blocks = [4 * MIB; 8].map(|len| allocator.allocate(len, &stream).unwrap());
-    assert_eq!(allocator.stats().miss_count, before);
+    let builder =
+        Allocator::builder(&rig.device).configure("cap=200MiB,headroom=0,spill=64MiB").unwrap();
+    let (allocator, stream) = (builder.spill_quietly().build().unwrap(), rig.held_stream());
+    drop(allocator.allocate(220 * MIB, &stream).unwrap());
+    let _blocks = [4 * MIB; 50].map(|len| allocator.allocate(len, &stream).unwrap());
+    assert_eq!((allocator.stats().spilled_bytes, allocator.stats().spill_count), (0, 1));
+    allocator.audit().unwrap();
 }
 
 #[test]
@@ -265,8 +263,7 @@ fn blocks_come_home_as_far_as_there_is_room() {
 
 #[test]
 fn a_page_that_cannot_be_mapped_again_stops_requests_until_it_is() {
-    // A block that has a page of the device's too lies in a view, which is mapped after the home.
-    for (on_device, good_maps) in [(0, 0), (2 * MIB, 0), (2 * MIB, 1)] {
+    for on_device in [0, 2 * MIB] {
         let rig = Rig::new(true);
         let (allocator, stream) = (spilling(&rig, 4, 4), rig.held_stream());
         let first = allocator.allocate(4 * MIB - on_device, &stream).unwrap();
@@ -274,12 +271,9 @@ fn a_page_that_cannot_be_mapped_again_stops_requests_until_it_is() {
         sign(&mut second, 1);
         drop(first);
         let (address, is_unmapped) = (second.address() + on_device, AtomicBool::new(false));
-        let maps = AtomicUsize::new(0);
         rig.spy.fail(ErrorKind::Other, move |_, call| {
             let is_now = call == Call::Unmap { address, size: 2 * MIB };
-            is_unmapped.fetch_or(is_now, Relaxed)
-                && call == Call::Map
-                && maps.fetch_add(1, Relaxed) >= good_maps
+            is_unmapped.fetch_or(is_now, Relaxed) && call == Call::Map
         });
         for error in
             [bring_home(&allocator).unwrap_err(), allocator.allocate(MIB, &stream).unwrap_err()]

@@ -11,7 +11,7 @@ use cudarc::driver::{
 use pageloom_backends::AnyBackend;
 
 use super::visits::Visits;
-use crate::allocator::Allocation;
+use crate::api::Allocation;
 use crate::base::AllocatorBackend;
 
 /// Elements that cudarc can copy, and pass to a kernel. Dropping it frees them to Pageloom, behind
@@ -20,7 +20,7 @@ use crate::base::AllocatorBackend;
 /// A copy on another stream than its own is put behind all earlier uses, and before later ones.
 /// Where cudarc tracks no events, or on the per-thread default stream, such a copy blocks the host.
 ///
-/// **Pass it to `arg` only in a launch on its own stream:** cudarc does not tell an argument which
+/// **Permit it to `arg` only in a launch on its own stream:** cudarc does not tell an argument which
 /// stream it is for. On any other, pass the address from [`DevicePtrMut::device_ptr_mut`] or
 /// [`DevicePtr::device_ptr`], and keep the guard until after the launch.
 pub struct CudaBuffer<T, B: AllocatorBackend = AnyBackend> {

@@ -4,8 +4,8 @@ use pageloom_hal::{Address, Bytes, Error, ErrorKind, Reservation, Result, Stream
 
 use super::WholeResource;
 use crate::base::{AllocatorBackend, check_other_stream, no_such_block};
+use crate::engine::{Freed, Memory, OwnMapping};
 use crate::owners;
-use crate::page_pool::{Freed, Memory, OwnMapping};
 use crate::resource::MemoryResource;
 
 impl<B: AllocatorBackend> WholeResource<B> {
@@ -51,7 +51,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
                 matches!(&freed.memory, Memory::Alias(OwnMapping { mapping, .. })
                     if (mapping.address(), mapping.memory().handle()) == (address, memory.handle()))
             };
-            let alias = match own_memory.revive_all(is_same)?.pop() {
+            let alias = match own_memory.reuse_all(is_same)?.pop() {
                 Some(alias) => alias,
                 None if vacated => {
                     let mapping = self.map(reservation, offset, memory)?;

@@ -16,13 +16,13 @@ use pageloom_hal::{
 
 use super::users::Users;
 use super::{MemoryResource, ResourceId};
-use crate::allocator::Allocator;
+use crate::api::Allocator;
 use crate::base::{
     AllocatorBackend, Mutex, MutexGuard, Request, check_other_stream, lock, no_such_block,
 };
-use crate::order::is_being_dropped;
+use crate::engine::{Freed, Memory, OwnMapping};
 use crate::owners::{self, Owner};
-use crate::page_pool::{Freed, Memory, OwnMapping};
+use crate::stream::is_being_dropped;
 
 /// Gives each block physical memory of its own, in one mapping. Clones share it.
 ///
@@ -89,7 +89,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
 
     /// The bytes of freed blocks that were not given back yet.
     pub fn pending_bytes(&self) -> usize {
-        self.0.accounts.own_memory().pending_bytes(|freed| freed.owner == self.0.id)
+        self.0.accounts.own_memory().deferred_bytes(|freed| freed.owner == self.0.id)
     }
 
     /// The physical memory behind any address in a live block or alias. For as long as the caller
@@ -139,8 +139,8 @@ impl<B: AllocatorBackend> WholeResource<B> {
     }
 
     /// Gives back the freed blocks that neither a stream nor a caller holds any more.
-    pub(crate) fn release_passed(&self) -> Result<bool> {
-        self.0.accounts.own_memory().release_passed(|freed| freed.owner == self.0.id)
+    pub(crate) fn release_complete(&self) -> Result<bool> {
+        self.0.accounts.own_memory().release_complete(|freed| freed.owner == self.0.id)
     }
 
     fn is_over_budget(&self) -> bool {
@@ -202,7 +202,7 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
         self.end_if_unreachable(&mut table, address);
         drop(table);
         if self.is_over_budget()
-            && let Err(error) = self.release_passed()
+            && let Err(error) = self.release_complete()
         {
             // This free has happened, and must not be reported as refused.
             tracing::warn!(%error, "a freed block was leaked");
@@ -221,7 +221,7 @@ impl<B: AllocatorBackend> Inner<B> {
     /// Ends a freed block and its aliases behind all work, since its streams may be gone by now.
     fn end_with_aliases(&self, Record { home, aliases, .. }: Record<B>) {
         // It fails only in a forked child and during exit, where all is leaked.
-        let Ok(points) = self.accounts.pages().points_of_devices() else {
+        let Ok(points) = self.accounts.engine().points_of_devices() else {
             return std::mem::forget((home, aliases));
         };
         aliases.iter().chain([&home]).for_each(|each| owners::remove_block(each.mapping.address()));

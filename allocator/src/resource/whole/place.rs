@@ -7,7 +7,7 @@ use pageloom_hal::{
 
 use super::WholeResource;
 use crate::base::{AllocatorBackend, Request};
-use crate::page_pool::{Freed, Memory, OwnMapping};
+use crate::engine::{Freed, Memory, OwnMapping};
 use crate::resource::MemoryResource;
 use crate::segment::PageSource;
 
@@ -32,7 +32,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         let size = self.size_for(len, stream)?;
         let address = self.check_slice(reservation, offset, size)?;
         let is_there = |old: &OwnMapping<B>| old.range() == (address..address + size);
-        let home = match self.revive(stream, is_there)? {
+        let home = match self.reuse(stream, is_there)? {
             Some(home) => home,
             None => {
                 self.vacate(reservation, offset, size)?;
@@ -53,7 +53,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
                 && old.mapping.size() == size
                 && old.mapping.address().0.is_multiple_of(alignment)
         };
-        if let Some(home) = self.revive(stream, fits)? {
+        if let Some(home) = self.reuse(stream, fits)? {
             return Ok(home);
         }
         let padding = request.alignment.saturating_sub(self.device().granularity().recommended);
@@ -127,7 +127,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
     }
 
     /// A freed block that `fits`, and that `stream` can use at once.
-    fn revive(
+    fn reuse(
         &self,
         stream: &Stream<B>,
         fits: impl Fn(&OwnMapping<B>) -> bool,
@@ -138,7 +138,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
                 && !self.0.exportable
                 && matches!(&freed.memory, Memory::Whole(old) if fits(old) && old.is_private())
         };
-        let Some(Memory::Whole(mut home)) = accounts.own_memory().revive(stream.id(), fits)? else {
+        let Some(Memory::Whole(mut home)) = accounts.own_memory().reuse(stream.id(), fits)? else {
             return Ok(None);
         };
         if let Err(error) = accounts.own_memory().count_live(home.mapping.size()) {
@@ -158,7 +158,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         memory: &PhysicalMemory<B>,
     ) -> Result<Mapping<B>> {
         let mut mapping = reservation.map(offset, memory, Access::ReadWrite)?;
-        mapping.join(&self.0.accounts.pages().peers).map(|()| mapping)
+        mapping.join(&self.0.accounts.engine().peers).map(|()| mapping)
     }
 
     fn map_new(
@@ -171,11 +171,11 @@ impl<B: AllocatorBackend> WholeResource<B> {
         let (accounts, is_ours) = (&self.0.accounts, |freed: &Freed<B>| freed.owner == self.0.id);
         let is_a_block = |freed: &Freed<B>| is_ours(freed) && freed.size() > 0;
         if self.is_over_budget() {
-            accounts.own_memory().release_passed(is_ours)?;
+            accounts.own_memory().release_complete(is_ours)?;
         }
         while self.is_over_budget() && accounts.own_memory().release_oldest(is_a_block)? {
             // A removed alias holds that block's memory too.
-            accounts.own_memory().release_passed(is_ours)?;
+            accounts.own_memory().release_complete(is_ours)?;
         }
 
         // A network library shares a block by the same means as an export.

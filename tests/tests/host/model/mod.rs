@@ -23,8 +23,13 @@ fn setup(aliasing: bool) -> impl Strategy<Value = Setup> {
         prop::sample::select(vec![0, 12, 1000]),
         prop::sample::select(vec![0, 0, 16, 64]),
     );
-    (sizes, 1..=STREAMS, prop::bool::weighted(0.3), prop::bool::weighted(0.85)).prop_map(
-        move |((cap_mib, page_mib, max_spares, spill_mib), streams, borrowed, waits)| Setup {
+    let choices = [0.3, 0.85, 0.3].map(prop::bool::weighted);
+    (sizes, 1..=STREAMS, choices).prop_map(
+        move |(
+            (cap_mib, page_mib, max_spares, spill_mib),
+            streams,
+            [borrowed, waits, device_order],
+        )| Setup {
             aliasing,
             cap_mib,
             spill_mib,
@@ -33,6 +38,7 @@ fn setup(aliasing: bool) -> impl Strategy<Value = Setup> {
             streams,
             borrowed,
             waits,
+            device_order,
         },
     )
 }
@@ -99,7 +105,7 @@ fn check(aliasing: bool, operation: impl Strategy<Value = Operation>) {
     if config.rng_seed == RngSeed::Random {
         config.rng_seed = RngSeed::Fixed(u64::from(aliasing));
     }
-    let totals: [Cell<u64>; 5] = Default::default();
+    let totals: [Cell<u64>; 4] = Default::default();
     let cases = (setup(aliasing), prop::collection::vec(operation, 0..250));
     let result = TestRunner::new(config).run(&cases, |(setup, operations)| {
         let mut run = Run::new(setup);
@@ -107,7 +113,6 @@ fn check(aliasing: bool, operation: impl Strategy<Value = Operation>) {
         let stats = run.finish();
         for (total, count) in totals.iter().zip([
             stats.moved_page_count,
-            stats.cut_page_count,
             stats.device_wait_count,
             stats.host_wait_count,
             stats.spill_count,
@@ -119,7 +124,7 @@ fn check(aliasing: bool, operation: impl Strategy<Value = Operation>) {
     result.unwrap_or_else(|failure| panic!("{failure}"));
     assert!(
         totals.iter().all(|total| total.get() > 0),
-        "the cases never moved, cut, waited or spilled: {totals:?}"
+        "the cases never moved, waited or spilled: {totals:?}"
     );
 }
 

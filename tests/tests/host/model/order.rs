@@ -56,6 +56,8 @@ struct Use {
     footprint: Footprint,
     stream: StreamHandle,
     number: u64,
+    /// The block's own stream, if this use was not recorded. Device order lets that stream reuse the block.
+    unrecorded_for: Option<StreamHandle>,
     /// Recorded behind the spy's back.
     done: Fence<HostBackend>,
 }
@@ -104,7 +106,24 @@ impl Order {
         let done = self.unwatched(stream).record().unwrap();
         let number = self.streams.entry(stream).or_default().entry(stream).or_default();
         *number += 1;
-        self.uses.push(Use { footprint: footprint.clone(), stream, number: *number, done });
+        self.uses.push(Use {
+            footprint: footprint.clone(),
+            stream,
+            number: *number,
+            unrecorded_for: None,
+            done,
+        });
+    }
+
+    /// As `add_use`, for work on a block of the stream `own` that the allocator is not told of.
+    pub fn add_unrecorded_use(
+        &mut self,
+        footprint: &Footprint,
+        stream: StreamHandle,
+        own: StreamHandle,
+    ) {
+        self.add_use(footprint, stream);
+        self.uses.last_mut().unwrap().unrecorded_for = Some(own);
     }
 
     /// Launches the graphs of `pool` on `stream` for the last time.
@@ -125,7 +144,8 @@ impl Order {
         for earlier in
             self.uses.iter().filter(|earlier| earlier.footprint.shares_bytes_with(footprint))
         {
-            if clock.get(&earlier.stream).is_none_or(|&seen| seen < earlier.number) {
+            let is_ordered = clock.get(&earlier.stream).is_some_and(|&seen| seen >= earlier.number);
+            if !is_ordered && earlier.unrecorded_for != Some(stream) {
                 self.violations.push(format!(
                     "{footprint:x?} was handed out before the fence of {:x?}",
                     earlier.footprint
@@ -138,6 +158,13 @@ impl Order {
         match call {
             Call::Record { fence, stream } => {
                 self.fences.insert(fence, self.streams.get(&stream).cloned().unwrap_or_default());
+            }
+            Call::RecordDevice { fence } => {
+                let own_uses = self
+                    .streams
+                    .iter()
+                    .filter_map(|(stream, clock)| Some((*stream, *clock.get(stream)?)));
+                self.fences.insert(fence, own_uses.collect());
             }
             Call::WaitOnStream { fence, stream } => {
                 for (&other, &number) in self.fences.get(&fence).into_iter().flatten() {

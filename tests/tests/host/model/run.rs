@@ -21,14 +21,15 @@ pub struct Setup {
     pub aliasing: bool,
     pub cap_mib: usize,
     pub spill_mib: usize,
-    /// None leaves the size to the policy. Every size of the run is then `SCALE` times as large, and it
-    /// starts with large idle pages, so that it cuts them.
+    /// None leaves the size to the table. Every size of the run is then `SCALE` times as large, and it
+    /// starts with idle pages of the largest size.
     pub page_mib: Option<usize>,
     pub max_spares: usize,
     pub streams: usize,
     /// The allocator gets streams that it does not own, and that are really destroyed.
     pub borrowed: bool,
     pub waits: bool,
+    pub device_order: bool,
 }
 
 impl Setup {
@@ -58,7 +59,7 @@ pub enum Operation {
     FreeWrongly {
         block: usize,
     },
-    /// Reads a block on a second stream.
+    /// Reads a block on a second stream. Under device order, the allocator is not always told.
     UseOn {
         block: usize,
         stream: usize,
@@ -153,8 +154,12 @@ impl Run {
         if let Some(mib) = setup.page_mib {
             builder = builder.page_bytes(mib * MIB);
         }
-        let allocator =
-            builder.max_spare_mappings(setup.max_spares).waits(setup.waits).build().unwrap();
+        let allocator = builder
+            .max_spare_mappings(setup.max_spares)
+            .waits(setup.waits)
+            .device_order(setup.device_order)
+            .build()
+            .unwrap();
         let (order, fail_next_record) =
             (Arc::new(Mutex::new(Order::new(&rig.host))), Arc::<AtomicBool>::default());
         let (watcher, fail) = (Arc::clone(&order), Arc::clone(&fail_next_record));
@@ -437,6 +442,17 @@ impl Run {
     }
 
     fn use_on(&mut self, index: usize, stream: usize) {
+        if self.setup.device_order && index.is_multiple_of(2) {
+            let (block, other) = (&self.blocks[index], self.streams[stream].0.handle());
+            if let Some(footprint) = &block.footprint {
+                self.order().add_unrecorded_use(
+                    footprint,
+                    other,
+                    self.streams[block.streams[0]].0.handle(),
+                );
+            }
+            return;
+        }
         let (other, block) = (&self.streams[stream].0, &mut self.blocks[index]);
         let own = &self.streams[block.streams[0]].0;
         if own.record().and_then(|written| other.wait(&written)).is_err() {

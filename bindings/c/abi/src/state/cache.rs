@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::c_int;
 
-use pageloom::{Address, LaneHandle, Stream};
+use pageloom::{Address, Allocator, Stream};
 
 /// What a caller knows of a handle.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,8 +28,8 @@ const SET_BITS: u32 = 7;
 struct Entry {
     key: Key,
     stream: Stream,
-    /// Where a hit needs nothing but the allocator.
-    lane: Option<LaneHandle>,
+    /// The device's allocator, if a request needs nothing else, such as a line in a recording.
+    allocator: Option<Allocator>,
 }
 
 struct Cache {
@@ -87,7 +87,7 @@ pub(crate) unsafe fn stream(key: Key, lifetime: StreamLifetime) -> Option<Stream
     })
 }
 
-pub(crate) fn put(key: Key, stream: &Stream, lane: Option<LaneHandle>) {
+pub(crate) fn put(key: Key, stream: &Stream, allocator: Option<Allocator>) {
     let replaced = with(|cache| {
         cache.entries.resize_with(WAYS << SET_BITS, || None);
         let (first, set) = (places(key).start, &mut cache.entries[places(key)]);
@@ -96,7 +96,7 @@ pub(crate) fn put(key: Key, stream: &Stream, lane: Option<LaneHandle>) {
         // The newest comes first, and the oldest makes way.
         set[..=same.unwrap_or(WAYS - 1)].rotate_right(1);
         cache.latest = first;
-        set[0].replace(Entry { key, stream: stream.clone(), lane })
+        set[0].replace(Entry { key, stream: stream.clone(), allocator })
     });
     drop(replaced);
 }
@@ -108,24 +108,28 @@ pub(crate) fn put(key: Key, stream: &Stream, lane: Option<LaneHandle>) {
 /// The key's handle names a stream.
 #[inline]
 pub(crate) unsafe fn allocate(key: Key, lifetime: StreamLifetime, len: usize) -> Option<Address> {
-    // SAFETY: the caller's promise. The lane asks by itself whether the handle is stale.
-    with(|cache| unsafe { cache.find(key, lifetime)?.lane.as_ref()?.allocate(len) })
+    with(|cache| {
+        let entry = cache.find(key, lifetime)?;
+        // SAFETY: the caller's promise. The allocator asks by itself whether the handle is stale.
+        unsafe { entry.allocator.as_ref()?.try_allocate_raw(len, &entry.stream) }
+    })
 }
 
-/// Frees a block that was allocated on the stream `key`, if it is one. `len` is a guess.
+/// Frees an ordinary block of the device's allocator behind the stream `key`, if it is one. `len` is a guess.
 ///
 /// # Safety
 ///
 /// The key's handle names a stream, and no work on the block is queued afterwards.
 #[inline]
 pub(crate) unsafe fn free(key: Key, address: Address, len: usize) -> Option<usize> {
-    // SAFETY: the caller's promise.
-    with(|cache| unsafe {
-        cache.find(key, StreamLifetime::WithBlock)?.lane.as_ref()?.free(address, Some(len))
+    with(|cache| {
+        let entry = cache.find(key, StreamLifetime::WithBlock)?;
+        // SAFETY: the caller's promise.
+        unsafe { entry.allocator.as_ref()?.try_free_raw(address, Some((&entry.stream, len))) }
     })
 }
 
-/// Frees a block of the stream that was used last, if it is one. Returns its length and its device.
+/// Frees an ordinary block of the device that was used last, if it is one. Returns its length and its device.
 ///
 /// # Safety
 ///
@@ -135,6 +139,6 @@ pub(crate) unsafe fn free_on_latest(address: Address) -> Option<(usize, c_int)> 
     with(|cache| {
         let entry = cache.entries.get(cache.latest)?.as_ref()?;
         // SAFETY: the caller's promise.
-        Some((unsafe { entry.lane.as_ref()?.free(address, None) }?, entry.key.0))
+        Some((unsafe { entry.allocator.as_ref()?.try_free_raw(address, None) }?, entry.key.0))
     })
 }

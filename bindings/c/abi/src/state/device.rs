@@ -167,7 +167,7 @@ impl DeviceState {
                 }
             }
             None if pool.is_none() && tag.is_none() => {
-                cache::put((self.number, handle as u64), stream, self.allocator.shortcut(stream));
+                cache::put((self.number, handle as u64), stream, Some(self.allocator.clone()));
             }
             None => {}
         }

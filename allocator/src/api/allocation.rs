@@ -1,0 +1,207 @@
+//! A live block.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Address, CopyBackend, Error, Result, Stream};
+
+use super::Span;
+use crate::base::{AllocatorBackend, add_other, check_other_stream};
+use crate::engine::{Engine, Placed};
+use crate::heap::Block;
+use crate::stream::Receipt;
+
+/// A block of device memory, with unspecified contents at first. Its address never changes.
+///
+/// Dropping it frees it in the order of its stream, and waits for nothing: work that is already
+/// queued there may go on using it. Before it is used on any other stream, order that stream after
+/// this one, and call [`record_stream`](Self::record_stream).
+///
+/// It may outlive its allocator or [resource](crate::resource).
+pub struct Allocation<B: AllocatorBackend = AnyBackend> {
+    source: Source<B>,
+    address: Address,
+    len: usize,
+    #[expect(clippy::box_collection, reason = "it is rare, and keeps an allocation small")]
+    other_streams: Option<Box<Vec<Stream<B>>>>,
+}
+
+enum Source<B: AllocatorBackend> {
+    Engine { engine: Arc<Engine<B>>, block: Block, stream: Stream<B> },
+    Resource(Box<Receipt<B>>),
+}
+
+/// The address of the offsets `range` in a block of `len` bytes at `base`, if they are within it.
+pub(crate) fn address_within(base: Address, len: usize, range: Range<usize>) -> Result<Address> {
+    if range.start > range.end || range.end > len {
+        return Err(Error::invalid(format!(
+            "bytes {range:?} are not within a block of {len} bytes"
+        )));
+    }
+    Ok(base + range.start)
+}
+
+impl<B: AllocatorBackend> Allocation<B> {
+    #[inline]
+    pub(crate) fn of_engine(
+        engine: &Arc<Engine<B>>,
+        placed: Placed,
+        len: usize,
+        stream: &Stream<B>,
+    ) -> Self {
+        let source = Source::Engine {
+            engine: Arc::clone(engine),
+            block: placed.block,
+            stream: stream.clone(),
+        };
+        let address = Address(placed.address as u64);
+        Self { source, address, len, other_streams: None }
+    }
+
+    pub(crate) fn of_resource(receipt: Receipt<B>, address: Address, len: usize) -> Self {
+        Self { source: Source::Resource(Box::new(receipt)), address, len, other_streams: None }
+    }
+
+    /// Its first address, a multiple of 512.
+    #[inline]
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// The bytes that were asked for.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether no bytes were asked for. It has an address of its own even so.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The stream that it was allocated on.
+    pub fn stream(&self) -> &Stream<B> {
+        match &self.source {
+            Source::Engine { stream, .. } => stream,
+            Source::Resource(receipt) => &receipt.stream,
+        }
+    }
+
+    /// Says that the block is also used on `stream`. After the free, it is then not reused until
+    /// `stream` has passed the point of the free.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the stream is another backend's.
+    pub fn record_stream(&mut self, stream: &Stream<B>) -> Result<()> {
+        check_other_stream(self.stream().device(), stream)?;
+        let mut others = self.other_streams.take().unwrap_or_default();
+        add_other(&mut others, self.stream(), stream);
+        self.other_streams = Some(others);
+        Ok(())
+    }
+
+    /// Frees it behind the work on `stream` as well as that on its own.
+    ///
+    /// # Errors
+    ///
+    /// As for [`record_stream`](Self::record_stream). The block is freed on its own stream even so.
+    pub fn free_on(mut self, stream: &Stream<B>) -> Result<()> {
+        self.record_stream(stream)
+    }
+}
+
+impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
+    /// Copies `bytes` to `offset` on the block's stream, and returns when the copy is done.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if they do not fit.
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let address = self.address_of(offset..offset.saturating_add(bytes.len()))?;
+        // SAFETY: the range is within the block, which is mapped while it is live.
+        unsafe { self.stream().write(address, bytes) }
+    }
+
+    /// Copies the offsets `range` to the host, behind the work on the block's stream.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` does not fit.
+    pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
+        let address = self.address_of(range.clone())?;
+        // SAFETY: the range is within the block, which is mapped while it is live.
+        unsafe { self.stream().read_to_vec(address, range.len()) }
+    }
+
+    /// Queues work on the block's stream that sets the offsets `range` to `byte`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` does not fit, or the stream
+    /// is capturing. After a driver's error, part of the range may be filled.
+    pub fn fill(&mut self, range: Range<usize>, byte: u8) -> Result<()> {
+        // SAFETY: a block is writable.
+        unsafe { self.span(range)?.fill(byte) }
+    }
+
+    /// Queues a copy of the offsets `range` of `source` to `offset`, on this block's stream.
+    ///
+    /// If `source` has another stream, the copy runs in the order of that one too. So either block
+    /// can be written or dropped at once, and the host waits for nothing.
+    ///
+    /// ```
+    /// let device = pageloom::open_device(0)?;
+    /// let allocator = pageloom::Allocator::new(&device)?;
+    /// let mut source = allocator.allocate(4096, &device.create_stream()?)?;
+    /// let mut target = allocator.allocate(4096, &device.create_stream()?)?;
+    /// source.fill(0..4096, 7)?;
+    /// target.copy_from(100, &source, 0..3)?;
+    /// drop(source);
+    /// assert_eq!(target.read_to_vec(100..103)?, [7, 7, 7]);
+    /// # Ok::<(), pageloom::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the bytes do not fit either block,
+    /// the blocks are of two devices, or one of their streams is capturing.
+    pub fn copy_from(&mut self, offset: usize, source: &Self, range: Range<usize>) -> Result<()> {
+        let source = source.span(range)?;
+        // SAFETY: a block is writable, and two live blocks share no byte.
+        unsafe { self.span(offset..offset.saturating_add(source.len))?.copy_from(&source) }
+    }
+
+    pub(crate) fn span(&self, range: Range<usize>) -> Result<Span<'_, B>> {
+        let (len, address) = (range.len(), self.address_of(range)?);
+        Ok(Span { stream: self.stream(), address, len })
+    }
+
+    fn address_of(&self, range: Range<usize>) -> Result<Address> {
+        if let Source::Engine { engine, block, .. } = &self.source
+            && engine.is_asleep(*block)?
+        {
+            return Err(Error::invalid("cannot copy a block that is asleep: wake its tag first"));
+        }
+        address_within(self.address, self.len, range)
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Allocation<B> {
+    #[inline]
+    fn drop(&mut self) {
+        let others = self.other_streams.as_deref().map_or(&[][..], Vec::as_slice);
+        match &self.source {
+            Source::Engine { engine, block, .. } => engine.free(*block, others),
+            Source::Resource(receipt) => receipt.free(self.address, self.len, others),
+        }
+    }
+}
+
+impl<B: AllocatorBackend> fmt::Debug for Allocation<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Allocation({} bytes at {} on {:?})", self.len, self.address, self.stream())
+    }
+}

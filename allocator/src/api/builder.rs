@@ -1,0 +1,301 @@
+//! Chooses and checks an allocator's settings.
+
+use std::env::{self, VarError};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{Bytes, Device, Error, ErrorKind, MemoryKind, Result};
+
+use super::Allocator;
+use super::conf::{Setting, parse_settings};
+use crate::base::{AllocatorBackend, Settings, default_cap, default_soft_headroom, say};
+use crate::engine::LARGEST_REQUEST;
+
+const VARIABLE: &str = "PAGELOOM_CONF";
+
+/// The settings of an [`Allocator`].
+#[derive(Debug)]
+#[must_use]
+pub struct AllocatorBuilder<B: AllocatorBackend = AnyBackend> {
+    device: Device<B>,
+    settings: Settings,
+    headroom_bytes: Option<usize>,
+}
+
+impl<B: AllocatorBackend> AllocatorBuilder<B> {
+    pub(crate) fn new(device: &Device<B>) -> Self {
+        let usual = Settings::default_for(device, MemoryKind::Device);
+        let settings = Settings {
+            cap_bytes: default_cap(device),
+            soft_headroom_bytes: default_soft_headroom(device),
+            waits: Some(true),
+            ..usual
+        };
+        Self { device: device.clone(), settings, headroom_bytes: None }
+    }
+
+    /// The most physical memory that it may hold. The default, and the upper limit, is the
+    /// device's size. On an [integrated](Device::is_integrated) GPU the default leaves the system an
+    /// eighth of that, or 2 GiB if that is more, and at most half.
+    pub fn cap_bytes(mut self, bytes: usize) -> Self {
+        self.settings.cap_bytes = bytes.min(self.device.total_bytes());
+        self
+    }
+
+    /// How much of the device's memory it leaves free, whoever else uses the device. Some drivers
+    /// fail before what they report as free has ended. Where a driver reports nothing, all that the
+    /// allocator does not hold counts as free.
+    ///
+    /// The default is 0. With [spill](Self::spill_bytes) it is the soft headroom, since a job that spills
+    /// would otherwise leave cuBLAS and cuDNN no room to start.
+    pub fn headroom_bytes(mut self, bytes: usize) -> Self {
+        self.headroom_bytes = Some(bytes);
+        self
+    }
+
+    /// How much of the device's memory its idle pages leave free, for the libraries that bypass it. Live
+    /// blocks may take all of that. Once they are freed, it gives so many pages back, for which a free may
+    /// [wait](Self::waits) a twentieth of a second. It does so less and less often for a job that keeps
+    /// needing them. The default is a sixteenth of the device, up to 2 GiB, and 0 on an integrated GPU.
+    pub fn soft_headroom_bytes(mut self, bytes: usize) -> Self {
+        self.settings.soft_headroom_bytes = bytes;
+        self
+    }
+
+    /// How many bytes of host pages may stand in for the device's. A request that would otherwise be out
+    /// of memory then gets them for the part that does not fit. Work on those bytes is exact, and many
+    /// times slower. The default is 0.
+    ///
+    /// Only the blocks of the allocator itself and of its tags spill. The first spill is reported on
+    /// standard error, and so are spilled blocks that live long: see [`Allocator::bring_home`].
+    pub fn spill_bytes(mut self, bytes: usize) -> Self {
+        self.settings.spill_bytes = bytes.min(LARGEST_REQUEST);
+        self
+    }
+
+    /// How many of those bytes a thread of the allocator's creates at the start, since host pages are
+    /// slow to create. The default is 0. Made ahead or not, they are kept until the allocator is dropped.
+    pub fn spill_ahead_bytes(mut self, bytes: usize) -> Self {
+        self.settings.spill_ahead_bytes = bytes;
+        self
+    }
+
+    /// For a replay that is no user's job. It is no part of the stable interface.
+    #[doc(hidden)]
+    pub fn spill_quietly(mut self) -> Self {
+        self.settings.is_quiet = true;
+        self
+    }
+
+    /// It creates pages rather than move any while it holds less than `1 + slack` times the peak
+    /// of live bytes. The default is 0.01.
+    pub fn slack(mut self, slack: f64) -> Self {
+        self.settings.slack = slack;
+        self
+    }
+
+    /// How far the slack may grow while moves do not die down, or for threads that keep taking each
+    /// other's pages. The default is 2: three times the peak in all.
+    pub fn max_slack(mut self, max_slack: f64) -> Self {
+        self.settings.max_slack = max_slack;
+        self
+    }
+
+    /// Fixes the size of the pages behind requests over 1 MiB: a multiple of 2 MiB and of the
+    /// device's granularity. By default they grow with the request and the job, from 2 to 128 MiB.
+    pub fn page_bytes(mut self, bytes: usize) -> Self {
+        self.settings.page_bytes = Some(bytes);
+        self
+    }
+
+    /// Whether a moved page may keep its old address too. By default it does where the device can.
+    pub fn aliasing(mut self, aliasing: bool) -> Self {
+        self.settings.aliasing = aliasing && self.device.capabilities().aliasing;
+        self
+    }
+
+    /// How many mappings it keeps besides each page's own, not counting those that blocks or
+    /// queued work still use. The default is 16,384.
+    pub fn max_spare_mappings(mut self, count: usize) -> Self {
+        self.settings.max_spare_mappings = Some(count);
+        self
+    }
+
+    /// Whether a request that would run out of memory may wait for freed pages instead, on the
+    /// device or on the host, and whether one may wait to cut a large page while memory is short. The
+    /// default is that it may. Forbid it if your kernels wait for each other, since the extra wait
+    /// could deadlock them. While an allocator forbids it, so do the device's pools that have no such
+    /// setting.
+    pub fn waits(mut self, allowed: bool) -> Self {
+        self.settings.waits = Some(allowed);
+        self
+    }
+
+    /// Whether freed memory stays mapped, and serves only its own stream, until all work that was
+    /// queued on the *device* at the free has finished. PyTorch's and CuPy's programs rely on that.
+    ///
+    /// By default only the block's own stream, and those that were recorded, are waited for. A job on
+    /// several streams then holds less. Once one allocator has device order, so do all pools of its device.
+    pub fn device_order(mut self, device_order: bool) -> Self {
+        self.settings.device_order = device_order;
+        self
+    }
+
+    /// A debug mode, in which an overrun or a use after free faults at once. Each block gets pages of
+    /// its own and ends, to within its alignment, at an unmapped one. A free waits for the block's
+    /// work, and unmaps it. So it is slow, and the smallest block takes a page. Fixed pools are not
+    /// guarded.
+    pub fn guard(mut self, guard: bool) -> Self {
+        self.settings.guard = guard;
+        self
+    }
+
+    /// Whether its pages can be exported, so that any block can be
+    /// [shared where it lies](crate::share::export_in_place). By default they can where that
+    /// [costs nothing](Device::has_cheap_export), as on CUDA. On the host backend each such page takes
+    /// a file descriptor.
+    pub fn exportable(mut self, exportable: bool) -> Self {
+        self.settings.exportable = exportable;
+        self
+    }
+
+    /// Applies settings such as `cap=20GiB,slack=2%`. Each key is one of this type's methods:
+    ///
+    /// | key | value |
+    /// |---|---|
+    /// | `cap` | a size, or a percentage of the device |
+    /// | `slack`, `max_slack` | a percentage, or a fraction |
+    /// | `headroom`, `soft_headroom`, `page_size`, `spill`, `spill_ahead` | a size |
+    /// | `aliasing`, `waits`, `device_order`, `guard`, `exportable` | `true` or `false` |
+    /// | `max_spare_mappings` | a count |
+    ///
+    /// A size is bytes, or has a unit: `GiB` is binary and `GB` decimal.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) names the setting that is wrong.
+    pub fn configure(self, settings: &str) -> Result<Self> {
+        let total = self.device.total_bytes() as f64;
+        let apply = |builder: Self, setting| match setting {
+            Setting::Cap(bytes) => builder.cap_bytes(bytes),
+            Setting::CapFraction(fraction) => builder.cap_bytes((fraction * total) as usize),
+            Setting::Headroom(bytes) => builder.headroom_bytes(bytes),
+            Setting::SoftHeadroom(bytes) => builder.soft_headroom_bytes(bytes),
+            Setting::Spill(bytes) => builder.spill_bytes(bytes),
+            Setting::SpillAhead(bytes) => builder.spill_ahead_bytes(bytes),
+            Setting::Slack(slack) => builder.slack(slack),
+            Setting::MaxSlack(slack) => builder.max_slack(slack),
+            Setting::PageSize(bytes) => builder.page_bytes(bytes),
+            Setting::Aliasing(allowed) => builder.aliasing(allowed),
+            Setting::DeviceOrder(is_on) => builder.device_order(is_on),
+            Setting::Guard(guard) => builder.guard(guard),
+            Setting::Exportable(exportable) => builder.exportable(exportable),
+            Setting::Waits(allowed) => builder.waits(allowed),
+            Setting::MaxSpareMappings(count) => builder.max_spare_mappings(count),
+        };
+        Ok(parse_settings(settings)?.into_iter().fold(self, apply))
+    }
+
+    /// [Applies](Self::configure) the settings in the variable `PAGELOOM_CONF`, if it is set.
+    pub fn configure_from_env(self) -> Result<Self> {
+        match env::var(VARIABLE) {
+            Ok(settings) => self.configure(&settings).map_err(|error| error.context(VARIABLE)),
+            Err(VarError::NotPresent) => Ok(self),
+            Err(error) => Err(Error::invalid(format!("{VARIABLE}: {error}"))),
+        }
+    }
+
+    /// Makes the allocator. It holds nothing until the first request.
+    ///
+    /// On a device [without virtual memory](Device::open_plain) it is a pool over the driver's
+    /// plain allocations, and the first such allocator says so on standard error.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) names a setting that is out of range, and
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) one that the device lacks a capability for.
+    pub fn build(mut self) -> Result<Allocator<B>> {
+        let spills = self.settings.spill_bytes > 0;
+        let usual_headroom = if spills { self.settings.soft_headroom_bytes } else { 0 };
+        self.settings.headroom_bytes = self.headroom_bytes.unwrap_or(usual_headroom);
+        let Settings { slack, max_slack, page_bytes, granule, .. } = self.settings;
+        for (name, value) in [("slack", slack), ("max_slack", max_slack)] {
+            if !(value.is_finite() && value >= 0.0) {
+                return Err(Error::invalid(format!(
+                    "{name} must be a number from zero up, not {value}"
+                )));
+            }
+        }
+        if let Some(bytes) =
+            page_bytes.filter(|&bytes| bytes == 0 || !bytes.is_multiple_of(granule))
+        {
+            let message = format!(
+                "page_bytes must be a positive multiple of {}, not {bytes}",
+                Bytes(granule)
+            );
+            return Err(Error::invalid(message));
+        }
+        let (Settings { headroom_bytes, soft_headroom_bytes, .. }, total) =
+            (self.settings.clone(), self.device.total_bytes());
+        for (name, bytes) in [("soft_headroom", soft_headroom_bytes), ("headroom", headroom_bytes)]
+        {
+            if bytes >= total {
+                let (bytes, total) = (Bytes(bytes), Bytes(total));
+                let message = format!("a {name} of {bytes} leaves nothing of the device's {total}");
+                return Err(Error::invalid(message));
+            }
+        }
+        if self.settings.exportable && !self.device.capabilities().export {
+            let message =
+                format!("{} lacks the capability `export`, for exportable pages", self.device);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        self.check_spill()?;
+        if self.device.capabilities().virtual_memory {
+            let ahead = self.settings.spill_ahead_bytes;
+            let allocator = Allocator::assemble(&self.device, self.settings, None);
+            if ahead > 0 {
+                allocator.engine().ledger.host.stock_up(ahead)?;
+            }
+            return Ok(allocator);
+        }
+        if self.settings.guard {
+            let message =
+                format!("{} lacks the capability `virtual_memory`, for guards", self.device);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if ![0, default_soft_headroom(&self.device)].contains(&soft_headroom_bytes) {
+            let message = format!(
+                "{} lacks the capability `virtual_memory`, for a soft headroom",
+                self.device
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        static SAID: AtomicBool = AtomicBool::new(false);
+        if !SAID.swap(true, Ordering::Relaxed) {
+            say(format_args!(
+                "{} has no virtual memory, so it gets a pool over plain allocations, whose idle \
+                 memory cannot move",
+                self.device
+            ));
+        }
+        Allocator::over_plain_memory(&self.device, self.settings)
+    }
+
+    fn check_spill(&self) -> Result<()> {
+        let Settings { spill_bytes: spill, spill_ahead_bytes: ahead, granule, .. } = self.settings;
+        if ahead > spill {
+            let (ahead, spill) = (Bytes(ahead), Bytes(spill));
+            return Err(Error::invalid(format!("spill_ahead={ahead} is more than spill={spill}")));
+        }
+        for (name, bytes) in [("spill", spill), ("spill_ahead", ahead)] {
+            if (1..granule).contains(&bytes) {
+                let (bytes, granule) = (Bytes(bytes), Bytes(granule));
+                return Err(Error::invalid(format!(
+                    "{name}={bytes} is less than a page, {granule}"
+                )));
+            }
+        }
+        if spill > 0 { self.settings.check_host_pages(&self.device, "spill") } else { Ok(()) }
+    }
+}

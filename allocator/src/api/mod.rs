@@ -1,0 +1,388 @@
+//! The allocator's public types.
+
+mod allocation;
+mod builder;
+mod conf;
+mod custom;
+mod fixed;
+mod hits;
+mod pool;
+mod shared;
+mod span;
+mod tag;
+
+use std::fmt;
+use std::sync::Arc;
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{
+    Address, CopyBackend, Device, Error, ErrorKind, MemoryKind, PhysicalMemory, Result, Stream,
+};
+
+use crate::base::{
+    AllocatorBackend, Chunking, Extent, MemoryResource, PoolId, PoolKind, PoolUsage, ResourceId,
+    Settings, Stats, UNIT, check_other_stream, no_such_block,
+};
+use crate::engine::{self, Behind, CHUNK_UNIT, Engine, Freed, Memory, OwnMemory, stats};
+use crate::segment::{PageSource, SegmentBuilder};
+use crate::stream::Receipt;
+pub use allocation::Allocation;
+pub(crate) use allocation::address_within;
+pub use builder::AllocatorBuilder;
+pub use conf::check_settings;
+pub use custom::Charge;
+pub use fixed::{Capture, FixedPool};
+use pool::Pool;
+pub(crate) use span::{Span, check_not_capturing};
+pub use tag::{Contents, KeepAwake, Tag};
+
+/// A stream-ordered allocator for one device. Clones share it, between threads too.
+///
+/// A request that fits a free block of its stream makes no driver call. Any other is served with
+/// idle pages, from any stream, or with new ones.
+///
+/// Its pages are released when the last clone and the last block are gone. That last drop waits
+/// for the work that was queued before the frees.
+///
+/// No fence covers the replay of a captured graph, so a graph's temporaries need a [`FixedPool`].
+pub struct Allocator<B: AllocatorBackend = AnyBackend>(Arc<Shared<B>>);
+
+struct Shared<B: AllocatorBackend> {
+    /// The pool of the ordinary blocks.
+    pool: Pool<B>,
+}
+
+impl<B: AllocatorBackend> Allocator<B> {
+    /// An allocator with the default settings.
+    pub fn new(device: &Device<B>) -> Result<Self> {
+        Self::builder(device).build()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder(device: &Device<B>) -> AllocatorBuilder<B> {
+        AllocatorBuilder::new(device)
+    }
+
+    pub(crate) fn assemble(
+        device: &Device<B>,
+        settings: Settings,
+        upstream: Option<Receipt<B>>,
+    ) -> Self {
+        let engine = Engine::new(device, settings, upstream);
+        Self(Arc::new(Shared { pool: Pool { id: PoolId::new(PoolKind::Ordinary), engine } }))
+    }
+
+    /// An allocator whose memory is blocks of `resource`.
+    pub(crate) fn over(resource: Arc<dyn MemoryResource<B>>, settings: Settings) -> Result<Self> {
+        let device = resource.device().clone();
+        let granule = if settings.cap_bytes < 1 << 20 { UNIT } else { CHUNK_UNIT };
+        let chunks = settings.chunks.or(Some(Chunking::Growing));
+        let settings =
+            Settings { granule, chunks, aliasing: false, soft_headroom_bytes: 0, ..settings };
+        let upstream = Receipt { resource, stream: device.create_stream()?, alignment: UNIT };
+        Ok(Self::assemble(&device, settings, Some(upstream)))
+    }
+
+    /// The device whose memory it hands out.
+    pub fn device(&self) -> &Device<B> {
+        self.0.pool.device()
+    }
+
+    /// Allocates `len` bytes, aligned to 512, for work that is queued on `stream` from now on.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) when every idle page was tried, and
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is another device's.
+    /// No block has changed then, and the allocator can be used further.
+    #[inline]
+    pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
+        self.allocate_aligned(len, UNIT, stream)
+    }
+
+    /// As [`allocate`](Self::allocate), at a multiple of `alignment`, a power of two up to 1 GiB.
+    #[inline]
+    pub fn allocate_aligned(
+        &self,
+        len: usize,
+        alignment: usize,
+        stream: &Stream<B>,
+    ) -> Result<Allocation<B>> {
+        self.0.pool.allocate(len, alignment, stream)
+    }
+
+    /// Frees a block from [`allocate_raw`](MemoryResource::allocate_raw), of this allocator or of
+    /// one of its [fixed pools](FixedPool), in the order of the stream that it was allocated on.
+    /// Returns its length.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] if no such block starts there.
+    ///
+    /// # Safety
+    ///
+    /// The block is the caller's to free, and no work on it is queued afterwards.
+    #[inline]
+    pub unsafe fn free_raw(&self, address: Address) -> Result<usize> {
+        self.device().process().check()?;
+        self.engine()
+            .free_raw(address.0 as usize, 0, |_| true, &Behind::Nothing)
+            .ok_or_else(|| no_such_block(address))
+    }
+
+    /// As [`Allocation::record_stream`], for a block that [`free_raw`](Self::free_raw) can free.
+    pub fn record_stream_raw(&self, address: Address, stream: &Stream<B>) -> Result<()> {
+        check_other_stream(self.device(), stream)?;
+        match self.engine().record_stream(address.0 as usize, stream)? {
+            true => Ok(()),
+            false => Err(no_such_block(address)),
+        }
+    }
+
+    /// Drops `value`, which owns memory, behind all work that is queued on the device and its peers,
+    /// or behind the graphs of `keeper`. It is no part of the crate's stable interface.
+    #[doc(hidden)]
+    pub fn drop_behind_all_work(&self, value: impl Send + 'static, keeper: Option<&FixedPool<B>>) {
+        let Ok(mut points) = self.engine().points_of_devices() else {
+            return std::mem::forget(value);
+        };
+        points.extend(keeper.map(|keeper| keeper.0.end.clone()));
+        let memory = Memory::Value(Box::new(value));
+        self.own_memory().free(Freed { memory, owner: self.id(), stream: None }, points);
+    }
+
+    /// Turns [device order](AllocatorBuilder::device_order) on, for the blocks that are freed from now on.
+    pub fn require_device_order(&self) {
+        self.engine().guard.require_device_order();
+    }
+
+    /// Announces a capture on the device, and returns when no wait of Pageloom's that could break it
+    /// is under way; a pool's upstream may still be freeing. By itself the allocator notices only
+    /// captures on streams that it has blocks on, and that are not transient.
+    pub fn announce_capture(&self) -> Result<Capture<B>> {
+        Ok(Capture { _announcement: self.engine().announce_capture()?, allocator: self.clone() })
+    }
+
+    /// Lets the device's pools notice when `stream` is capturing, for as long as its `Arc` lives. The
+    /// stream is [durable](Stream::is_durable). It is no part of the crate's stable interface.
+    #[doc(hidden)]
+    pub fn watch_for_captures(&self, stream: &Arc<Stream<B>>) {
+        self.engine().guard.add_source(Arc::downgrade(stream) as _);
+    }
+
+    /// Blocks until all work on the device, and on its peers, has finished. Freed memory that only
+    /// such a wait makes safe is available afterwards, even where waits are
+    /// [forbidden](AllocatorBuilder::waits).
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] during a capture that it knows of, on any of those devices.
+    pub fn synchronize(&self) -> Result<()> {
+        self.engine().synchronize()
+    }
+
+    /// Gives every idle page back to the driver, and returns their bytes.
+    ///
+    /// It first waits for the work that was queued before their blocks were freed. Where waits
+    /// are [forbidden](AllocatorBuilder::waits), or a graph is being captured, it leaves such pages.
+    pub fn trim(&self) -> Result<usize> {
+        self.engine().trim(&self.engine().guard)
+    }
+
+    /// Makes the pages of [fixed pools](crate::FixedPool) that were dropped idle, for any stream.
+    ///
+    /// If there are any, it waits for the device, where a [trim](Self::trim) would. It releases no
+    /// page, and waits for no other free.
+    pub fn reclaim(&self) -> Result<()> {
+        self.engine().reclaim_closed_pools()
+    }
+
+    /// Changes the most physical memory that it may hold, up to the device's size. If it holds
+    /// more, it [trims](Self::trim). Live blocks stay, whatever the cap, and the pages of those that
+    /// are freed go back until the cap holds.
+    pub fn set_cap_bytes(&self, bytes: usize) -> Result<()> {
+        self.engine().set_cap_bytes(bytes.min(self.device().total_bytes()))
+    }
+
+    /// Lets `peer` read and write every block, whether allocated before or after. That includes
+    /// whole and shareable blocks, aliases, imports and growable buffers, but no plain allocation.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) if `peer` cannot reach this device's memory,
+    /// or the device has no virtual memory.
+    pub fn add_peer(&self, peer: &Device<B>) -> Result<()> {
+        if self.engine().upstream.is_some() && peer != self.device() {
+            let message = format!("{} has no virtual memory, which a peer needs", self.device());
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        self.engine().peers.add(peer).map(drop)
+    }
+
+    /// Its figures now. In a forked child, which has no blocks of its own, they are zero.
+    pub fn stats(&self) -> Stats {
+        stats::stats(self.engine()).unwrap_or_default()
+    }
+
+    /// Where its pages and live blocks are now, those of its fixed pools too, in order of address.
+    pub fn layout(&self) -> Result<Vec<Extent<B>>> {
+        stats::layout(self.engine())
+    }
+
+    /// The bytes of its ordinary blocks, and of each tag and fixed pool that has had any.
+    #[doc(hidden)]
+    pub fn usage(&self) -> Result<Vec<PoolUsage>> {
+        stats::usage(self.engine())
+    }
+
+    /// Starts the peaks again from the present figures.
+    pub fn reset_peaks(&self) {
+        // It fails only where `stats` has nothing to show.
+        let _ = stats::reset_peaks(self.engine());
+    }
+
+    /// Asserts the invariants of all its records.
+    #[cfg(feature = "audit")]
+    #[doc(hidden)]
+    pub fn audit(&self) -> Result<()> {
+        engine::audit::audit(self.engine())
+    }
+
+    pub(crate) fn check_stream(&self, stream: &Stream<B>) -> Result<()> {
+        self.0.pool.check_stream(stream)
+    }
+
+    #[inline]
+    pub(crate) fn engine(&self) -> &Arc<Engine<B>> {
+        &self.0.pool.engine
+    }
+
+    pub(crate) fn own_memory(&self) -> OwnMemory<'_, B> {
+        self.engine().own_memory()
+    }
+}
+
+impl<B: AllocatorBackend + CopyBackend> Allocator<B> {
+    /// Waits for all work on the device, and moves the live [spilled](AllocatorBuilder::spill_bytes)
+    /// blocks to it, as far as there is room. They keep their addresses and their bytes. Returns the
+    /// bytes that are still spilled. With none spilled, it returns at once.
+    ///
+    /// ```
+    /// let device = pageloom::open_device(0)?;
+    /// let allocator = pageloom::Allocator::builder(&device).configure("cap=64MiB,spill=1GiB")?.build()?;
+    /// let stream = device.create_stream()?;
+    /// let batch = allocator.allocate(60 << 20, &stream)?;
+    /// let mut cache = allocator.allocate(20 << 20, &stream)?; // only 4 MiB of it fit
+    /// cache.write(19 << 20, b"weft")?;
+    /// assert_eq!(allocator.stats().spilled_bytes, 16 << 20);
+    ///
+    /// drop(batch);
+    /// // SAFETY: no other thread uses the device.
+    /// assert_eq!(unsafe { allocator.bring_home() }?, 0);
+    /// assert_eq!(cache.read_to_vec(19 << 20..(19 << 20) + 4)?, b"weft");
+    /// # Ok::<(), pageloom::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] during a capture. After a driver's error no byte is lost, and the
+    /// call can be repeated. If the error says that a page has no mapping, it must be.
+    ///
+    /// # Safety
+    ///
+    /// No other thread queues work on the device, or on its peers, during the call.
+    pub unsafe fn bring_home(&self) -> Result<usize> {
+        self.engine().restore_a_displaced_page()?;
+        if self.stats().spilled_bytes > 0 {
+            self.synchronize()?;
+            // SAFETY: the caller's promise, and the wait above.
+            unsafe { engine::bring_home(self.engine()) }?;
+        }
+        Ok(stats::stats(self.engine())?.spilled_bytes)
+    }
+}
+
+// SAFETY: an arena hands out each of its addresses once, and reuses it only in stream order.
+unsafe impl<B: AllocatorBackend> MemoryResource<B> for Allocator<B> {
+    fn id(&self) -> ResourceId {
+        self.0.pool.id.id
+    }
+
+    fn device(&self) -> &Device<B> {
+        self.0.pool.device()
+    }
+
+    fn kind(&self) -> MemoryKind {
+        self.engine().settings.kind
+    }
+
+    #[inline]
+    fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
+        self.0.pool.allocate_raw(len, alignment, stream)
+    }
+
+    #[inline]
+    unsafe fn deallocate_raw(
+        &self,
+        address: Address,
+        len: usize,
+        _alignment: usize,
+        stream: &Stream<B>,
+    ) -> Result<()> {
+        self.0.pool.deallocate_raw(address, len, stream)
+    }
+
+    fn drain(&self) -> Result<()> {
+        self.trim().map(drop)
+    }
+}
+
+impl<B: AllocatorBackend> PageSource<B> for Allocator<B> {
+    fn take(&self, size: usize) -> Result<PhysicalMemory<B>> {
+        self.own_memory().create(size, |ledger| ledger.take(size))
+    }
+
+    fn check_room(&self, size: usize) -> Result<()> {
+        self.own_memory().make_room(size)
+    }
+
+    fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {
+        self.own_memory().count_freed(page.size());
+        self.engine().ledger.give_back(page)
+    }
+}
+
+impl<B: AllocatorBackend> SegmentBuilder<B> {
+    /// Takes pages from the pool of `allocator`, not from the driver. They count against its cap,
+    /// and its idle pages make way for them.
+    pub fn pages_from(self, allocator: &Allocator<B>) -> Self {
+        self.source(allocator.device(), Arc::new(allocator.clone()))
+    }
+}
+
+impl<B: AllocatorBackend> Drop for Shared<B> {
+    fn drop(&mut self) {
+        self.pool.engine.close();
+    }
+}
+
+impl<B: AllocatorBackend> Clone for Allocator<B> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+/// Allocators are equal when one is a clone of the other.
+impl<B: AllocatorBackend> PartialEq for Allocator<B> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl<B: AllocatorBackend> Eq for Allocator<B> {}
+
+impl<B: AllocatorBackend> fmt::Debug for Allocator<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Allocator(on {})", self.device())
+    }
+}

@@ -1,0 +1,377 @@
+//! Blocks that can be put to sleep, or moved to the host.
+
+mod saved;
+
+use std::fmt;
+use std::sync::Arc;
+
+use pageloom_backends::AnyBackend;
+use pageloom_hal::{
+    Address, CopyBackend, Device, Error, ErrorKind, Location, MemoryKind, Result, Stream,
+};
+use rangemap::RangeSet;
+
+use super::pool::OpenPool;
+use super::{Allocation, Allocator};
+use crate::base::{
+    AllocatorBackend, MemoryResource, Mutex, MutexGuard, PoolId, PoolKind, ResourceId, UNIT,
+    block_size, lock,
+};
+use crate::engine::{Engine, Phase, TagPages};
+use crate::owners::owner_of;
+use crate::stream::Wait;
+use saved::Saved;
+
+/// A set of an allocator's blocks that sleep and wake together. Clones share it.
+///
+/// Its pages hold only its own blocks. Asleep, they are back with the driver, and the blocks keep
+/// their addresses, so pointers and captured graphs are valid again after the wake. A sleeping
+/// block can be freed, but work that touches one faults.
+///
+/// ```
+/// use pageloom::{Allocator, Contents, Tag};
+///
+/// let device = pageloom::open_device(0)?;
+/// let allocator = Allocator::new(&device)?;
+/// let weights = Tag::new(&allocator);
+/// let mut block = weights.allocate(8 << 20, &device.create_stream()?)?;
+/// block.write(0, b"weft")?;
+///
+/// // SAFETY: nothing uses the block until the wake.
+/// unsafe { weights.sleep(Contents::Save) }?;
+/// assert_eq!(allocator.stats().held_bytes, 0);
+/// weights.wake()?;
+/// assert_eq!(block.read_to_vec(0..4)?, b"weft");
+/// # Ok::<(), pageloom::Error>(())
+/// ```
+pub struct Tag<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
+
+struct Inner<B: AllocatorBackend> {
+    open: OpenPool<B>,
+    /// A sleep or a wake holds this lock throughout, and the engine's locks only for its steps.
+    state: Mutex<State<B>>,
+}
+
+impl<B: AllocatorBackend> Drop for Inner<B> {
+    fn drop(&mut self) {
+        let Ok(state) = self.state.get_mut() else { return };
+        let saved = std::mem::replace(&mut state.saved, Saved::new());
+        // The driver's free of the host's buffer may wait for the device.
+        if saved.has_a_buffer() && self.open.pool.device().process().check().is_ok() {
+            match self.open.pool.engine.guard.enter_to_wait(Wait::Device) {
+                Some(_permit) => drop(saved),
+                None => self.open.allocator.drop_behind_all_work(saved, None),
+            }
+        }
+    }
+}
+
+struct State<B: AllocatorBackend> {
+    is_asleep: bool,
+    saved: Saved<B>,
+}
+
+/// What becomes of a sleeping tag's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Contents {
+    /// They are copied to pinned host memory, and back at the wake.
+    Save,
+    /// They are unspecified after the wake.
+    Drop,
+}
+
+/// While this lives, its tag refuses to sleep.
+#[derive(Debug)]
+#[must_use = "the tag is kept awake only until this is dropped"]
+pub struct KeepAwake(#[expect(dead_code, reason = "the tag looks whether it exists")] Arc<str>);
+
+impl<B: AllocatorBackend> Tag<B> {
+    /// An empty tag that takes its pages from `allocator`.
+    pub fn new(allocator: &Allocator<B>) -> Self {
+        let state = State { is_asleep: false, saved: Saved::new() };
+        let open = OpenPool::new(allocator, PoolId::new(PoolKind::Tag));
+        Self(Arc::new(Inner { open, state: Mutex::new(state) }))
+    }
+
+    /// An empty tag that lives on the host: its blocks stand on host pages, at device addresses. Work
+    /// on them is exact and many times slower, so it suits data that each step touches once.
+    ///
+    /// They count against neither the cap nor the setting `spill`, and a sleep leaves them as they are.
+    /// The tag's [fixed pools](crate::FixedPool::under) stay on the device.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] if the device has no host pages.
+    pub fn on_host(allocator: &Allocator<B>) -> Result<Self> {
+        let tag = Self::new(allocator);
+        tag.check_host_pages()?;
+        tag.pages().set_on_host(true).map(|()| tag)
+    }
+
+    /// Where its new blocks lie.
+    pub fn location(&self) -> Location {
+        if self.pages().are_on_host().unwrap_or(false) { Location::Host } else { Location::Device }
+    }
+
+    /// As [`Allocator::allocate`]. A sleeping tag refuses.
+    pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
+        self.0.open.pool.allocate(len, UNIT, stream)
+    }
+
+    /// Whether it was put to sleep, and not woken since.
+    pub fn is_asleep(&self) -> bool {
+        self.state().is_ok_and(|state| state.is_asleep)
+    }
+
+    /// The bytes of its pages on the device, and of those of its [fixed pools](crate::FixedPool::under): what a
+    /// sleep gives back or, while it is asleep, the most that a wake takes.
+    pub fn page_bytes(&self) -> usize {
+        self.pages().bytes().unwrap_or(0)
+    }
+
+    pub(super) fn allocator(&self) -> &Allocator<B> {
+        &self.0.open.allocator
+    }
+
+    /// Forbids a sleep or a move, and makes [`Allocator::bring_home`] leave the tag alone, while something holds on to the tag's physical pages, such as a network card
+    /// that they are registered with. The refusal quotes `reason`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] if it is asleep.
+    pub fn keep_awake(&self, reason: &str) -> Result<KeepAwake> {
+        let (state, reason) = (self.state()?, Arc::from(reason));
+        if state.is_asleep {
+            return Err(Error::invalid("the tag is asleep: wake it first"));
+        }
+        self.pages().keep_awake(&reason).map(|()| KeepAwake(reason))
+    }
+
+    fn state(&self) -> Result<MutexGuard<'_, State<B>>> {
+        self.device().process().check()?;
+        lock(&self.0.state)
+    }
+
+    /// Gives the refusal that a sleep would give now, if any. It is no part of the stable interface.
+    #[doc(hidden)]
+    pub fn check_can_sleep(&self) -> Result<()> {
+        self.state().and_then(|_state| self.refusal("sleep"))
+    }
+
+    fn refusal(&self, verb: &str) -> Result<()> {
+        let device = self.device();
+        if !device.capabilities().virtual_memory {
+            let message = format!("{device} lacks the capability `virtual_memory`, to {verb}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        self.pages().check_can_change(verb)?;
+        self.check_no_capture(verb)
+    }
+
+    /// Runs `change` while no block of the tag is allocated, no page comes or goes, and no work is queued.
+    /// The tag stays frozen only if that succeeds.
+    fn freeze(&self, verb: &str, change: impl FnOnce() -> Result<()>) -> Result<()> {
+        let pages = self.pages();
+        pages.set_phase(Phase::Frozen)?;
+        // An importer may have come just before the tag began to refuse them.
+        let result = pages
+            .check_can_change(verb)
+            .and_then(|()| self.allocator().synchronize())
+            .and_then(|()| change());
+        if result.is_err() {
+            pages.set_phase(Phase::Awake)?;
+        }
+        result
+    }
+
+    fn check_host_pages(&self) -> Result<()> {
+        self.engine().settings.check_host_pages(self.device(), "a host tag")
+    }
+
+    fn engine(&self) -> &Engine<B> {
+        &self.0.open.pool.engine
+    }
+
+    fn check_no_capture(&self, verb: &str) -> Result<()> {
+        let refusal = || Error::invalid(format!("cannot {verb} while a graph is being captured"));
+        self.engine().guard.enter_outside_captures().map(drop).ok_or_else(refusal)
+    }
+
+    fn pages(&self) -> TagPages<'_, B> {
+        self.engine().pages_of(self.id())
+    }
+}
+
+impl<B: AllocatorBackend + CopyBackend> Tag<B> {
+    /// Waits for all work on the device, and gives the tag's pages back to the driver. A second
+    /// sleep keeps what the first saved.
+    ///
+    /// The host memory that it saves to is kept for the next sleep, until a
+    /// [drain](MemoryResource::drain) while it is awake.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] if the device has no virtual memory, and
+    /// [`ErrorKind::InvalidArgument`] during a capture, while it is [kept awake](Self::keep_awake),
+    /// or while another process maps one of its blocks.
+    /// It stays awake after any error but one: if the driver refuses to take a page back, the tag is
+    /// asleep, and another sleep tries that page again.
+    ///
+    /// # Safety
+    ///
+    /// From this call until a wake has succeeded, nothing reads or writes the tag's blocks, or blocks
+    /// that a pool has cut from them. Work that was queued before is waited for.
+    pub unsafe fn sleep(&self, contents: Contents) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.sleep_discarding(contents, &[]) }
+    }
+
+    /// As [`sleep`](Self::sleep), but the blocks that start at `discarded` are not saved, such as
+    /// weights that will be loaded anew. An address that starts no block of the tag has no effect.
+    ///
+    /// # Safety
+    ///
+    /// As for [`sleep`](Self::sleep).
+    pub unsafe fn sleep_discarding(&self, contents: Contents, discarded: &[Address]) -> Result<()> {
+        let mut state = self.state()?;
+        self.refusal("sleep")?;
+        if !state.is_asleep {
+            self.freeze("sleep", || self.save(&mut state.saved, contents, discarded))?;
+            state.is_asleep = true;
+            self.pages().set_phase(Phase::Asleep)?;
+        }
+        // SAFETY: the caller's promise, and the freeze has waited for the device.
+        unsafe { self.pages().release() }
+    }
+
+    fn save(&self, saved: &mut Saved<B>, contents: Contents, discarded: &[Address]) -> Result<()> {
+        let in_use = self.pages().in_use()?;
+        let mut runs = match contents {
+            Contents::Save => in_use.clone(),
+            Contents::Drop => RangeSet::new(),
+        };
+        for &address in discarded {
+            if let Some(block) = owner_of(address).filter(|block| block.base == address) {
+                runs.remove(address.0 as usize..address.0 as usize + block_size(block.len));
+            }
+        }
+        runs.extend(self.pages().sent_blocks()?.intersection(&in_use));
+        // SAFETY: the pages of a frozen tag stay mapped.
+        unsafe { saved.save(self.device(), runs.into_iter().collect()) }
+    }
+
+    /// Puts pages behind the tag's blocks again, and restores what was saved. Any stream can use them
+    /// when it returns. It does nothing to a tag that is awake.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::OutOfMemory`] if there is no room. After any error the tag is wholly asleep and
+    /// has what it saved, so the wake can be tried again.
+    pub fn wake(&self) -> Result<()> {
+        let mut state = self.state()?;
+        if !state.is_asleep {
+            return Ok(());
+        }
+        self.check_no_capture("wake")?;
+        let pages = self.pages();
+        pages.refill()?;
+        pages.set_phase(Phase::Frozen)?;
+        let runs: Vec<_> = pages.in_use()?.into_iter().collect();
+        // SAFETY: the pages were just mapped, and stay so while the tag is frozen.
+        if let Err(error) = unsafe { state.saved.restore(self.device(), &runs) } {
+            // A copy that may yet run needs its pages.
+            if self.allocator().synchronize().is_ok() {
+                pages.set_phase(Phase::Asleep)?;
+                // SAFETY: the device was synchronised, and the user keeps work off a sleeping tag.
+                let _ = unsafe { pages.release() };
+            }
+            return Err(error);
+        }
+        state.is_asleep = false;
+        pages.set_phase(Phase::Awake)
+    }
+
+    /// Waits for all work on the device, and moves the tag to the [host](Self::on_host) or back. Its
+    /// blocks keep their addresses and their bytes, and its later blocks lie there too.
+    ///
+    /// # Errors
+    ///
+    /// Those of a [sleep](Self::sleep), [`ErrorKind::InvalidArgument`] while it is asleep, and
+    /// [`ErrorKind::OutOfMemory`], before any block has moved, if there is no room for all. After a
+    /// driver's error no byte is lost, and the call can be repeated. If the error says that a page has no
+    /// mapping, it must be.
+    ///
+    /// # Safety
+    ///
+    /// During the call, nothing allocates under the tag, and no work is queued on its blocks or on blocks
+    /// that a pool has cut from them.
+    pub unsafe fn move_to(&self, location: Location) -> Result<()> {
+        let (state, pages) = (self.state()?, self.pages());
+        let to_host = location != Location::Device;
+        if to_host {
+            self.check_host_pages()?;
+        }
+        if state.is_asleep {
+            return Err(Error::invalid("the tag cannot move while it is asleep: wake it first"));
+        }
+        self.refusal("move")?;
+        // SAFETY: the caller's promise, and the freeze has waited for the device.
+        self.freeze("move", || unsafe { pages.move_to(to_host) })?;
+        pages.set_phase(Phase::Awake)
+    }
+}
+
+// SAFETY: as for the allocator, whose engine it uses. Whoever puts it to sleep keeps work off it.
+unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
+    fn id(&self) -> ResourceId {
+        self.0.open.pool.id.id
+    }
+
+    fn device(&self) -> &Device<B> {
+        self.0.open.allocator.device()
+    }
+
+    fn kind(&self) -> MemoryKind {
+        self.0.open.allocator.kind()
+    }
+
+    fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
+        self.0.open.pool.allocate_raw(len, alignment, stream)
+    }
+
+    unsafe fn deallocate_raw(
+        &self,
+        address: Address,
+        len: usize,
+        _alignment: usize,
+        stream: &Stream<B>,
+    ) -> Result<()> {
+        self.0.open.pool.deallocate_raw(address, len, stream)
+    }
+
+    /// Frees the host memory that it saves to, unless it is asleep. Its idle pages are the
+    /// allocator's to give back.
+    fn drain(&self) -> Result<()> {
+        let mut state = self.state()?;
+        let guard = self.engine().guard.with_waits(Some(true));
+        if !state.is_asleep
+            && let Some(_permit) = guard.enter_to_wait(Wait::Device)
+        {
+            state.saved = Saved::new();
+        }
+        Ok(())
+    }
+}
+
+impl<B: AllocatorBackend> Clone for Tag<B> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<B: AllocatorBackend> fmt::Debug for Tag<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tag({:?} on {})", self.id(), self.device())
+    }
+}

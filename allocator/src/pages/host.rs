@@ -1,0 +1,176 @@
+//! An allocator's host pages: their count against the setting `spill`, and the stock of spare ones.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+
+use pageloom_hal::{
+    Bytes, Device, Error, ErrorKind, Location, MemoryHandle, MemoryOptions, PhysicalMemory, Result,
+    VirtualMemoryBackend,
+};
+
+use super::{Backing, exit};
+use crate::base::{Mutex, MutexGuard, Settings, lock, say};
+
+pub(crate) struct HostPages<B: VirtualMemoryBackend> {
+    device: Device<B>,
+    spill_bytes: usize,
+    granule: usize,
+    /// These two are read without the lock, so that their readers wait for no driver call.
+    held_bytes: AtomicUsize,
+    /// The bytes of the pages for spill that are not in the stock.
+    spilled_bytes: AtomicUsize,
+    /// This lock comes after the driver lock, and is held across the creation of one page.
+    state: Mutex<State<B>>,
+}
+
+struct State<B: VirtualMemoryBackend> {
+    /// Every page for spill, mapped or in stock. Each is one granule.
+    for_spill: HashSet<MemoryHandle>,
+    /// Host pages are slow to create, so those for spill are kept until the allocator ends.
+    stock: Vec<PhysicalMemory<B>>,
+    stocker: Option<JoinHandle<()>>,
+    is_closed: bool,
+}
+
+impl<B: VirtualMemoryBackend> HostPages<B> {
+    pub(super) fn new(device: &Device<B>, settings: &Settings) -> Self {
+        let (for_spill, stock, stocker, is_closed) = Default::default();
+        Self {
+            device: device.clone(),
+            spill_bytes: settings.spill_bytes,
+            granule: settings.granule,
+            held_bytes: 0.into(),
+            spilled_bytes: 0.into(),
+            state: Mutex::new(State { for_spill, stock, stocker, is_closed }),
+        }
+    }
+
+    fn state(&self) -> Result<MutexGuard<'_, State<B>>> {
+        self.device.process().check().and_then(|()| lock(&self.state))
+    }
+
+    pub(super) fn held_bytes(&self) -> usize {
+        self.held_bytes.load(Relaxed)
+    }
+
+    /// How many more bytes the setting `spill` allows to be mapped.
+    pub(crate) fn room_to_spill(&self) -> usize {
+        self.spill_bytes - self.spilled_bytes.load(Relaxed)
+    }
+
+    pub(super) fn is_for_spill(&self, page: &PhysicalMemory<B>) -> bool {
+        self.state().is_ok_and(|state| state.for_spill.contains(&page.handle()))
+    }
+
+    /// Checks that the host has the memory for what the stock lacks of `size` bytes.
+    pub(crate) fn check_free(&self, size: usize, backing: Backing) -> Result<()> {
+        let in_stock = if backing == Backing::Spill { self.state()?.stock.len() } else { 0 };
+        let new = size.saturating_sub(in_stock * self.granule);
+        if new == 0 {
+            return Ok(());
+        }
+        match self.device.free_host_bytes()? {
+            Some(free) if free < new => {
+                let (new, free) = (Bytes(new), Bytes(free));
+                let message = format!("the host can spare {free} for host pages, and not {new}");
+                Err(Error::new(ErrorKind::OutOfMemory, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A page of `backing`, which is one of the host's. The caller has checked the room.
+    pub(super) fn take(&self, size: usize, backing: Backing) -> Result<PhysicalMemory<B>> {
+        let mut state = self.state()?;
+        if backing != Backing::Spill {
+            return self.create(&mut state, size, backing);
+        }
+        let page = match state.stock.pop() {
+            Some(page) => page,
+            None => self.create(&mut state, size, backing)?,
+        };
+        self.spilled_bytes.fetch_add(size, Relaxed);
+        Ok(page)
+    }
+
+    fn create(
+        &self,
+        state: &mut State<B>,
+        size: usize,
+        backing: Backing,
+    ) -> Result<PhysicalMemory<B>> {
+        let options = MemoryOptions::default().location(Location::Host);
+        let page = PhysicalMemory::with_options(&self.device, size, options)?;
+        if backing == Backing::Spill {
+            state.for_spill.insert(page.handle());
+        }
+        self.held_bytes.fetch_add(size, Relaxed);
+        Ok(page)
+    }
+
+    /// Takes back a page that is mapped nowhere. One that the driver does not release stays counted.
+    pub(super) fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {
+        let (mut state, size) = (self.state()?, page.size());
+        if state.for_spill.contains(&page.handle()) && !state.is_closed {
+            state.stock.push(page);
+            self.spilled_bytes.fetch_sub(size, Relaxed);
+            return Ok(());
+        }
+        state.for_spill.remove(&page.handle());
+        page.release().map(|()| _ = self.held_bytes.fetch_sub(size, Relaxed))
+    }
+
+    /// Starts a thread that creates pages for the stock until there are `size` bytes for spill.
+    pub(crate) fn stock_up(self: &Arc<Self>, size: usize) -> Result<()> {
+        exit::watch();
+        let this = Arc::clone(self);
+        let work = move || {
+            let mut made = Ok(true);
+            while let Ok(true) = made {
+                // A request may be waiting for the lock.
+                thread::yield_now();
+                made = exit::unless_begun(|| this.stock_one(size)).unwrap_or(Ok(false));
+            }
+            if let Err(error) = made
+                && this.device.process().check().is_ok()
+            {
+                say(format_args!("spill_ahead={} has stopped early: {error}", Bytes(size)));
+            }
+        };
+        let stocker = thread::Builder::new().name("pageloom-spill".into()).spawn(work);
+        let failure =
+            |error| Error::new(ErrorKind::Other, format!("cannot start a thread: {error}"));
+        self.state()?.stocker = Some(stocker.map_err(failure)?);
+        Ok(())
+    }
+
+    /// Says whether one more page was wanted.
+    fn stock_one(&self, size: usize) -> Result<bool> {
+        self.check_free(self.granule, Backing::Host)?;
+        let mut state = self.state()?;
+        if state.is_closed || (state.for_spill.len() + 1) * self.granule > size {
+            return Ok(false);
+        }
+        let page = self.create(&mut state, self.granule, Backing::Spill)?;
+        state.stock.push(page);
+        Ok(true)
+    }
+
+    /// Releases the stock, and each page that comes back from now on.
+    pub(crate) fn close(&self) {
+        let Ok(mut state) = self.state() else { return };
+        state.is_closed = true;
+        let (stocker, stock) = (state.stocker.take(), std::mem::take(&mut state.stock));
+        drop(state);
+        // A drop has nobody to report to.
+        if let Some(stocker) = stocker {
+            let _ = stocker.join();
+        }
+        for page in stock {
+            let _ = self.give_back(page);
+        }
+    }
+}
