@@ -135,7 +135,8 @@ def run_replays(run: Run, pageloom: Path, trace: Path) -> None:
     name = trace.name.removesuffix(".csv.gz")
     command = [str(pageloom), "replay", str(trace), "--verify", "--json", "--passes=3"]
     command += run.row.replay_flags
-    prompt = run.execute(*command, STAND_IN_LAG="0")
+    # By default, the slack of a trace whose remapping goes on would grow past any target.
+    prompt = run.execute(*command, "--conf=max_slack=2%", STAND_IN_LAG="0")
     if problem := run.problem_of(prompt):
         run.judge("replay", name, problem)
         return

@@ -1,8 +1,5 @@
-//! The hit path beside the `offset-allocator` crate, the miss path, threads, and growth with size.
+//! The hit path beside the `offset-allocator` crate, the miss path, and growth with size.
 //! It needs no GPU. Each figure is for one event: an allocation or a free.
-
-use std::sync::{Barrier, Mutex};
-use std::time::Instant;
 
 use divan::counter::ItemsCount;
 use divan::{Bencher, black_box};
@@ -14,7 +11,6 @@ const STEPS: usize = 4096;
 
 fn main() {
     divan::main();
-    threads();
 }
 
 fn host() -> (Allocator<HostBackend>, impl Fn() -> Stream<HostBackend>) {
@@ -108,7 +104,7 @@ fn miss_with_mebibytes(bencher: Bencher, size: usize) {
     bencher.counter(ItemsCount::new(4usize)).bench_local(|| streams.iter().for_each(turn));
 }
 
-/// A block whose four pages lie apart, and come back to their view each time, while `count` other
+/// A block whose four pages lie apart, and come back to their alias each time, while `count` other
 /// pages are idle between live blocks.
 #[divan::bench(args = [80, 800, 8_000])]
 fn miss_with_idle_pages(bencher: Bencher, count: usize) {
@@ -122,28 +118,4 @@ fn miss_with_idle_pages(bencher: Bencher, count: usize) {
     let miss = || drop(black_box(allocator.allocate(8 * MIB, &stream).unwrap()));
     miss();
     bencher.counter(ItemsCount::new(2usize)).bench_local(miss);
-}
-
-/// Not through `divan`, whose threads would not keep their streams from one sample to the next.
-fn threads() {
-    const ROUNDS: usize = 1000;
-    for count in [1, 2, 4, 8] {
-        let ((allocator, stream), gate) = (host(), Barrier::new(count));
-        let slowest = Mutex::new(0f64);
-        std::thread::scope(|scope| {
-            for streams in (0..count).map(|_| [stream()]) {
-                let (allocator, gate, slowest) = (&allocator, &gate, &slowest);
-                scope.spawn(move || {
-                    let mut round = warm_round(allocator, &streams, 1_000);
-                    gate.wait();
-                    let start = Instant::now();
-                    (0..ROUNDS).for_each(|_| round());
-                    let mut slowest = slowest.lock().unwrap();
-                    *slowest = slowest.max(start.elapsed().as_secs_f64());
-                });
-            }
-        });
-        let rate = (count * ROUNDS * 2 * STEPS) as f64 / slowest.into_inner().unwrap() / 1e6;
-        println!("{count} threads, a stream each: {rate:.1} million events a second");
-    }
 }

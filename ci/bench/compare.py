@@ -186,14 +186,6 @@ def main() -> int:
 
         print()
         print_page_sizes(program, traces)
-
-        single = [name for name, trace in traces.items() if trace.stream_count == 1]
-        name = min(single, key=lambda name: len(traces[name].events), default="")
-        if name and (rates := run(program, "Pageloom", traces[name], "threads")):
-            one, eight = rates["one"] / 1e6, rates["eight"] / 1e6
-            print(
-                f"\n{name}: {one:.1f} million events a second on one thread, {eight:.1f} on eight"
-            )
     return 0 if all("Pageloom" in each for each in results.values()) else 1
 
 

@@ -1,7 +1,7 @@
-"""Runs six PyTorch jobs under Pageloom and under PyTorch's three allocators, on one GPU.
+"""Runs six PyTorch jobs under Pageloom and under PyTorch's two modes, on one GPU.
 
 It needs the wheel, transformers, peft, torchvision and torch_geometric. It fails if a job's results
-under Pageloom differ from those under PyTorch's default.
+under Pageloom differ from those under the first allocator.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from replays import GIB, print_header, print_row
-from runners import ALLOCATORS, start_runners
+from runners import ALLOCATORS, MODES, start_runners
 
 JOBS = [
     "gnn_sampled",
@@ -30,7 +30,7 @@ def describe(figures: dict[str, Any]) -> list[str]:
     return [
         f"{figures['allocated'] / GIB:.1f}",
         f"{ratio}, {figures['error']}" if "error" in figures else ratio,
-        ", ".join(f"{half:.2f}" for half in figures["seconds"]),
+        figures["times"],
         figures["checksum"],
     ]
 
@@ -38,13 +38,15 @@ def describe(figures: dict[str, Any]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=JOBS, help=f"of {', '.join(JOBS)}")
-    jobs = parser.parse_args().jobs
+    parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=MODES)
+    options = parser.parse_args()
+    jobs = options.jobs
     cases = [
         *jobs,
         *(["capped"] * ("streams_serving" in jobs)),
         *(["batch"] * ("gpt2_varlen" in jobs)),
     ]
-    runners = start_runners("job_runner.py", cases, list(ALLOCATORS), seconds=60)
+    runners = start_runners("job_runner.py", cases, options.allocators, seconds=60)
 
     expected: dict[str, dict[str, Any]] = {}
     differing = []
@@ -58,7 +60,12 @@ def main() -> int:
                 differing.append(case)
             label = ""
 
-    columns = ["allocated, GiB", "reserved / allocated", "seconds in each half", "checksum"]
+    columns = [
+        "allocated, GiB",
+        "reserved / allocated",
+        "ms: first ten steps; median, p99",
+        "checksum",
+    ]
     print_header(["job", "allocator", *columns])
     for job in jobs:
         compare(job, job, job)

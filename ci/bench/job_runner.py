@@ -3,15 +3,14 @@
 import gc
 import hashlib
 import random
-import time
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
 from jobs import JOBS, STEPS, Steps
 from runners import serve
+from timing import time_steps
 
 
 def checksum(results: list[Any]) -> str:
@@ -23,16 +22,11 @@ def checksum(results: list[Any]) -> str:
 
 def measure(job: Callable[[random.Random], Steps]) -> dict[str, Any]:
     torch.manual_seed(0)
-    steps, seconds = job(random.Random(1)), []
+    steps = job(random.Random(1))
     results: list[Any] = []
-    for _ in range(2):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        results += islice(steps, STEPS // 2)
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
+    times = time_steps(map(results.append, steps))
     return {
-        "seconds": seconds,
+        "times": str(times) if len(results) == STEPS else "",
         "checksum": checksum(results),
         "allocated": torch.cuda.max_memory_allocated(),
         "reserved": torch.cuda.max_memory_reserved(),

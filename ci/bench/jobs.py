@@ -106,8 +106,10 @@ def streams_serving(dice: random.Random) -> Steps:
     torch.cuda.synchronize()
     for _ in range(STEPS):
         batch, side = dice.choice([8, 32, 96]), dice.choice([224, 320, 448])
-        with torch.cuda.stream(dice.choice(streams)):
+        with torch.cuda.stream(stream := dice.choice(streams)):
             scores = model(torch.randn(batch, 3, side, side, dtype=torch.half, device=GPU))
+        # Whoever uses the scores waits for them. The next request does not.
+        torch.cuda.current_stream().wait_stream(stream)
         yield scores
 
 

@@ -3,7 +3,6 @@
 import ctypes
 import random
 import statistics
-import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,21 +10,10 @@ from typing import Any
 
 import torch
 from runners import serve
+from timing import held_per_live, milliseconds
 
 MIB = 1 << 20
 Figures = dict[str, str]
-
-
-def milliseconds(action: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    action()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3
-
-
-def held_per_live() -> str:
-    return f"{torch.cuda.max_memory_reserved() / torch.cuda.max_memory_allocated():.2f}"
 
 
 def perceptron(width: int, depth: int) -> Any:
@@ -63,19 +51,6 @@ def capture() -> Figures:
     return {"a small capture beside 20,000 live tensors: ms": f"{taken:.2f}"}
 
 
-def trims(rows: int) -> Figures:
-    model = perceptron(1024, 12)
-
-    def step() -> None:
-        model(torch.randn(rows, 1024, dtype=torch.half, device="cuda")).sum().backward()
-        torch.cuda.empty_cache()
-
-    steps = [milliseconds(step) for _ in range(16)]
-    size = torch.cuda.max_memory_allocated() / (1 << 30)
-    label = f"a training step of {size:.0f} GiB, and `empty_cache()`: ms in step 2, and from 7"
-    return {label: f"{steps[1]:.0f}, {statistics.median(steps[6:]):.0f}"}
-
-
 def decoders() -> Figures:
     # cuDNN's attention would compile a kernel for each new length.
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -95,26 +70,7 @@ def decoders() -> Figures:
         taken = [milliseconds(lambda: [*threads.map(answer_requests, servers)]) for _ in range(3)]
     label = "8 threads run a transformer on changing lengths: requests a second in rounds 1 and 3"
     rates = f"{400e3 / taken[0]:.0f}, {400e3 / taken[2]:.0f}"
-    return {label: rates, "their held / live": held_per_live()}
-
-
-def lifetimes() -> Figures:
-    dice, streams = random.Random(0), [torch.cuda.Stream() for _ in range(4)]
-    requests = [
-        (dice.randrange(128), dice.choice(streams), dice.randint(MIB, 60 * MIB))
-        for _ in range(5000)
-    ]
-
-    def one_pass() -> None:
-        live = {}
-        for slot, stream, size in requests:
-            torch.cuda.set_stream(stream)
-            live[slot] = torch.empty(size, dtype=torch.uint8, device="cuda")
-
-    passes = [milliseconds(one_pass) for _ in range(20)]
-    label = "4 streams keep 1 to 60 MiB for random times: ms in passes 1, 2, and from 7"
-    figures = f"{passes[0]:.0f}, {passes[1]:.0f}, {statistics.median(passes[6:]):.1f}"
-    return {label: figures, "their held / live": held_per_live()}
+    return {label: rates, "their held / live": f"{held_per_live():.2f}"}
 
 
 def pairs(library: str) -> Figures:
@@ -127,7 +83,7 @@ def pairs(library: str) -> Figures:
         ),
         "on each of 8 threads, 4 KiB": f"{nanoseconds(8, 4096, 4096):.0f}",
         "on each of 8 threads, 1 to 60 MiB": f"{nanoseconds(8, MIB, 60 * MIB):.0f}",
-        "their held / live": held_per_live(),
+        "their held / live": f"{held_per_live():.2f}",
     }
 
 
@@ -148,10 +104,7 @@ def answer(order: dict[str, Any]) -> Figures:
     patterns: dict[str, Callable[[], Figures]] = {
         "graphs": graphs,
         "capture": capture,
-        "trims": lambda: trims(18_000),
-        "large_trims": lambda: trims(90_000),
         "decoders": decoders,
-        "lifetimes": lifetimes,
         "pairs": lambda: pairs(order["library"]),
         "cupy": cupy_arrays,
     }

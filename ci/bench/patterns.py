@@ -11,10 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from runners import print_figures, start_runners
+from runners import MODES, print_figures, start_runners
 
-PATTERNS = ["graphs", "capture", "trims", "large_trims", "decoders", "lifetimes", "pairs", "cupy"]
-ALLOCATORS = ["PyTorch default", "PyTorch expandable", "Pageloom"]
+PATTERNS = ["graphs", "capture", "decoders", "pairs", "cupy"]
 
 
 def build_pairs(library: Path) -> None:
@@ -34,7 +33,7 @@ def main() -> int:
     patterns = parser.parse_args().patterns
     with tempfile.TemporaryDirectory() as folder:
         build_pairs(library := Path(folder) / "pairs.so")
-        runners = start_runners("pattern_runner.py", patterns, ALLOCATORS, seconds=15)
+        runners = start_runners("pattern_runner.py", patterns, MODES, seconds=15)
         return print_figures(runners, library=str(library))
 
 

@@ -2,9 +2,8 @@
 //
 // Each input line is a slot, a stream's number, a size, and 1 for an allocation or 0 for a free. The
 // output is one JSON object. The task `passes` replays with no cap, `cap` finds the tightest cap that
-// completes, `target` does so from the one that Pageloom aims for, `hard` replays with no cap and
-// then finds the tightest for one pass, and `threads` has one thread, and then eight, replay with
-// streams of their own.
+// completes, `target` does so from the one that Pageloom aims for, and `hard` replays with no cap and
+// then finds the tightest for one pass.
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <cuda_runtime_api.h>
@@ -15,13 +14,11 @@
 #include <rmm/mr/pool_memory_resource.hpp>
 #endif
 
-#include <barrier>
 #include <chrono>
 #include <cstdint>
 #include <iostream>
 #include <stdexcept>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -221,28 +218,6 @@ template <class Allocator> void tightest_cap(Player &player, size_t live, double
     }
 }
 
-// Events a second, after some passes to warm up.
-template <class Allocator> double rate(Allocator &allocator, const std::vector<Event> &events, int count) {
-    constexpr int WARMING = 20, TIMED = 100;
-    std::barrier gate(count + 1);
-    std::vector<std::jthread> threads;
-    for (int thread = 0; thread < count; ++thread) {
-        threads.emplace_back([&] {
-            Player player(events);
-            for (const int passes : {WARMING, TIMED}) {
-                for (int pass = 0; pass < passes; ++pass) {
-                    player.pass(allocator);
-                }
-                gate.arrive_and_wait();
-            }
-        });
-    }
-    gate.arrive_and_wait();
-    const auto start = Clock::now();
-    gate.arrive_and_wait();
-    return count * TIMED * events.size() / std::chrono::duration<double>(Clock::now() - start).count();
-}
-
 template <class Allocator> void run(size_t live, const std::string &task) {
     const std::vector<Event> events = read_events();
     Player player(events);
@@ -255,10 +230,9 @@ template <class Allocator> void run(size_t live, const std::string &task) {
             print_passes(allocator, player, HARD_PASSES);
         }
         tightest_cap<Allocator>(player, live, 1.02, 0);
-    } else if (Allocator allocator(free_and_total().second); task == "passes") {
-        print_passes(allocator, player, PASSES);
     } else {
-        std::cout << "\"one\": " << rate(allocator, events, 1) << ", \"eight\": " << rate(allocator, events, 8);
+        Allocator allocator(free_and_total().second);
+        print_passes(allocator, player, PASSES);
     }
     std::cout << '}' << std::endl;
 }

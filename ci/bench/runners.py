@@ -17,6 +17,7 @@ ALLOCATORS = {
     "PyTorch expandable": "expandable_segments:True",
     "cudaMallocAsync": "backend:cudaMallocAsync",
 }
+MODES = ["PyTorch default", "PyTorch expandable", "Pageloom"]
 
 
 class Runner:
@@ -55,7 +56,7 @@ class Runner:
 def start_runners(
     script: str, cases: list[str], allocators: list[str], seconds: int
 ) -> dict[str, dict[str, Runner]]:
-    """Each may take so many `seconds` for its answer."""
+    """Each process may take `seconds` for its answer."""
     runners = {case: {name: Runner(script, name, seconds) for name in allocators} for case in cases}
     for each in runners.values():
         for runner in each.values():

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 
 use common::{Run, pageloom, replay};
 
-const KINDS: [&str; 14] = [
+const KINDS: [&str; 18] = [
     "growing",
     "long-lived",
     "phases",
@@ -21,6 +21,10 @@ const KINDS: [&str; 14] = [
     "task-streams",
     "short-streams",
     "tiny-streams",
+    "token-budget",
+    "ragged",
+    "decode",
+    "chat",
 ];
 
 fn generate(flags: &str) -> Run {
@@ -111,6 +115,17 @@ fn the_small_blocks_of_thousands_of_streams_pin_no_large_pages() {
     let report = replay("-", "--json", trace).json();
     let bytes = |key: &str| report[key].as_u64().unwrap();
     assert!(bytes("peak_held_bytes") < bytes("peak_live_bytes") + 3000 * (2 << 20), "{report}");
+}
+
+#[test]
+fn a_trace_that_fills_the_device_needs_few_driver_calls() {
+    for (kind, device) in [("token-budget", 66), ("ragged", 66), ("decode", 66)] {
+        let trace = generate(&format!("{kind} --events 20000 --peak 64GiB")).stdout;
+        let report =
+            replay("-", &format!("--json --passes 2 --device-size {device}GiB"), trace).json();
+        let calls = [0, 1].map(|pass| report["passes"][pass]["driver_calls"].as_u64().unwrap());
+        assert!(calls[0] + calls[1] <= 1500 * 64, "{kind}: {calls:?}");
+    }
 }
 
 #[test]

@@ -56,6 +56,18 @@ fn the_models_hold_what_pytorch_held_and_the_smallest_cap_lasts_three_passes() {
 }
 
 #[test]
+fn the_verdict_names_the_default_allocator_where_that_needs_the_least() {
+    // The default allocator keeps results of this size out of the segments of the scratch blocks.
+    let row =
+        |action, number: usize, len: usize| format!("{action},{:#x},{len},0\n", 512 * (number + 1));
+    let mut trace = String::from("Action,Pointer,Size,Stream\n");
+    trace.extend((0..100).map(|at| row("allocate", at, [20 << 20, 1_100_000][at % 2])));
+    trace.extend((0..100).step_by(2).map(|at| row("free", at, 20 << 20)));
+    trace += &row("allocate", 100, 1 << 30);
+    assert_eq!(figures("-", "", &trace)["verdict"], "default_is_enough");
+}
+
+#[test]
 fn the_verdict_names_the_cheapest_cure_that_fits() {
     let file = format!("{}/../traces/streams_serving.csv.gz", env!("CARGO_MANIFEST_DIR"));
     for (flags, verdict) in [

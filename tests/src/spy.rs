@@ -3,6 +3,7 @@
 #![warn(clippy::missing_trait_methods)]
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::mem::discriminant;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -100,6 +101,17 @@ impl Spy {
                 true => Err(Self::injected(kind)),
                 false => Ok(()),
             }
+        });
+    }
+
+    /// Fails the call with the number `first`. The allocator asks again after running out of memory, so
+    /// with that `kind` each later call of the same sort fails too.
+    pub fn fail_from(&self, kind: ErrorKind, first: usize) {
+        let sort = std::sync::OnceLock::new();
+        self.fail(kind, move |number, call| {
+            let is_alike =
+                number >= first && *sort.get_or_init(|| discriminant(&call)) == discriminant(&call);
+            number == first || (is_alike && kind == ErrorKind::OutOfMemory)
         });
     }
 

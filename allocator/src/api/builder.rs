@@ -54,9 +54,8 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     }
 
     /// How much of the device's memory its idle pages leave free, for the libraries that bypass it. Live
-    /// blocks may take all of that. Once they are freed, it gives so many pages back, for which a free may
-    /// [wait](Self::waits) a twentieth of a second. It does so less and less often for a job that keeps
-    /// needing them. The default is a sixteenth of the device, up to 2 GiB, and 0 on an integrated GPU.
+    /// blocks may take all of that. Once they are freed, later requests and frees release idle pages to make
+    /// that room again, and wait for nothing. A job that keeps needing those pages soon keeps them. The default is a sixteenth of the device, up to 2 GiB, and 0 on an integrated GPU.
     pub fn soft_headroom_bytes(mut self, bytes: usize) -> Self {
         self.settings.soft_headroom_bytes = bytes;
         self
@@ -83,7 +82,15 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     /// For a replay that is no user's job. It is no part of the stable interface.
     #[doc(hidden)]
     pub fn spill_quietly(mut self) -> Self {
-        self.settings.is_quiet = true;
+        self.settings.reports_spills = false;
+        self
+    }
+
+    /// For a replay, which has no work between its requests, so that the driver's calls take most of its
+    /// time. It is no part of the stable interface.
+    #[doc(hidden)]
+    pub fn expect_slow_calls(mut self) -> Self {
+        self.settings.reports_slow_calls = false;
         self
     }
 
@@ -94,15 +101,16 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         self
     }
 
-    /// How far the slack may grow while moves do not die down, or for threads that keep taking each
-    /// other's pages. The default is 2: three times the peak in all.
+    /// How far the slack may grow for a job whose pages keep being remapped. The default is 2, so the job
+    /// holds at most three times its peak.
     pub fn max_slack(mut self, max_slack: f64) -> Self {
         self.settings.max_slack = max_slack;
         self
     }
 
     /// Fixes the size of the pages behind requests over 1 MiB: a multiple of 2 MiB and of the
-    /// device's granularity. By default they grow with the request and the job, from 2 to 128 MiB.
+    /// device's granularity. By default they have 2 MiB, or 16 MiB for requests from 64 MiB, or 64 MiB
+    /// for requests from 512 MiB.
     pub fn page_bytes(mut self, bytes: usize) -> Self {
         self.settings.page_bytes = Some(bytes);
         self
@@ -115,15 +123,14 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     }
 
     /// How many mappings it keeps besides each page's own, not counting those that blocks or
-    /// queued work still use. The default is 16,384.
+    /// queued work still use. The default is eight for each page that it holds.
     pub fn max_spare_mappings(mut self, count: usize) -> Self {
         self.settings.max_spare_mappings = Some(count);
         self
     }
 
     /// Whether a request that would run out of memory may wait for freed pages instead, on the
-    /// device or on the host, and whether one may wait to cut a large page while memory is short. The
-    /// default is that it may. Forbid it if your kernels wait for each other, since the extra wait
+    /// device or on the host. The default is that it may. Forbid it if your kernels wait for each other, since the extra wait
     /// could deadlock them. While an allocator forbids it, so do the device's pools that have no such
     /// setting.
     pub fn waits(mut self, allowed: bool) -> Self {

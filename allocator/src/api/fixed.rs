@@ -20,8 +20,8 @@ use crate::stream::{Announcement, SyncPoint};
 ///
 /// A captured graph replays on any stream at any later time, so no fence covers its temporaries.
 /// A block that is freed here is reused only by this pool, on the same stream. After the last clone
-/// is dropped, idle pages leave it once the device was synchronised, which happens in a
-/// [trim](Allocator::trim) or before running out of memory. Keep it as long as its graphs.
+/// is dropped, its idle pages serve others behind all work that is queued on the device.
+/// Keep it as long as its graphs.
 ///
 /// ```
 /// let device = pageloom::open_device(0)?;
@@ -118,7 +118,8 @@ impl<B: AllocatorBackend> FixedPool<B> {
     }
 
     /// As [`Allocator::free_raw`], for a raw block of any allocator that this pool's graphs use.
-    /// A block of another pool is not reused until this one is gone and its device was synchronised.
+    /// A block of another pool is not reused until this one is gone, and the work
+    /// that its device has queued by then has finished.
     ///
     /// # Safety
     ///

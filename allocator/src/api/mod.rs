@@ -191,8 +191,8 @@ impl<B: AllocatorBackend> Allocator<B> {
 
     /// Makes the pages of [fixed pools](crate::FixedPool) that were dropped idle, for any stream.
     ///
-    /// If there are any, it waits for the device, where a [trim](Self::trim) would. It releases no
-    /// page, and waits for no other free.
+    /// If there are any, it waits for the device's work, where a [trim](Self::trim) would. It releases
+    /// no page.
     pub fn reclaim(&self) -> Result<()> {
         self.engine().reclaim_closed_pools()
     }

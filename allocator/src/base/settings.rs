@@ -11,8 +11,9 @@ pub(crate) struct Settings {
     pub soft_headroom_bytes: usize,
     pub spill_bytes: usize,
     pub spill_ahead_bytes: usize,
-    /// Nothing about spills or slow driver calls is said on standard error.
-    pub is_quiet: bool,
+    /// Whether spills, and slow driver calls, are reported on standard error.
+    pub reports_spills: bool,
+    pub reports_slow_calls: bool,
     pub slack: f64,
     pub max_slack: f64,
     pub page_bytes: Option<usize>,
@@ -65,7 +66,8 @@ impl Settings {
             soft_headroom_bytes: 0,
             spill_bytes: 0,
             spill_ahead_bytes: 0,
-            is_quiet: false,
+            reports_spills: true,
+            reports_slow_calls: true,
             slack: 0.01,
             max_slack: 2.0,
             page_bytes: None,

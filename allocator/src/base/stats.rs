@@ -53,7 +53,7 @@ pub struct Stats {
     pub moved_page_count: u64,
     /// How often a stream was made to wait, on the device, for another.
     pub device_wait_count: u64,
-    /// How often a request blocked until a fence had passed.
+    /// How often a request blocked until a fence was complete.
     pub host_wait_count: u64,
     /// The time that it has spent in the driver's memory calls, in nanoseconds.
     pub driver_nanoseconds: u64,

@@ -194,7 +194,7 @@ impl Idle {
             .collect()
     }
 
-    /// The shortest cached alias that can serve `ask` after `wait`.
+    /// A cached alias that can serve `ask` after `wait`.
     pub(super) fn cached_alias<B: AllocatorBackend>(
         &self,
         state: &State<B>,
@@ -203,21 +203,22 @@ impl Idle {
     ) -> Option<Plan> {
         let (size, page) = (ask.size - ask.padding, ask.table.page_bytes(ask.heap));
         let is_usable = |run: &Run| run.to_use <= wait && ask.table.page_bytes(run.heap) <= page;
-        let mut best: Option<(usize, Plan)> = None;
         for run in self.runs.iter().filter(|run| is_usable(run)) {
             for (address, alias) in state.aliases.starting_in(&run.range) {
                 if alias.size >= size
-                    && best.as_ref().is_none_or(|(shortest, _)| alias.size < *shortest)
                     && let Some(take) = self.pages_in_alias(alias, size, ask.table, is_usable)
+                    && take.iter().map(|run| run.range.len()).sum::<usize>() - size
+                        <= ask.most_waste()
                 {
-                    best = Some((
-                        alias.size,
-                        Plan { take, site: Site::CachedAlias(address), ..Plan::default() },
-                    ));
+                    return Some(Plan {
+                        take,
+                        site: Site::CachedAlias(address),
+                        ..Plan::default()
+                    });
                 }
             }
         }
-        best.map(|(_, plan)| plan)
+        None
     }
 
     /// The pages behind the first `size` bytes of `alias`, if all of them are idle and usable.

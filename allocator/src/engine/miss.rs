@@ -280,6 +280,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
             heap: self.heap(arena),
             tail: 0..0,
             held: engine.ledger.held_bytes(),
+            peak: state.budget.peak().max(in_use),
             budget,
             limit: engine.ledger.cap().min(state.headroom.hard_limit()),
             may_alias: self.may_alias,

@@ -81,8 +81,8 @@ impl DriverTime {
 /// Says once that the driver's calls keep taking a large share of the time, and what would help.
 pub(super) fn after_driver_calls<B: AllocatorBackend>(engine: &Engine<B>) -> Result<()> {
     let Engine { settings, ledger, .. } = engine;
-    // The user of guards has chosen to be slow, and an upstream's time is not measured.
-    if settings.is_quiet || settings.guard {
+    // The user of guards has chosen to be slow.
+    if !settings.reports_slow_calls || settings.guard {
         return Ok(());
     }
     let Some(share) = engine.driver_time.take_a_slow_share(Instant::now()) else { return Ok(()) };
@@ -158,7 +158,7 @@ pub(super) fn after_a_spill<B: AllocatorBackend>(
     }
     state.stats.peak_spilled_bytes = state.stats.peak_spilled_bytes.max(spilled);
     state.stats.spill_count += 1;
-    if engine.settings.is_quiet {
+    if !engine.settings.reports_spills {
         return Ok(());
     }
     if spilled == on_host || matches!(state.spill_watch, SpillWatch::Off) {

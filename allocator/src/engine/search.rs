@@ -37,6 +37,7 @@ pub(super) struct Search<'a, B: AllocatorBackend> {
     /// is for all, since other threads can make new obstacles for ever.
     waits_left: Option<usize>,
     has_flushed_importers: bool,
+    has_asked_again: bool,
     is_counted: bool,
 }
 
@@ -49,6 +50,8 @@ struct Obstacles<B: AllocatorBackend> {
     could_fit: bool,
     /// The device's count of its free bytes was what set the limit.
     is_device_full: bool,
+    /// The driver has refused memory that it reports as free.
+    is_refused_with_room: bool,
 }
 
 impl<'a, B: AllocatorBackend> Search<'a, B> {
@@ -72,10 +75,12 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
                 in_transit: None,
                 could_fit: false,
                 is_device_full: false,
+                is_refused_with_room: false,
             },
             has_come_to_host_waits: false,
             waits_left: None,
             has_flushed_importers: false,
+            has_asked_again: false,
             is_counted: false,
         }
     }
@@ -273,7 +278,11 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
         freed.extend(self.own_memory().deferred()?.points(can_help).map(<[_]>::to_vec));
         let in_transit = engine.transit.ended_count_if_busy().filter(|_| could_fit);
         let is_device_full = self.limit(state) < cap.min(self.refused_above);
-        self.obstacles = Obstacles { freed, in_transit, could_fit, is_device_full };
+        let reported = state.headroom.hard_limit().min(cap);
+        let is_refused_with_room =
+            could_fit && engine.upstream.is_none() && self.refused_above < reported;
+        self.obstacles =
+            Obstacles { freed, in_transit, could_fit, is_device_full, is_refused_with_room };
         Ok(())
     }
 
@@ -303,6 +312,13 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             return Ok(true);
         }
         if !std::mem::replace(&mut self.has_flushed_importers, true) && engine.flush_importers() {
+            return Ok(true);
+        }
+        // Another process may have had the memory for a moment.
+        if self.obstacles.is_refused_with_room
+            && !std::mem::replace(&mut self.has_asked_again, true)
+        {
+            self.refused_above = usize::MAX;
             return Ok(true);
         }
         // A driver can have more than it reports: it may evict managed memory, or shrink its own pools.

@@ -35,6 +35,10 @@ impl Budget {
         with_slack.min(soft_limit.max(peak))
     }
 
+    pub(crate) fn peak(&self) -> usize {
+        self.peak
+    }
+
     pub(crate) fn note_in_use(&mut self, in_use: usize) {
         self.peak = self.peak.max(in_use);
     }

@@ -3,7 +3,11 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::table::{Heap, SMALL, Table};
+use super::table::{Heap, MEDIUM, SMALL, Table};
+
+/// Even at the limit, an alias may be this much longer than its block. Otherwise a block whose size changes
+/// at each step would never find a cached alias.
+const LEAST_WASTED_SHARE: f64 = 1.0 / 128.0;
 
 /// What must happen before an idle page can be used or unmapped. The cheapest comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +44,8 @@ pub(crate) struct Ask<'a> {
     /// A free block of the request's arena that new pages can extend. It may be empty.
     pub tail: Range<usize>,
     pub held: usize,
+    /// The most bytes of pages that have been in use, with this request.
+    pub peak: usize,
     pub budget: usize,
     /// The most that can be held.
     pub limit: usize,
@@ -102,13 +108,16 @@ pub(crate) fn plan(
             return Some(plan);
         }
         if ask.may_alias && ask.heap != SMALL {
+            let wastes = [ask.most_waste(), ask.table.page_bytes(SMALL) - 1];
             // 3. Reuse a cached alias. 4. Alias idle pages, and create the remainder.
-            if let Some(plan) = cached_alias(wait).or_else(|| new_alias(ask, runs, wait)) {
+            if let Some(plan) = cached_alias(wait)
+                .or_else(|| wastes.into_iter().find_map(|waste| new_alias(ask, runs, wait, waste)))
+            {
                 return Some(plan);
             }
         }
         // 5. Create pages in the place of idle ones. At the limit, smaller pages may still fit.
-        for heap in [ask.heap, ask.smallest_pages()] {
+        for heap in [ask.pages_to_create(), ask.smallest_pages()] {
             if let Some(plan) = grow(ask, heap, runs, wait) {
                 return Some(plan);
             }
@@ -159,6 +168,7 @@ impl<'a> Ask<'a> {
             heap,
             tail,
             held,
+            peak: 0,
             budget,
             limit,
             may_alias: false,
@@ -169,6 +179,22 @@ impl<'a> Ask<'a> {
     fn waits(&self) -> impl Iterator<Item = Readiness> {
         let all = [Readiness::Now, Readiness::AfterDeviceWait, Readiness::AfterHostWait];
         all.into_iter().filter(|wait| *wait <= self.longest_wait)
+    }
+
+    /// The most bytes of an alias's pages that may lie behind the block, where no other block can use them.
+    /// If every block wasted this share of its size, the job's peak would just fit the limit.
+    pub(crate) fn most_waste(&self) -> usize {
+        let spare_share = self.limit.saturating_sub(self.peak) as f64 / self.peak.max(1) as f64;
+        let waste = self.size as f64 * spare_share.max(LEAST_WASTED_SHARE);
+        (waste as usize).max(self.table.page_bytes(MEDIUM) - 1)
+    }
+
+    /// The heap whose pages are created in the place of idle ones. Without aliasing no later block may fit
+    /// the rest of the last page, so those pages are small enough to waste little on average.
+    fn pages_to_create(&self) -> Heap {
+        let wastes_little =
+            |heap: &Heap| self.may_alias || self.table.page_bytes(*heap) / 2 <= self.most_waste();
+        (SMALL..=self.heap).rfind(wastes_little).unwrap_or(SMALL)
     }
 
     /// The heap that the block gets pages of where the limit leaves no room for its own heap's.
@@ -201,40 +227,45 @@ fn take_in_place(
     Some(Plan { take: first_pages(ask, stretch.iter(), ask.size), ..Plan::default() })
 }
 
-/// Aliases the largest usable pages and the longest runs first, since each page costs two calls.
-fn new_alias(ask: &Ask, runs: &[Run], wait: Readiness) -> Option<Plan> {
-    let (table, page) = (ask.table, ask.table.page_bytes(ask.heap));
-    let is_usable = |run: &&Run| run.to_use <= wait && table.page_bytes(run.heap) <= page;
-    let mut usable: Vec<_> = runs.iter().filter(is_usable).collect();
-    usable.sort_by_key(|run| Reverse((table.page_bytes(run.heap), run.range.len())));
-    let take = first_pages(ask, usable.into_iter(), ask.size - ask.padding);
-    let missing = (ask.size - ask.padding).saturating_sub(bytes_of(take.iter()));
+/// Aliases idle pages, and creates what they lack. The largest pages and the longest runs come first,
+/// since each page costs two calls. Smaller pages make up the block's end, so that at most `waste` bytes
+/// lie behind it.
+fn new_alias(ask: &Ask, runs: &[Run], wait: Readiness, waste: usize) -> Option<Plan> {
+    let (table, mut missing) = (ask.table, ask.size - ask.padding);
+    let pages_for = |missing: usize, heap| {
+        let enough = table.round_up(missing, heap);
+        if enough - missing <= waste { enough } else { table.round_down(missing, heap) }
+    };
+    let is_usable =
+        |run: &Run| run.to_use <= wait && table.page_bytes(run.heap) <= table.page_bytes(ask.heap);
+    let (mut take, mut rest) = (Vec::new(), runs.to_vec());
+    rest.sort_by_key(|run| Reverse((table.page_bytes(run.heap), run.range.len())));
+    for run in rest.iter_mut().filter(|run| is_usable(run)) {
+        let bytes = pages_for(missing, run.heap).min(run.range.len());
+        if bytes > 0 {
+            take.push(Run { range: run.range.start..run.range.start + bytes, ..run.clone() });
+            run.range.start += bytes;
+            missing = missing.saturating_sub(bytes);
+        }
+    }
     if missing == 0 {
-        return Some(Plan::alias(take, Vec::new(), []));
+        return Some(Plan { take, site: Site::NewAlias, ..Plan::default() });
     }
-
-    let larger = runs.iter().filter(|run| table.page_bytes(run.heap) > page);
-    let whole_pages = table.round_up(missing, ask.heap);
-    if whole_pages < ask.growth(ask.heap)
-        && let Some(release) = make_room(ask, whole_pages, larger.clone(), wait)
-    {
-        return Some(Plan::alias(take, release, [(ask.heap, whole_pages)]));
-    }
-    // An alias is no use if new pages at the tail cost no more memory.
-    if grow(ask, ask.heap, runs, wait).is_some() {
+    // An alias is no use if new pages at the tail need no more memory.
+    if bytes_of(take.iter()) <= ask.tail.len() && grow(ask, ask.heap, runs, wait).is_some() {
         return None;
     }
-    let large = table.round_down(missing, ask.heap);
-    let small = table.round_up(missing - large, SMALL);
-    let release = make_room(ask, large + small, larger, wait)?;
-    Some(Plan::alias(take, release, [(ask.heap, large), (ask.smallest_pages(), small)]))
-}
-
-impl Plan {
-    fn alias<const N: usize>(take: Vec<Run>, release: Vec<Run>, new: [(Heap, usize); N]) -> Self {
-        let create = new.into_iter().filter(|(_, bytes)| *bytes > 0).collect();
-        Self { take, release, create, site: Site::NewAlias }
+    let mut create = Vec::new();
+    for heap in (SMALL..=ask.heap).rev() {
+        let bytes = pages_for(missing, heap);
+        if bytes > 0 {
+            create.push((heap, bytes));
+            missing = missing.saturating_sub(bytes);
+        }
     }
+    rest.retain(|run| !run.range.is_empty());
+    let release = make_room(ask, create.iter().map(|(_, bytes)| bytes).sum(), rest.iter(), wait)?;
+    Some(Plan { take, release, create, site: Site::NewAlias })
 }
 
 /// Creates pages of `heap` for all of the block that the tail does not hold.
@@ -258,22 +289,25 @@ fn make_room<'a>(
     wait: Readiness,
 ) -> Option<Vec<Run>> {
     let over = |most: usize| ask.held.saturating_add(size).saturating_sub(most);
-    let mut runs: Vec<_> = runs.filter(|run| run.to_unmap <= wait).collect();
+    let mut runs: Vec<_> = runs.filter(|run| run.to_unmap < Readiness::Never).collect();
     runs.sort_by_key(|run| {
-        (run.to_unmap, run.heap <= ask.heap, run.heap, Reverse(run.range.start))
+        (run.heap <= ask.heap, run.heap, run.to_unmap, Reverse(run.range.start))
     });
-    let (mut release, mut released) = (Vec::new(), 0);
-    for run in runs {
-        let most =
-            if run.to_unmap == Readiness::Now { ask.budget.min(ask.limit) } else { ask.limit };
-        let bytes = ask.table.round_up(over(most).saturating_sub(released), run.heap);
-        if bytes > 0 {
-            let range = run.range.end - bytes.min(run.range.len())..run.range.end;
-            released += range.len();
-            release.push(Run { range, ..run.clone() });
+    // Busy pages count towards the budget, since a later miss can release them. No larger page goes instead.
+    let (mut above_the_budget, mut above_the_limit) = (over(ask.budget), over(ask.limit));
+    let mut release = Vec::new();
+    for readiness in ask.waits().filter(|readiness| *readiness <= wait) {
+        for run in &runs {
+            let wanted = ask.table.round_up(above_the_budget.max(above_the_limit), run.heap);
+            let bytes = wanted.min(run.range.len());
+            above_the_budget = above_the_budget.saturating_sub(bytes);
+            if run.to_unmap == readiness && bytes > 0 {
+                release.push(Run { range: run.range.end - bytes..run.range.end, ..(*run).clone() });
+                above_the_limit = above_the_limit.saturating_sub(bytes);
+            }
         }
     }
-    (released >= over(ask.limit)).then_some(release)
+    (above_the_limit == 0).then_some(release)
 }
 
 /// The first whole pages of `runs` that come to `size` bytes, or all of them.

@@ -58,8 +58,8 @@
 #define PAGELOOM_LASTING_STREAM 257
 
 // A flag: the stream may be destroyed before its blocks are freed, so it is touched only by a call
-// that passes it in, and by an export. Other streams get its freed memory only after its next miss,
-// or after a wait for the device.
+// that passes it in, and by an export. Other streams get its freed memory only behind all work
+// that is queued on the device.
 #define PAGELOOM_TRANSIENT_STREAM 514
 
 // A flag of `pageloom_choose_tag`: the choice is the process's, and holds for each thread that has
@@ -149,7 +149,7 @@ typedef struct pageloom_stats {
   uint64_t moved_page_count;
   // How often a stream was made to wait, on the device, for another.
   uint64_t device_wait_count;
-  // How often a request blocked until a fence had passed.
+  // How often a request blocked until a fence was complete.
   uint64_t host_wait_count;
   // The part of `live_bytes` that is on host pages: spilled, or under a tag that lives there.
   uint64_t live_host_bytes;
@@ -165,6 +165,8 @@ typedef struct pageloom_stats {
   uint64_t held_small_bytes;
   // How many requests found no room at first, and went on to wait for freed memory, spill or fail.
   uint64_t retry_count;
+  // The time that was spent in the driver's memory calls, in nanoseconds.
+  uint64_t driver_nanoseconds;
 } pageloom_stats;
 
 // Who can use a block.
@@ -348,7 +350,7 @@ pageloom_status pageloom_allocate(pageloom_pool pool,
 
 // As `pageloom_malloc`, for a caller that names no stream, as with the driver's own allocation. Any
 // stream can use the block at once, for which the call may wait. After its free, the block is not reused
-// until the device was synchronised: by `pageloom_synchronize`, in a trim, or before memory runs out.
+// until all work that was queued on the device by then has finished.
 //
 // # Safety
 //
@@ -389,7 +391,8 @@ pageloom_status pageloom_deallocate(void *ptr,
 
 // Says that a block is also used on `stream`, which is one of `device`. After the free, the block
 // is not reused until that stream has passed the point of the free. With `PAGELOOM_TRANSIENT_STREAM`,
-// `stream` is not looked at, and the block is not reused until `device` was synchronised.
+// `stream` is not looked at, and the block is not reused until all work that `device` has queued
+// at the free has finished.
 //
 // # Safety
 //
@@ -537,8 +540,8 @@ pageloom_status pageloom_pool_for_stream(int device,
 // Waits until the pool's frees have taken effect, and gives back what it then need not hold.
 pageloom_status pageloom_pool_drain(pageloom_pool pool);
 
-// Makes the pages of the destroyed fixed pools of `device` idle, which takes a wait for the device.
-// Otherwise that happens in a trim, or before memory runs out.
+// Makes the pages of the destroyed fixed pools of `device` idle, which may take a wait for the device.
+// Without this call, they become idle once a later request finds that the device has finished its work.
 pageloom_status pageloom_reclaim(int device);
 
 // Gives up a pool. Its live blocks stay valid, and can be freed as before.

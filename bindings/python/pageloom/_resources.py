@@ -39,6 +39,7 @@ class Stats:
     held_host_bytes: int
     held_small_bytes: int
     retry_count: int
+    driver_nanoseconds: int
 
 
 class Resource:

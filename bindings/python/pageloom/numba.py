@@ -54,7 +54,7 @@ def _manager() -> type:
     driver = cuda.cudadrv.driver
 
     class PageloomMemoryManager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc, name-defined]
-        """Numba names no stream, so a freed block waits until the device was synchronised."""
+        """Numba names no stream, so a freed block waits for all work on the device."""
 
         interface_version = 1
 

@@ -93,7 +93,7 @@ pub fn stats(py: Python<'_>, pool: u64, device: i32) -> PyResult<HashMap<&'stati
         peak_held_bytes cap_bytes device_bytes page_count created_count created_bytes reserved_bytes
         spare_mapping_count miss_count moved_page_count device_wait_count host_wait_count
         live_host_bytes spilled_bytes peak_spilled_bytes spill_count held_host_bytes
-        held_small_bytes retry_count
+        held_small_bytes retry_count driver_nanoseconds
     ))
 }
 

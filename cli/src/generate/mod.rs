@@ -1,5 +1,6 @@
 //! `pageloom generate`
 
+mod full_device;
 mod job;
 mod kinds;
 mod scattered;
@@ -73,6 +74,14 @@ enum Kind {
     ShortStreams,
     /// Beside a large job, many streams hold one tiny block each
     TinyStreams,
+    /// A decoder trains on 88% to 100% of the most tokens that fit
+    TokenBudget,
+    /// A decoder trains on short batches, and now and then on the longest that fits
+    Ragged,
+    /// Each step replaces 64 large caches by slightly larger ones
+    Decode,
+    /// Each request copies one of hundreds of caches to a longer one
+    Chat,
 }
 
 impl Kind {
@@ -125,6 +134,10 @@ pub fn run(options: &Options) -> Result<(), Failure> {
             Kind::TaskStreams => streams::task_streams(&mut job),
             Kind::ShortStreams => streams::short_streams(&mut job),
             Kind::TinyStreams => streams::tiny_streams(&mut job),
+            Kind::TokenBudget => full_device::token_budget(&mut job),
+            Kind::Ragged => full_device::ragged(&mut job),
+            Kind::Decode => full_device::decode(&mut job),
+            Kind::Chat => full_device::chat(&mut job),
         });
     ended_output(match stop {
         Stop::Done => io::Write::flush(&mut output),

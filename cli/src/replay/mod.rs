@@ -25,7 +25,7 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     let trace = options.source.read()?;
 
     let aliasing = device.capabilities().aliasing && !no_aliasing && !conf.is("aliasing", false);
-    let mut builder = Allocator::builder(&device).aliasing(aliasing);
+    let mut builder = Allocator::builder(&device).aliasing(aliasing).expect_slow_calls();
     if let Some(cap) = cap {
         builder = builder.cap_bytes(cap.bytes(trace.peak_live_bytes));
     }

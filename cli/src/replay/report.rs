@@ -34,6 +34,7 @@ pub struct Report {
 struct PassReport {
     seconds: f64,
     driver_calls: u64,
+    driver_seconds: f64,
     misses: u64,
     moved_pages: u64,
     device_waits: u64,
@@ -68,6 +69,7 @@ impl Report {
         self.passes.push(PassReport {
             seconds,
             driver_calls,
+            driver_seconds: (after.driver_nanoseconds - before.driver_nanoseconds) as f64 / 1e9,
             misses: after.miss_count - before.miss_count,
             moved_pages: after.moved_page_count - before.moved_page_count,
             device_waits: after.device_wait_count - before.device_wait_count,

@@ -21,6 +21,8 @@ finally:
 pub enum Answer {
     NoHistory,
     FitsAsItIs,
+    /// The job's memory is not known.
+    DefaultIsEnough,
     ExpandableIsEnough,
     /// The job's memory is not known.
     PageloomNeedsLess,
@@ -62,12 +64,19 @@ fn answer(comparison: &Comparison) -> (Answer, String) {
         return (Answer::NothingFits, "Nothing fits: no device has that much.".into());
     };
     let gain = by_expandable.saturating_sub(by_pageloom);
+    let saves_little_over =
+        |bytes: usize| bytes.saturating_sub(by_pageloom) as f64 <= SMALLEST_GAIN * bytes as f64;
     let is_enough = "expandable_segments:True is enough";
     match (comparison.memory_bytes, [default, expandable, pageloom].map(|it| it.fits == Some(true)))
     {
-        (None, _) if gain as f64 <= SMALLEST_GAIN * by_expandable as f64 => (
+        (None, _) if saves_little_over(by_expandable) => (
             Answer::ExpandableIsEnough,
             format!("{is_enough}: Pageloom would save little or nothing more."),
+        ),
+        (None, _) if default.needed_bytes.is_some_and(saves_little_over) => (
+            Answer::DefaultIsEnough,
+            "PyTorch's default allocator is enough: Pageloom would save little or nothing more."
+                .into(),
         ),
         (None, _) => {
             let (gain, percent) = (Bytes(gain), 100.0 * gain as f64 / by_expandable as f64);

@@ -101,9 +101,10 @@ static void a_block_for_any_stream_is_reused_only_after_a_wait_for_the_device(vo
         OK(pageloom_allocate_for_any_stream(4 * MIB, 0, &blocks[at]));
         OK(pageloom_walk_pools(PAGELOOM_OPEN_DEVICES, add_live_bytes, &live));
         OK(pageloom_deallocate(blocks[at], PAGELOOM_ALLOCATOR, NULL, NULL));
-        OK(at == 1 ? pageloom_synchronize(0) : PAGELOOM_OK);
+        CHECK(stats().deferred_bytes == 4 * MIB);
+        OK(pageloom_synchronize(0));
     }
-    CHECK(blocks[1] != blocks[0] && stats().held_bytes == 8 * MIB && live == 12 * MIB);
+    CHECK(blocks[2] == blocks[0] && stats().held_bytes == 4 * MIB && live == 12 * MIB);
     OK(pageloom_trim(PAGELOOM_OPEN_DEVICES));
     CHECK(stats().held_bytes == 0);
 }
@@ -437,7 +438,7 @@ static void a_block_of_an_unknown_stream_waits_for_the_device(void) {
     REFUSED(pageloom_record_stream(block, 0, NULL, both), "both lasting and transient");
     OK(pageloom_record_stream(block, 0, NULL, PAGELOOM_TRANSIENT_STREAM));
     pageloom_free(block, 0, 0, NULL);
-    CHECK(filled(2 * MIB, NULL, 2) != block);
+    CHECK(stats().deferred_bytes == 2 * MIB);
     OK(pageloom_synchronize(0));
     CHECK(filled(2 * MIB, NULL, 3) == block);
 }

@@ -23,7 +23,9 @@ fn capped(device: &Device, mib: usize) -> Result<Allocator> {
 fn a_hit_makes_no_driver_call(device: &Device) -> Result<()> {
     let (allocator, stream) = (Allocator::new(device)?, device.create_stream()?);
     let round = || {
-        [100, MIB, 3 * MIB, 40 * MIB].map(|len| allocator.allocate(len, &stream).unwrap().address())
+        let blocks =
+            [100, MIB, 3 * MIB, 40 * MIB].map(|len| allocator.allocate(len, &stream).unwrap());
+        blocks.each_ref().map(|block| block.address())
     };
     round();
     let (addresses, calls, misses) = (round(), device.driver_calls(), allocator.stats().miss_count);

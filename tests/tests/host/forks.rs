@@ -268,3 +268,16 @@ fn a_fork_that_may_not_wait_for_its_parent_is_a_copy() {
     parent.fill(0..LEN, 2).unwrap();
     assert_all(&fork, 0..LEN, 1);
 }
+
+#[test]
+fn forks_that_need_no_new_page_do_not_keep_the_dropped_ones_mapped() {
+    let rig = Rig::new(true);
+    let (allocator, stream) =
+        (rig.allocator(64).build().unwrap(), rig.device.create_stream().unwrap());
+    let mut prompt = GrowableBuffer::new(&allocator, 64 * MIB, &stream).unwrap();
+    prompt.resize(8 * MIB).unwrap();
+    for _ in 0..100 {
+        drop(prompt.fork(8 * MIB, &stream).unwrap());
+    }
+    assert_eq!(rig.spy.outstanding().mappings.len(), 2 * 4);
+}

@@ -63,7 +63,8 @@ fn the_allocators_modules_form_a_ladder() {
 
 #[test]
 fn the_planner_knows_no_backend_lock_or_clock() {
-    for (file, code) in sources(&root().join("allocator/src/policy")) {
+    let all = sources(&root().join("allocator/src/policy"));
+    for (file, code) in all.into_iter().filter(|(file, _)| !file.ends_with("tests.rs")) {
         for word in ["Backend", "Device<", "Stream<", "Mutex", "Lock", "std::sync", "std::time"] {
             assert!(!code.contains(word), "{file:?} has {word}");
         }

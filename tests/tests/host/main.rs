@@ -7,6 +7,7 @@ mod device_order;
 mod every_fault;
 mod everyday;
 mod faults;
+mod fitting;
 mod fixed;
 mod forks;
 mod gate;

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use pageloom::Allocator;
 use pageloom::backends::HostBackend;
 use pageloom::hal::Device;
-use pageloom_tests::{MIB, Rig, scatter};
+use pageloom_tests::{Call, MIB, Rig, scatter};
 
 thread_local! {
     static HEAP_ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -159,4 +159,24 @@ fn the_largest_slack_is_no_overflow() {
     let allocator = rig.allocator(64).slack(f64::MAX).max_slack(f64::MAX).build().unwrap();
     let block = allocator.allocate(8 * MIB, &rig.device.create_stream().unwrap());
     assert_eq!(block.unwrap().len(), 8 * MIB);
+}
+
+#[test]
+fn the_time_in_the_drivers_memory_calls_is_counted() {
+    let (rig, pause) = (Rig::new(true), std::time::Duration::from_millis(20));
+    let (allocator, stream) =
+        (rig.allocator(64).build().unwrap(), rig.device.create_stream().unwrap());
+    rig.spy.set_hook(move |call| {
+        if matches!(call, Call::Create { .. } | Call::Release) {
+            std::thread::sleep(pause);
+        }
+        Ok(())
+    });
+    let spent = || std::time::Duration::from_nanos(allocator.stats().driver_nanoseconds);
+    drop(allocator.allocate(4 * MIB, &stream).unwrap());
+    let after_a_miss = spent();
+    drop(allocator.allocate(4 * MIB, &stream).unwrap());
+    assert!(after_a_miss >= 2 * pause && spent() == after_a_miss);
+    allocator.trim().unwrap();
+    assert!(spent() >= after_a_miss + 2 * pause);
 }

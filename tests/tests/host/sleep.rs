@@ -99,7 +99,7 @@ fn a_failure_at_each_call_of_a_wake_leaves_the_tag_wholly_asleep() {
         while tag.is_asleep() {
             assert_eq!((rig.spy.outstanding().memories, allocator.stats().held_bytes), (0, 0));
             assert_eq!(rig.spy.outstanding().mappings, asleep.mappings);
-            rig.spy.fail(kind, move |number, _| number == failures);
+            rig.spy.fail_from(kind, failures);
             failures += usize::from(tag.wake().is_err());
             rig.spy.clear_hook();
             allocator.audit().unwrap();

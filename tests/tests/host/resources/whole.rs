@@ -372,7 +372,7 @@ fn a_failed_driver_call_leaves_nothing_behind() -> Result<()> {
     for (call_count, request) in requests {
         for (failing, kind) in (0..call_count).flat_map(|n| [(n, Other), (n, OutOfMemory)]) {
             let before = (s.pages(), s.rig.spy.outstanding());
-            s.rig.spy.fail(kind, move |number, _| number == failing);
+            s.rig.spy.fail_from(kind, failing);
             assert_refused(request(), kind, "injected");
             assert_eq!((s.pages(), s.rig.spy.outstanding()), before);
         }

@@ -131,7 +131,7 @@ pub unsafe extern "C" fn pageloom_allocate(
 
 /// As `pageloom_malloc`, for a caller that names no stream, as with the driver's own allocation. Any
 /// stream can use the block at once, for which the call may wait. After its free, the block is not reused
-/// until the device was synchronised: by `pageloom_synchronize`, in a trim, or before memory runs out.
+/// until all work that was queued on the device by then has finished.
 ///
 /// # Safety
 ///
@@ -233,7 +233,8 @@ pub unsafe extern "C" fn pageloom_deallocate(
 
 /// Says that a block is also used on `stream`, which is one of `device`. After the free, the block
 /// is not reused until that stream has passed the point of the free. With `PAGELOOM_TRANSIENT_STREAM`,
-/// `stream` is not looked at, and the block is not reused until `device` was synchronised.
+/// `stream` is not looked at, and the block is not reused until all work that `device` has queued
+/// at the free has finished.
 ///
 /// # Safety
 ///

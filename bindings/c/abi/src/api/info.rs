@@ -48,7 +48,7 @@ pub struct pageloom_stats {
     pub moved_page_count: u64,
     /// How often a stream was made to wait, on the device, for another.
     pub device_wait_count: u64,
-    /// How often a request blocked until a fence had passed.
+    /// How often a request blocked until a fence was complete.
     pub host_wait_count: u64,
     /// The part of `live_bytes` that is on host pages: spilled, or under a tag that lives there.
     pub live_host_bytes: u64,
@@ -64,6 +64,8 @@ pub struct pageloom_stats {
     pub held_small_bytes: u64,
     /// How many requests found no room at first, and went on to wait for freed memory, spill or fail.
     pub retry_count: u64,
+    /// The time that was spent in the driver's memory calls, in nanoseconds.
+    pub driver_nanoseconds: u64,
 }
 
 /// Gives the figures of the allocator of `device`, or of a pool from `pageloom_pool_create_over`.
@@ -115,6 +117,7 @@ pub unsafe extern "C" fn pageloom_get_stats(
             held_host_bytes: now.held_host_bytes as u64,
             held_small_bytes: now.held_small_bytes as u64,
             retry_count: now.retry_count,
+            driver_nanoseconds: now.driver_nanoseconds,
         };
         // SAFETY: the caller's promise, and all fields have one size.
         unsafe { write_prefix(stats, stats_size, &figures) }

@@ -140,8 +140,8 @@ pub extern "C" fn pageloom_pool_drain(pool: pageloom_pool) -> pageloom_status {
     guard(|| pools::pool(pool)?.resource.drain())
 }
 
-/// Makes the pages of the destroyed fixed pools of `device` idle, which takes a wait for the device.
-/// Otherwise that happens in a trim, or before memory runs out.
+/// Makes the pages of the destroyed fixed pools of `device` idle, which may take a wait for the device.
+/// Without this call, they become idle once a later request finds that the device has finished its work.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_reclaim(device: c_int) -> pageloom_status {
     forward!(pageloom_reclaim(device));

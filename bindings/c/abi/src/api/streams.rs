@@ -14,8 +14,8 @@ use crate::state::devices::{if_open, require, setup_for_driver, state_of};
 /// whenever it has no live block.
 pub const PAGELOOM_LASTING_STREAM: u32 = 0x0000101;
 /// A flag: the stream may be destroyed before its blocks are freed, so it is touched only by a call
-/// that passes it in, and by an export. Other streams get its freed memory only after its next miss,
-/// or after a wait for the device.
+/// that passes it in, and by an export. Other streams get its freed memory only behind all work
+/// that is queued on the device.
 pub const PAGELOOM_TRANSIENT_STREAM: u32 = 0x0000202;
 
 #[inline]
