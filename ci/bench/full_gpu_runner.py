@@ -260,5 +260,5 @@ def answer(order: dict[str, Any]) -> Figures:
 
 
 if __name__ == "__main__":
-    # The device is opened only for the order, so that the processes that wait take none of its memory.
+    # The device is opened only after the order, so processes that wait take none of its memory.
     serve(answer)

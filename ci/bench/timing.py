@@ -24,7 +24,7 @@ class StepTimes:
 
 
 def time_steps(steps: Iterable[object]) -> StepTimes:
-    """Runs `steps` with an event behind each. Nothing waits in between, so the host may run ahead."""
+    """Runs `steps` with an event behind each. Nothing waits, so the host may run ahead."""
 
     def event() -> torch.cuda.Event:
         recorded = torch.cuda.Event(enable_timing=True)

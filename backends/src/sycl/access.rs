@@ -5,7 +5,7 @@ use pageloom_hal::{Access, Address, MemoryHandle, MemoryOptions, Result};
 use unified_runtime_sys::*;
 
 use super::devices::SyclRuntime;
-use super::loader::info;
+use super::info::info;
 use crate::intel::{AccessCalls, Runtime, call};
 
 const READ_WRITE: u32 = UR_VIRTUAL_MEM_ACCESS_FLAG_READ_WRITE.0;

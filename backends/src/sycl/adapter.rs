@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use pageloom_hal::Result;
 use unified_runtime_sys::*;
 
-use super::loader::info;
+use super::info::info;
 use crate::intel::{Handle, call, list};
 
 /// It is never released.

@@ -4,6 +4,7 @@ mod access;
 mod adapter;
 mod devices;
 mod error;
+mod info;
 mod loader;
 mod runtime;
 

@@ -13,7 +13,7 @@ use unified_runtime_sys::*;
 
 use super::adapter::has_virtual_memory;
 use super::devices::SyclRuntime;
-use super::loader::info;
+use super::info::info;
 use crate::intel::{AccessCalls, EventHandle, Runtime, call, made, text};
 
 fn no_descriptors() -> Error {

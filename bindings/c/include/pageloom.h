@@ -505,6 +505,12 @@ pageloom_status pageloom_owner_of(const void *ptr, struct pageloom_owner *owner,
 // `visit` can be called with `context`, and does not unwind.
 pageloom_status pageloom_walk(int device, pageloom_visit_fn visit, void *context);
 
+// The cause of this thread's latest failure, or an empty text. It lasts until the next failure.
+const char *pageloom_last_error(void);
+
+// The code of this thread's latest failure, or `PAGELOOM_OK` if it has had none.
+pageloom_status pageloom_last_status(void);
+
 // Makes an empty pool on `device`. Its device memory counts against the allocator's cap.
 //
 // # Safety
@@ -676,12 +682,6 @@ pageloom_status pageloom_bring_home(int device,
 pageloom_status pageloom_bring_home_with(int device,
                                          uint32_t flags,
                                          size_t *still_spilled);
-
-// The cause of this thread's latest failure, or an empty text. It lasts until the next failure.
-const char *pageloom_last_error(void);
-
-// The code of this thread's latest failure, or `PAGELOOM_OK` if it has had none.
-pageloom_status pageloom_last_status(void);
 
 // Makes later work on the stream `then` wait, on the device, for the work that is on `first` now.
 //

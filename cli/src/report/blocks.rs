@@ -6,8 +6,7 @@ use std::collections::BTreeMap;
 use maud::{Markup, html};
 use pageloom::hal::Bytes;
 
-use super::page::plain;
-use super::{count, counted, within_the_file};
+use super::words::{count, counted, plain, within_the_file};
 use crate::trace::{Action, Frame, Snapshot, Trace};
 
 const SHOWN_BLOCKS: usize = 12;

@@ -3,8 +3,8 @@
 use maud::{Markup, html};
 use pageloom::hal::Bytes;
 
-use super::count;
 use super::study::Need;
+use super::words::count;
 use crate::trace::{Action, Event, Trace};
 
 /// The plot has one column for each unit of its width.

@@ -10,6 +10,7 @@ mod page;
 mod spill;
 mod study;
 mod verdict;
+mod words;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -22,7 +23,7 @@ use crate::failure::Failure;
 use crate::print;
 use crate::progress::Progress;
 use crate::size::Cap;
-use crate::trace::{Place, Source, Trace};
+use crate::trace::Source;
 use contender::Job;
 use study::Study;
 use verdict::Verdict;
@@ -79,27 +80,10 @@ pub fn run(Options { source, conf, memory, output, json }: &Options) -> Result<(
     output.into_iter().try_for_each(|output| print(format_args!("wrote {}", output.display())))
 }
 
-/// A place in the trace, in words that nobody takes for a line of code.
-fn within_the_file(trace: &Trace, line: u32) -> String {
-    match trace.place(line) {
-        Place::Line(line) => format!("row {line} of the file"),
-        place => place.to_string(),
-    }
-}
-
 fn is_same_file(one: &Path, other: &Path) -> bool {
     let identity = |path| {
         let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
         Some((file.dev(), file.ino()))
     };
     identity(one).is_some() && identity(one) == identity(other)
-}
-
-/// A count with its thousands set off.
-fn count(number: usize) -> String {
-    indicatif::HumanCount(number as u64).to_string()
-}
-
-fn counted(number: usize, noun: &str) -> String {
-    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }

@@ -6,7 +6,7 @@ use pageloom::hal::Bytes;
 use super::chart::{self, Axis};
 use super::study::{Comparison, Study};
 use super::verdict::{Answer, HOW_TO_RECORD, Verdict};
-use super::{count, counted};
+use super::words::{count, counted, plain};
 use crate::trace::{Kind, Trace, peak_of};
 
 pub fn render(name: &str, trace: &Trace, study: &Study, verdict: &Verdict) -> Markup {
@@ -55,13 +55,6 @@ pub fn render(name: &str, trace: &Trace, study: &Study, verdict: &Verdict) -> Ma
             }
         }
     }
-}
-
-/// Without the characters that would hide or reorder the text around them.
-pub fn plain(text: &str) -> String {
-    let is_unseen =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.replace(is_unseen, "\u{fffd}")
 }
 
 fn size(bytes: usize) -> Markup {

@@ -6,7 +6,7 @@ use pageloom::ErrorKind;
 use pageloom::hal::Bytes;
 
 use super::contender::Job;
-use super::counted;
+use super::words::{count, counted};
 use crate::failure::Failure;
 use crate::replay::Player;
 
@@ -70,7 +70,7 @@ impl fmt::Display for Spill {
              ({share:.2}%). Work on those bytes is many times slower.",
             Bytes(self.memory_bytes),
             self.setting_bytes >> 20,
-            super::count(self.spilled_events),
+            count(self.spilled_events),
             counted(self.events, "event"),
         )?;
         if self.has_a_failed_request {

@@ -4,7 +4,7 @@ use pageloom::hal::Bytes;
 
 use super::contender::{Contender, Stop};
 use super::study::{Comparison, Study};
-use super::within_the_file;
+use super::words::within_the_file;
 use crate::trace::{FailedRequest, Trace};
 
 /// Below this part of the memory, a saving is within what a model can tell, and no reason to switch.

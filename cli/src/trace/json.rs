@@ -6,6 +6,7 @@ use std::io::{self, BufReader, Read};
 
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
+use super::json_text::Text;
 use super::limits::{Limits, over, reserve_sparingly};
 use super::profile::Profile;
 use super::snapshot::{self, Handle, Store, Value, Word};
@@ -163,30 +164,5 @@ impl<'de> Visitor<'de> for Any<'_, '_> {
         let (before, dict) = (store.record_count(), store.dict(&fields));
         has_advanced.set(has_advanced.get() || store.record_count() > before);
         Ok(Value::Handle(dict))
-    }
-}
-
-/// A string, of which only the function's result is kept. It need not be UTF-8: the profiler writes names
-/// as it finds them.
-#[derive(Clone, Copy)]
-pub struct Text<F>(pub F);
-
-impl<'de, T, F: Fn(&[u8]) -> T> DeserializeSeed<'de> for Text<F> {
-    type Value = T;
-
-    fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<T, D::Error> {
-        json.deserialize_bytes(self)
-    }
-}
-
-impl<T, F: Fn(&[u8]) -> T> Visitor<'_> for Text<F> {
-    type Value = T;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a string")
-    }
-
-    fn visit_bytes<E>(self, text: &[u8]) -> Result<T, E> {
-        Ok(self.0(text))
     }
 }

@@ -6,6 +6,7 @@ mod foreign;
 mod input;
 mod intervals;
 mod json;
+mod json_text;
 mod limits;
 mod lines;
 mod profile;

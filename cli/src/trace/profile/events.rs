@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::{MemoryEvent, Profile};
-use crate::trace::json::Text;
+use crate::trace::json_text::Text;
 use crate::trace::limits::{Limits, over};
 
 const ARGUMENTS: [&str; 6] =

@@ -6,8 +6,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pageloom::{Error, ErrorKind, Result};
 
-use super::forward::forward;
-
 /// `PAGELOOM_OK`, or what went wrong. Later releases may add codes.
 pub type pageloom_status = i32;
 
@@ -34,28 +32,15 @@ thread_local! {
     static LAST: RefCell<(pageloom_status, Option<CString>)> = const { RefCell::new((PAGELOOM_OK, None)) };
 }
 
-/// The cause of this thread's latest failure, or an empty text. It lasts until the next failure.
-#[unsafe(no_mangle)]
-pub extern "C" fn pageloom_last_error() -> *const c_char {
-    if own_status() == PAGELOOM_OK {
-        forward!(if_present pageloom_last_error());
-    }
+/// A copy that passes its calls on has a failure of its own only for a function that the first lacks.
+pub(crate) fn own_status() -> pageloom_status {
+    LAST.try_with(|last| last.borrow().0).unwrap_or(PAGELOOM_FAILED)
+}
+
+/// The text of this copy's latest failure on this thread. It lasts until the next failure.
+pub(crate) fn own_error() -> *const c_char {
     let text = LAST.try_with(|last| last.borrow().1.as_deref().map(CStr::as_ptr));
     text.ok().flatten().unwrap_or(c"".as_ptr())
-}
-
-/// The code of this thread's latest failure, or `PAGELOOM_OK` if it has had none.
-#[unsafe(no_mangle)]
-pub extern "C" fn pageloom_last_status() -> pageloom_status {
-    if own_status() == PAGELOOM_OK {
-        forward!(if_present pageloom_last_status());
-    }
-    own_status()
-}
-
-/// A copy that passes its calls on has a failure of its own only for a function that the first lacks.
-fn own_status() -> pageloom_status {
-    LAST.try_with(|last| last.borrow().0).unwrap_or(PAGELOOM_FAILED)
 }
 
 #[cold]

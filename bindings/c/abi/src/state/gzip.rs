@@ -9,7 +9,8 @@ use flate2::{Compression, Crc};
 /// This much text is then compressed as one member.
 const PACK_BYTES: usize = 128 << 10;
 
-/// Magic, deflate, no flags, no time, no hints, an unknown system.
+/// Each write's member is built here, since a `GzEncoder` for each row makes a recording 40 times as slow.
+/// Its header is: magic, deflate, no flags, no time, no hints, an unknown system.
 const MEMBER_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 const LAST_STORED_BLOCK: u8 = 1;
 
