@@ -58,7 +58,7 @@ impl<B: AllocatorBackend> Drop for Inner<B> {
         let saved = std::mem::replace(&mut state.saved, Saved::new());
         // The driver's free of the host's buffer may wait for the device.
         if saved.has_a_buffer() && self.open.pool.device().process().check().is_ok() {
-            match self.open.pool.engine.guard.enter_to_wait(Wait::Device) {
+            match self.open.pool.engine.guard.enter_to_wait(Wait::WholeDevice) {
                 Some(_permit) => drop(saved),
                 None => self.open.allocator.drop_behind_all_work(saved, None),
             }
@@ -236,6 +236,8 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     pub unsafe fn sleep_discarding(&self, contents: Contents, discarded: &[Address]) -> Result<()> {
         let mut state = self.state()?;
         self.refusal("sleep")?;
+        let pages = self.pages();
+        let _transit = pages.begin_transit();
         if !state.is_asleep {
             self.freeze("sleep", || self.save(&mut state.saved, contents, discarded))?;
             state.is_asleep = true;
@@ -316,6 +318,7 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
             return Err(Error::invalid("the tag cannot move while it is asleep: wake it first"));
         }
         self.refusal("move")?;
+        let _transit = if to_host { Some(pages.begin_transit()) } else { None };
         // SAFETY: the caller's promise, and the freeze has waited for the device.
         self.freeze("move", || unsafe { pages.move_to(to_host) })?;
         pages.set_phase(Phase::Awake)
@@ -356,7 +359,7 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
         let mut state = self.state()?;
         let guard = self.engine().guard.with_waits(Some(true));
         if !state.is_asleep
-            && let Some(_permit) = guard.enter_to_wait(Wait::Device)
+            && let Some(_permit) = guard.enter_to_wait(Wait::WholeDevice)
         {
             state.saved = Saved::new();
         }

@@ -114,6 +114,11 @@ impl<B: AllocatorBackend> Arena<B> {
             || (self.live_block_count > 0 && !stream.is_per_thread() && !stream.is_transient())
     }
 
+    /// Whether it may have further requests, as far as can be told.
+    pub(super) fn may_want_its_pages(&self) -> bool {
+        !self.is_closed && self.stream_is_alive() && !self.stream.is_last_clone()
+    }
+
     /// Makes sure that a sync point stands behind every free so far. Without `can_use_the_stream`, that
     /// is a point of the whole device.
     pub(super) fn end_epoch(&mut self, can_use_the_stream: bool) {

@@ -62,7 +62,12 @@ impl<B: AllocatorBackend> TagPages<'_, B> {
 
     /// When this has returned with any phase but `Awake`, no miss is at work on the tag's pages.
     pub(crate) fn set_phase(&self, phase: Phase) -> Result<()> {
-        let mut state = self.engine.state()?;
+        // `bring_home` holds the driver lock while it replaces pages, and a sleep must see all of those.
+        let mut state = if phase == Phase::Frozen {
+            self.engine.driver()?.state()
+        } else {
+            self.engine.state()
+        }?;
         state.tags.entry(self.tag).or_default().phase = phase;
         for id in state.arenas.of(self.tag) {
             state.arenas[id].phase = phase;
@@ -75,6 +80,11 @@ impl<B: AllocatorBackend> TagPages<'_, B> {
             wait_until(|| !self.engine.state().is_ok_and(|state| is_pinned(&state)));
         }
         Ok(())
+    }
+
+    /// While the result lives, a request that finds no room waits, since the tag's pages are about to go.
+    pub(crate) fn begin_transit(&self) -> impl Sized {
+        self.engine.transit.begin()
     }
 
     pub(crate) fn are_on_host(&self) -> Result<bool> {

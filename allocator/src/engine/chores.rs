@@ -1,12 +1,16 @@
 //! The rare work that comes before a request or after a free.
 
-use pageloom_hal::Result;
+use pageloom_hal::{Result, Stream};
 
 use super::{Engine, notices, trim};
 use crate::base::AllocatorBackend;
 
 /// Does what `State::has_chores` was set for, before a request of `len` bytes.
-pub(super) fn before_a_request<B: AllocatorBackend>(engine: &Engine<B>, len: usize) -> Result<()> {
+pub(super) fn before_a_request<B: AllocatorBackend>(
+    engine: &Engine<B>,
+    stream: &Stream<B>,
+    len: usize,
+) -> Result<()> {
     if !engine.state()?.has_chores {
         return Ok(());
     }
@@ -16,7 +20,7 @@ pub(super) fn before_a_request<B: AllocatorBackend>(engine: &Engine<B>, len: usi
     if let Some(point) = awaited {
         engine.guard.poll()?;
         if point.is_complete()? {
-            warn_of_a_failure(engine, free_the_soft_headroom(engine));
+            warn_of_a_failure(engine, free_the_soft_headroom(engine, Some(stream)));
         }
     }
     let mut state = engine.state()?;
@@ -32,14 +36,17 @@ pub(super) fn before_a_request<B: AllocatorBackend>(engine: &Engine<B>, len: usi
 pub(super) fn after_a_free<B: AllocatorBackend>(engine: &Engine<B>) {
     let result = match engine.settings.guard {
         true => trim::release_pages(engine, &engine.guard, None).map(drop),
-        false => free_the_soft_headroom(engine),
+        false => free_the_soft_headroom(engine, None),
     };
     warn_of_a_failure(engine, result);
 }
 
 /// Releases idle pages that no work uses, until the soft headroom is free. It waits for nothing.
-fn free_the_soft_headroom<B: AllocatorBackend>(engine: &Engine<B>) -> Result<()> {
-    engine.refresh(None)?;
+fn free_the_soft_headroom<B: AllocatorBackend>(
+    engine: &Engine<B>,
+    callers_stream: Option<&Stream<B>>,
+) -> Result<()> {
+    engine.refresh(callers_stream)?;
     let mut driver = engine.driver()?;
     let (device_limit, before) = (driver.ask_device_limit(), engine.ledger.held_bytes());
     let soft_limit = {

@@ -118,7 +118,8 @@ pub(super) fn grow<B: AllocatorBackend>(
     drop(locks);
     let chunk = match obtain(engine, sizes) {
         Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-            search.note_refusal(error, held + least);
+            // Another thread may have added a chunk meanwhile, or given one back.
+            search.note_refusal(error, held.max(engine.ledger.held_bytes()) + least);
             return Ok(None);
         }
         result => result?,
@@ -158,7 +159,7 @@ pub(super) fn release_idle<B: AllocatorBackend>(
 ) -> Result<usize> {
     let Some(upstream) = &engine.upstream else { return Ok(0) };
     // The upstream may hand them to the driver, whose free waits for the whole device.
-    if guard.enter_to_wait(Wait::Device).is_none() {
+    if guard.enter_to_wait(Wait::WholeDevice).is_none() {
         return Ok(0);
     }
     let driver = engine.driver()?;

@@ -27,7 +27,7 @@ pub(super) struct Execution<'a, B: AllocatorBackend> {
     site: Site,
     /// The idle pages that the block gets, or else the tail.
     taken: Vec<Claim>,
-    /// The runs that `taken` was claimed from.
+    /// The runs that `taken` was claimed from. The tail has no entry here.
     runs: Vec<Run>,
     to_release: Vec<Claim>,
     addresses: Addresses,
@@ -66,7 +66,7 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
     ) -> Self {
         let Planned { plan, ask, idle, arena, tail, in_use } = planned;
         let needing = |wait| plan.take.iter().filter(move |run| run.to_use == wait);
-        let device_waits = idle.points_of(state, needing(Readiness::AfterDeviceWait));
+        let device_waits = idle.points_of(state, needing(Readiness::AfterStreamWait));
         let host_waits =
             idle.points_of(state, needing(Readiness::AfterHostWait).chain(&plan.release));
         let mut taken = idle.claim(state, &plan.take);
@@ -74,6 +74,10 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
             taken.push(Claim::new(state, &tail, tail.range.clone()));
         }
         state.arenas[arena].pin_count += 1;
+        // Pages that change streams cost a fence and two queries. With more memory, each would keep its own.
+        let is_missed =
+            |claim: &Claim| claim.arena != arena && state.arenas[claim.arena].may_want_its_pages();
+        let avoidable_calls = if taken.iter().any(is_missed) { 3 } else { 0 };
         Self {
             engine: miss.engine,
             stream: miss.stream,
@@ -90,7 +94,7 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
             in_use,
             alias_pages: Vec::new(),
             moved_count: 0,
-            avoidable_calls: 0,
+            avoidable_calls,
         }
     }
 

@@ -77,7 +77,7 @@ impl Idle {
                     _ if arena.is_open_and_fixed() => (Readiness::Never, Readiness::Never),
                     _ if arena.timeline.is_complete(free.epoch) => (Readiness::Now, Readiness::Now),
                     Some(point) if point.has_a_fence() => {
-                        (Readiness::AfterDeviceWait, Readiness::AfterHostWait)
+                        (Readiness::AfterStreamWait, Readiness::AfterHostWait)
                     }
                     Some(_) => (Readiness::AfterHostWait, Readiness::AfterHostWait),
                     None => (Readiness::Never, Readiness::Never),

@@ -2,7 +2,8 @@
 //!
 //! 1. It plans on what the records say. A plan that needs no driver call and no wait is carried out at once.
 //! 2. It asks the driver which fences are complete, and plans again.
-//! 3. It takes the driver lock, and plans with new pages, aliases and waits.
+//! 3. It takes the driver lock too, and plans with new pages, aliases and waits. `Execution` carries the plan
+//!    out. During a wait on the host it holds no lock, and keeps only its claims.
 //! 4. If no plan fits, `Search` tries to make room, and the miss goes back to step 2.
 //! 5. If nothing makes room, the block is spilled, or the request fails.
 
@@ -73,7 +74,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
 
     pub(super) fn serve(mut self) -> Result<Placed> {
         let Self { engine, stream, request, .. } = self;
-        chores::before_a_request(engine, request.len)?;
+        chores::before_a_request(engine, stream, request.len)?;
         let is_on_host = {
             let mut state = engine.state()?;
             let arena = state.arena_for(self.pool, stream)?;
@@ -85,7 +86,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
         }
         // The cap was lowered. No free block may be reused until enough idle pages have gone.
         let is_over_the_cap = engine.is_over_the_cap() && !self.pool.is_fixed() && !is_on_host;
-        if !is_over_the_cap && let Some(placed) = self.try_without_the_driver()? {
+        if !is_over_the_cap && let Some(placed) = self.try_under_the_state_lock()? {
             return Ok(placed);
         }
 
@@ -111,7 +112,8 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
         }
         let idle = Idle::of(&state, [arena].into_iter());
         let pages = |alias| idle.pages_in_alias(alias, size, &self.engine.table, |_| true);
-        let Some(mut take) = state.aliases.get(address).and_then(pages) else { return Ok(None) };
+        let alias = state.aliases.get(address).filter(|alias| self.may_alias && size <= alias.size);
+        let Some(mut take) = alias.and_then(pages) else { return Ok(None) };
         for run in &mut take {
             run.to_use = Readiness::Now;
         }
@@ -174,13 +176,13 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
     }
 
     fn attempt(&mut self, search: &mut Search<'a, B>) -> Result<Option<Placed>> {
-        match self.try_without_the_driver()? {
-            None => self.try_with_the_driver(search),
+        match self.try_under_the_state_lock()? {
+            None => self.try_under_both_locks(search),
             placed => Ok(placed),
         }
     }
 
-    fn try_without_the_driver(&mut self) -> Result<Option<Placed>> {
+    fn try_under_the_state_lock(&mut self) -> Result<Option<Placed>> {
         let mut state = self.engine.state()?;
         let arena = state.arena_for(self.pool, self.stream)?;
         if let Some(placed) = self.fit(&mut state, arena) {
@@ -198,7 +200,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
         }
     }
 
-    fn try_with_the_driver(&mut self, search: &mut Search<'a, B>) -> Result<Option<Placed>> {
+    fn try_under_both_locks(&mut self, search: &mut Search<'a, B>) -> Result<Option<Placed>> {
         loop {
             let (driver, mut state) = search.lock()?;
             let arena = state.arena_for(self.pool, self.stream)?;
@@ -327,7 +329,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
             ask.tail = tail.as_ref().map_or(0..0, |tail| tail.range.clone());
             // Another thread could unmap a cached alias during a wait on the host.
             let cached_alias =
-                |wait| idle.cached_alias(state, &ask, Readiness::AfterDeviceWait.min(wait));
+                |wait| idle.cached_alias(state, &ask, Readiness::AfterStreamWait.min(wait));
             policy::plan(&ask, &idle.runs, cached_alias)
         };
         Ok(plan.map(|plan| Planned { plan, ask, idle, arena: id, tail, in_use }))

@@ -1,6 +1,6 @@
 //! The machine behind an allocator, its tags and its fixed pools.
 //!
-//! It has two locks. The *state lock* guards all records, and a hit or a free takes no other. The *driver
+//! It has two locks. The *state lock* guards all records, and a hit takes no other. Nor does a free, unless it must release pages. The *driver
 //! lock* is held across the driver's memory calls, and is taken first. No lock is held across a wait for
 //! a user's work, or across a call to an upstream, which may be a user's code.
 
@@ -367,12 +367,13 @@ impl<B: AllocatorBackend> Engine<B> {
         Ok(Driver { engine: self, mapper })
     }
 
-    /// Puts fences behind the frees that have none, and asks which fences are complete. `in_use` is a
+    /// Puts fences behind the frees that have none, and asks which fences are complete. `callers_stream` is a
     /// stream that the caller has passed in. The caller holds no lock.
-    fn refresh(&self, in_use: Option<&Stream<B>>) -> Result<()> {
-        self.state()?.end_epochs(in_use);
+    fn refresh(&self, callers_stream: Option<&Stream<B>>) -> Result<()> {
+        self.state()?.end_epochs(callers_stream);
         // The guard does not know a stream that has no live block.
-        if in_use.is_none_or(|stream| stream.is_capturing().is_ok_and(|is_capturing| !is_capturing))
+        if callers_stream
+            .is_none_or(|stream| stream.is_capturing().is_ok_and(|is_capturing| !is_capturing))
         {
             self.guard.fence_device(&self.ledger.device);
         }
@@ -384,6 +385,7 @@ impl<B: AllocatorBackend> Engine<B> {
         self.guard.poll()?;
         let removed_arenas = self.state()?.poll()?;
         drop(removed_arenas);
+        self.guard.drop_unused_streams();
         Ok(())
     }
 

@@ -212,7 +212,7 @@ impl<'a, B: AllocatorBackend> OwnMemory<'a, B> {
         let has_plain =
             self.deferred()?.iter().any(|entry| is_plain(&entry.item) && wanted(&entry.item));
         // The driver's free of plain memory may wait for the whole device.
-        let permit = if has_plain { self.guard.enter_to_wait(Wait::Device) } else { None };
+        let permit = if has_plain { self.guard.enter_to_wait(Wait::WholeDevice) } else { None };
         self.guard.poll()?;
         // Under the driver lock, nobody sees a mapping that is neither deferred nor unmapped.
         let (mut driver, ledger) = (self.engine.driver()?, &self.engine.ledger);
@@ -227,7 +227,8 @@ impl<'a, B: AllocatorBackend> OwnMemory<'a, B> {
             }
         }
         let any_held_elsewhere = ledger.release_held_elsewhere();
-        let _transit = self.engine.transit.begin();
+        let _transit =
+            (!plain.is_empty() || !values.is_empty()).then(|| self.engine.transit.begin());
         drop(driver);
         for memory in plain {
             let size = memory.size();

@@ -32,8 +32,9 @@ pub(super) struct Search<'a, B: AllocatorBackend> {
     /// What stood in the way when no plan fitted.
     obstacles: Obstacles<B>,
     /// Whether plans may wait on the host yet. Memory that is free already is released before that.
-    has_come_to_host_waits: bool,
-    /// It waits for one obstacle at a time, as many times as there were obstacles at first. Its last wait
+    plans_may_wait_on_host: bool,
+    /// It waits for one obstacle at a time, twice for each that there was at first: a deferred block
+    /// becomes idle pages, which its own stream may still use. Its last wait
     /// is for all, since other threads can make new obstacles for ever.
     waits_left: Option<usize>,
     has_flushed_importers: bool,
@@ -77,7 +78,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
                 is_device_full: false,
                 is_refused_with_room: false,
             },
-            has_come_to_host_waits: false,
+            plans_may_wait_on_host: false,
             waits_left: None,
             has_flushed_importers: false,
             has_asked_again: false,
@@ -97,7 +98,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             if let Some(value) = attempt(self)? {
                 return Ok(Some(value));
             }
-            if !self.make_room()? {
+            if !self.try_the_next_remedy()? {
                 return Ok(None);
             }
         }
@@ -105,7 +106,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
 
     /// Waits for all freed memory, even if that cannot make enough room. Plans may then wait on the host.
     pub(super) fn wait_for_all_room(&mut self) -> Result<()> {
-        self.has_come_to_host_waits = true;
+        self.plans_may_wait_on_host = true;
         self.own_memory().drain(|freed| self.guard.allows_waits() || !freed.is_a_value())?;
         trim::wait_for_frees(self.engine, &self.guard, self.stream, |arena| {
             arena.deferred_count > 0
@@ -121,7 +122,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
         self.run(|search| {
             loop {
                 let (driver, mut state) = search.lock()?;
-                // A chunk goes back to its upstream only as a whole, in `make_room`.
+                // A chunk goes back to its upstream only as a whole, in `try_the_next_remedy`.
                 let mut idle = Idle::of_listed(&state, |arena| {
                     arena.shares_its_pages() && state.chunks.is_empty()
                 });
@@ -174,10 +175,10 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
     pub(super) fn longest_wait(&self) -> Readiness {
         if !self.guard.allows_waits() {
             Readiness::Now
-        } else if self.has_come_to_host_waits && self.can_wait_on_host {
+        } else if self.plans_may_wait_on_host && self.can_wait_on_host {
             Readiness::AfterHostWait
         } else {
-            Readiness::AfterDeviceWait
+            Readiness::AfterStreamWait
         }
     }
 
@@ -263,6 +264,12 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             } else {
                 Idle::of_listed(state, |_| true)
             };
+            if state.chunks.is_empty()
+                && unplanned.runs.iter().any(|run| run.to_unmap == Readiness::Now)
+            {
+                // Their work has ended since the sweep. The next attempt releases them.
+                freed.push(Vec::new());
+            }
             freed.extend(
                 unplanned
                     .points_of(state, unplanned.runs.iter())
@@ -287,7 +294,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
     }
 
     /// Tries each way to make room that needs no lock, the cheapest first. Says whether a new plan may fit.
-    fn make_room(&mut self) -> Result<bool> {
+    fn try_the_next_remedy(&mut self) -> Result<bool> {
         let (engine, could_fit) = (self.engine, self.obstacles.could_fit);
         if !std::mem::replace(&mut self.is_counted, true) {
             engine.state()?.stats.retry_count += 1;
@@ -299,7 +306,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
         {
             return Ok(true);
         }
-        if !std::mem::replace(&mut self.has_come_to_host_waits, true) && may_wait {
+        if !std::mem::replace(&mut self.plans_may_wait_on_host, true) && may_wait {
             return Ok(true);
         }
         if self.wait_for_freed_memory()? {
@@ -329,7 +336,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
     /// Waits for freed memory that is still in use, and says whether any of it is complete.
     fn wait_for_freed_memory(&mut self) -> Result<bool> {
         let freed = std::mem::take(&mut self.obstacles.freed);
-        let waits_left = self.waits_left.unwrap_or(freed.len() + 1);
+        let waits_left = self.waits_left.unwrap_or(2 * freed.len() + 1);
         let mut any = false;
         for points in freed.iter().take_while(|_| waits_left > 0) {
             any |= SyncPoint::wait_for_all(points, &self.guard)?;

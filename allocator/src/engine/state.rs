@@ -357,15 +357,15 @@ impl<B: AllocatorBackend> State<B> {
         self.arenas.list(id);
     }
 
-    /// Makes sure that a sync point stands behind the frees of each listed arena. `in_use` is a stream
+    /// Makes sure that a sync point stands behind the frees of each listed arena. `callers_stream` is a stream
     /// that the caller has passed in, and so is alive.
-    pub(super) fn end_epochs(&mut self, in_use: Option<&Stream<B>>) {
+    pub(super) fn end_epochs(&mut self, callers_stream: Option<&Stream<B>>) {
         let (permit, has_device_order) = (self.guard.enter(), self.guard.has_device_order());
         for index in 0..self.arenas.listed().len() {
             let id = self.arenas.listed()[index];
             let arena = &mut self.arenas[id];
-            let is_usable =
-                in_use == Some(&arena.stream) || (permit.is_some() && arena.stream_is_alive());
+            let is_usable = callers_stream == Some(&arena.stream)
+                || (permit.is_some() && arena.stream_is_alive());
             arena.end_epoch(is_usable && !has_device_order);
         }
     }

@@ -1,6 +1,6 @@
 //! Memory in transit: it counts against the cap, but no request can use it and no lock covers it.
 //!
-//! That is the case for claimed pages, for a chunk that an upstream is giving or taking back, and for
+//! That is the case for claimed pages, for those of a tag that is falling asleep, for a chunk that an upstream is giving or taking back, and for
 //! plain memory that the driver is freeing. A request that finds no room waits for such a transit to end.
 
 use std::cell::Cell;
@@ -37,7 +37,7 @@ impl Transit {
         Self { rank: ResourceId::unique().number(), counts: Mutex::default() }
     }
 
-    /// The caller holds the driver lock, so no request sees the memory gone before it sees the transit.
+    /// Call this under the driver lock, or before the memory is taken, so that no request misses both.
     pub(super) fn begin(&self) -> InTransit<'_> {
         self.counts().under_way += 1;
         let lowest_rank_before = LOWEST_RANK.replace(LOWEST_RANK.get().min(self.rank));

@@ -27,13 +27,13 @@ pub(super) fn trim<B: AllocatorBackend>(engine: &Engine<B>, guard: &CaptureGuard
 }
 
 /// Gives back the idle pages and chunks, after the waits that `guard` permits. Returns their bytes.
-/// `in_use` is the stream of the request that asks for this.
+/// `callers_stream` is the stream of the request that asks for this.
 pub(super) fn release_pages<B: AllocatorBackend>(
     engine: &Engine<B>,
     guard: &CaptureGuard,
-    in_use: Option<&Stream<B>>,
+    callers_stream: Option<&Stream<B>>,
 ) -> Result<usize> {
-    wait_for_frees(engine, guard, in_use, |_| true)?;
+    wait_for_frees(engine, guard, callers_stream, |_| true)?;
     Ok(release_unused_pages(engine)? + chunks::release_idle(engine, guard, true)?)
 }
 
@@ -62,11 +62,11 @@ pub(super) fn release_unused_pages<B: AllocatorBackend>(engine: &Engine<B>) -> R
 pub(super) fn release_pages_of<B: AllocatorBackend>(
     engine: &Engine<B>,
     guard: &CaptureGuard,
-    in_use: Option<&Stream<B>>,
+    callers_stream: Option<&Stream<B>>,
     wanted: impl Fn(&Arena<B>) -> bool,
 ) -> Result<()> {
     let is_wanted = |arena: &Arena<B>| wanted(arena) && arena.phase != Phase::Frozen;
-    wait_for_frees(engine, guard, in_use, is_wanted)?;
+    wait_for_frees(engine, guard, callers_stream, is_wanted)?;
     engine.driver()?.release_idle(|state| Idle::of_listed(state, is_wanted))
 }
 
@@ -98,10 +98,10 @@ pub(super) fn release_down_to<B: AllocatorBackend>(
 pub(super) fn wait_for_frees<B: AllocatorBackend>(
     engine: &Engine<B>,
     guard: &CaptureGuard,
-    in_use: Option<&Stream<B>>,
+    callers_stream: Option<&Stream<B>>,
     wanted: impl Fn(&Arena<B>) -> bool,
 ) -> Result<()> {
-    engine.refresh(in_use)?;
+    engine.refresh(callers_stream)?;
     let (state, mut points) = (engine.state()?, Vec::new());
     for of_a_block in state.deferred.points(|freed| wanted(state.arena_of(freed.block))) {
         points.extend_from_slice(of_a_block);

@@ -82,11 +82,14 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         }
     }
 
-    /// A page of `backing`, which is one of the host's. The caller has checked the room.
+    /// A page of `backing`, which is one of the host's.
     pub(super) fn take(&self, size: usize, backing: Backing) -> Result<PhysicalMemory<B>> {
         let mut state = self.state()?;
         if backing != Backing::Spill {
             return self.create(&mut state, size, backing);
+        }
+        if size > self.room_to_spill() {
+            return Err(Error::new(ErrorKind::OutOfMemory, "the setting `spill` has no room left"));
         }
         let page = match state.stock.pop() {
             Some(page) => page,

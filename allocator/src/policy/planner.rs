@@ -14,7 +14,7 @@ const LEAST_WASTED_SHARE: f64 = 1.0 / 128.0;
 pub(crate) enum Readiness {
     Now,
     /// The request's stream must wait for a fence, on the device.
-    AfterDeviceWait,
+    AfterStreamWait,
     AfterHostWait,
     Never,
 }
@@ -128,7 +128,8 @@ pub(crate) fn plan(
 
 /// Makes room for `ask.size` bytes that lie in no heap.
 pub(crate) fn plan_release(ask: &Ask, runs: &[Run]) -> Option<Plan> {
-    let release = ask.waits().find_map(|wait| make_room(ask, ask.size, runs.iter(), wait))?;
+    let release =
+        ask.waits().find_map(|wait| pages_to_release(ask, ask.size, runs.iter(), wait))?;
     Some(Plan { release, ..Plan::default() })
 }
 
@@ -144,7 +145,8 @@ pub(crate) fn plan_single_use(ask: &Ask, runs: &[Run], host_room: usize) -> Opti
     let idle = bytes_of(runs.iter().filter(|run| run.to_unmap <= ask.longest_wait));
     let on_device =
         table.round_down(ask.limit.saturating_add(idle).saturating_sub(ask.held), SMALL).min(size);
-    let release = make_room(ask, on_device, runs.iter(), ask.longest_wait).unwrap_or_default();
+    let release =
+        pages_to_release(ask, on_device, runs.iter(), ask.longest_wait).unwrap_or_default();
     let large = table.round_down(on_device, ask.heap);
     let create = vec![(ask.heap, large), (SMALL, on_device - large)];
     let site = Site::SingleUse { on_host: size - on_device };
@@ -177,7 +179,7 @@ impl<'a> Ask<'a> {
     }
 
     fn waits(&self) -> impl Iterator<Item = Readiness> {
-        let all = [Readiness::Now, Readiness::AfterDeviceWait, Readiness::AfterHostWait];
+        let all = [Readiness::Now, Readiness::AfterStreamWait, Readiness::AfterHostWait];
         all.into_iter().filter(|wait| *wait <= self.longest_wait)
     }
 
@@ -189,12 +191,12 @@ impl<'a> Ask<'a> {
         (waste as usize).max(self.table.page_bytes(MEDIUM) - 1)
     }
 
-    /// The heap whose pages are created in the place of idle ones. Without aliasing no later block may fit
-    /// the rest of the last page, so those pages are small enough to waste little on average.
+    /// The heap whose pages are created in the place of idle ones. Without aliasing, blocks come to lie apart,
+    /// and each wastes part of its first and last pages. Those two may take half of what a block may waste.
     fn pages_to_create(&self) -> Heap {
         let wastes_little =
-            |heap: &Heap| self.may_alias || self.table.page_bytes(*heap) / 2 <= self.most_waste();
-        (SMALL..=self.heap).rfind(wastes_little).unwrap_or(SMALL)
+            |heap: &Heap| self.may_alias || 4 * self.table.page_bytes(*heap) <= self.most_waste();
+        (MEDIUM..=self.heap).rfind(wastes_little).unwrap_or(self.heap.min(MEDIUM))
     }
 
     /// The heap that the block gets pages of where the limit leaves no room for its own heap's.
@@ -264,7 +266,8 @@ fn new_alias(ask: &Ask, runs: &[Run], wait: Readiness, waste: usize) -> Option<P
         }
     }
     rest.retain(|run| !run.range.is_empty());
-    let release = make_room(ask, create.iter().map(|(_, bytes)| bytes).sum(), rest.iter(), wait)?;
+    let release =
+        pages_to_release(ask, create.iter().map(|(_, bytes)| bytes).sum(), rest.iter(), wait)?;
     Some(Plan { take, release, create, site: Site::NewAlias })
 }
 
@@ -272,7 +275,7 @@ fn new_alias(ask: &Ask, runs: &[Run], wait: Readiness, waste: usize) -> Option<P
 fn grow(ask: &Ask, heap: Heap, runs: &[Run], wait: Readiness) -> Option<Plan> {
     let uses_tail = heap == ask.heap && !ask.tail.is_empty();
     let others = runs.iter().filter(|run| !(uses_tail && ask.tail.contains(&run.range.start)));
-    let release = make_room(ask, ask.growth(heap), others, wait)?;
+    let release = pages_to_release(ask, ask.growth(heap), others, wait)?;
     let site = if uses_tail { Site::Tail } else { Site::Home };
     Some(Plan { take: Vec::new(), release, create: vec![(heap, ask.growth(heap))], site })
 }
@@ -282,7 +285,7 @@ fn grow(ask: &Ask, heap: Heap, runs: &[Run], wait: Readiness) -> Option<Plan> {
 ///
 /// Pages that are too large for the request go first, the smallest of them before the others. Large pages
 /// are the ones to keep, since no page is ever traded for a larger one.
-fn make_room<'a>(
+fn pages_to_release<'a>(
     ask: &Ask,
     size: usize,
     runs: impl Iterator<Item = &'a Run>,

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use super::Readiness::{AfterDeviceWait, AfterHostWait, Now};
+use super::Readiness::{AfterHostWait, AfterStreamWait, Now};
 use super::*;
 use crate::base::Settings;
 
@@ -108,12 +108,12 @@ fn nothing_waits_while_there_is_room_and_the_device_waits_before_the_host() {
     let table = Table::new(&settings());
     let runs = [
         run(0..8, MEDIUM, AfterHostWait, AfterHostWait),
-        run(16..26, MEDIUM, AfterDeviceWait, AfterHostWait),
+        run(16..26, MEDIUM, AfterStreamWait, AfterHostWait),
     ];
     assert_eq!(outline(&ask(&table, 8, [0, 8]), &runs), Some((Site::Home, [0, 0, 8])));
     assert_eq!(
         plan(&ask(&table, 8, [0, 0]), &runs, |_| None).unwrap().take[0].to_use,
-        AfterDeviceWait
+        AfterStreamWait
     );
     assert_eq!(outline(&Ask { longest_wait: Now, ..ask(&table, 8, [0, 0]) }, &runs), None);
 }

@@ -42,7 +42,7 @@ impl<B: StreamBackend> CaptureSource for Stream<B> {
 pub(crate) enum Wait {
     Fence,
     /// All work on the device. A driver's free of plain memory may wait for that too.
-    Device,
+    WholeDevice,
 }
 
 /// One pool's handle of its device's shared state. It carries the pool's `waits` setting.
@@ -67,6 +67,9 @@ struct Shared {
     ended_captures: AtomicU64,
     permits: AtomicUsize,
     sources: Mutex<Vec<Weak<dyn CaptureSource>>>,
+    /// The streams that sync points name. A point can be dropped under an allocator's lock, and the drop of
+    /// a stream can run a user's code. So the last reference is this one.
+    streams_of_points: Mutex<Vec<Arc<dyn CaptureSource>>>,
     forbidders: Arc<()>,
     has_device_order: AtomicBool,
     /// A fence for the whole device ends one of the device's epochs, and so does a synchronisation.
@@ -179,6 +182,19 @@ impl CaptureGuard {
             sources.retain(|source| source.strong_count() > 0);
         }
         sources.push(source);
+    }
+
+    pub(super) fn keep_for_a_point(&self, stream: Arc<dyn CaptureSource>) {
+        lock(&self.shared.streams_of_points).push(stream);
+    }
+
+    /// Drops the streams that no sync point names any more. The caller holds no lock.
+    pub(crate) fn drop_unused_streams(&self) {
+        let mut streams = lock(&self.shared.streams_of_points);
+        let unused: Vec<_> =
+            streams.extract_if(.., |stream| Arc::strong_count(stream) == 1).collect();
+        drop(streams);
+        drop(unused);
     }
 
     /// How often the last announced capture has ended.

@@ -20,7 +20,7 @@ pub(crate) struct DevicePoint<B: StreamBackend> {
     guard: CaptureGuard,
     epoch: AtomicU64,
     /// A stream that took no fence because it was capturing, and how many announced captures had ended then.
-    capturing: Option<(Stream<B>, u64)>,
+    capturing: Option<(Arc<Stream<B>>, u64)>,
 }
 
 /// The epoch of a point whose work can still be queued.
@@ -108,7 +108,7 @@ impl<B: StreamBackend> SyncPoint<B> {
             Self::Device(point) => &point.device,
         };
         let (its_guard, fence) = (CaptureGuard::of(device), self.fence());
-        let wait = if fence.is_some() { Wait::Fence } else { Wait::Device };
+        let wait = if fence.is_some() { Wait::Fence } else { Wait::WholeDevice };
         let Some(permit) = its_guard.enter_to_wait(wait) else { return Ok(false) };
         match fence {
             Some(fence) => fence.wait().and_then(|()| its_guard.poll())?,
@@ -126,7 +126,10 @@ impl<B: StreamBackend> SyncPoint<B> {
 impl<B: StreamBackend> DevicePoint<B> {
     fn new(device: &Device<B>, capturing: Option<&Stream<B>>) -> Arc<Self> {
         let guard = CaptureGuard::of(device);
-        let capturing = capturing.map(|stream| (stream.clone(), guard.ended_captures()));
+        let capturing = capturing.map(|stream| (Arc::new(stream.clone()), guard.ended_captures()));
+        if let Some((stream, _)) = &capturing {
+            guard.keep_for_a_point(Arc::clone(stream) as _);
+        }
         let epoch = guard.await_current_epoch().into();
         Arc::new(Self { device: device.clone(), guard, epoch, capturing })
     }

@@ -36,10 +36,13 @@ impl<B: StreamBackend> Timeline<B> {
         epoch <= self.completed
     }
 
-    /// The first point behind `epoch`, unless that epoch is complete or has not ended.
+    /// The first point behind `epoch` that has a fence, or else the first of all. There is none if that epoch
+    /// is complete, or has not ended.
     pub(crate) fn point(&self, epoch: u64) -> Option<&SyncPoint<B>> {
         let index = self.points.partition_point(|&(ends, _)| ends < epoch);
-        self.points.get(index).filter(|_| !self.is_complete(epoch)).map(|(_, point)| point)
+        let mut behind = self.points.range(index..).map(|(_, point)| point);
+        let with_a_fence = behind.clone().find(|point| point.has_a_fence());
+        with_a_fence.or(behind.next()).filter(|_| !self.is_complete(epoch))
     }
 
     /// The point behind all epochs that have ended, unless they are complete.

@@ -22,6 +22,7 @@ mod ordering;
 mod peers;
 mod policy;
 mod process;
+mod races;
 mod refusals;
 mod resources;
 mod share;
