@@ -55,7 +55,8 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
 
     /// How much of the device's memory its idle pages leave free, for the libraries that bypass it. Live
     /// blocks may take all of that. Once they are freed, later requests and frees release idle pages to make
-    /// that room again, and wait for nothing. A job that keeps needing those pages soon keeps them. The default is a sixteenth of the device, up to 2 GiB, and 0 on an integrated GPU.
+    /// that room again, and wait for nothing. A job that keeps needing those pages soon keeps them. The default
+    /// is a sixteenth of the device, up to 2 GiB, and 0 on an integrated GPU.
     pub fn soft_headroom_bytes(mut self, bytes: usize) -> Self {
         self.settings.soft_headroom_bytes = bytes;
         self
@@ -110,7 +111,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
 
     /// Fixes the size of the pages behind requests over 1 MiB: a multiple of 2 MiB and of the
     /// device's granularity. By default they have 2 MiB, or 16 MiB for requests from 64 MiB, or 64 MiB
-    /// for requests from 512 MiB.
+    /// for requests from 512 MiB. Without aliasing, those two sizes are a quarter of that.
     pub fn page_bytes(mut self, bytes: usize) -> Self {
         self.settings.page_bytes = Some(bytes);
         self
@@ -130,9 +131,9 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     }
 
     /// Whether a request that would run out of memory may wait for freed pages instead, on the
-    /// device or on the host. The default is that it may. Forbid it if your kernels wait for each other, since the extra wait
-    /// could deadlock them. While an allocator forbids it, so do the device's pools that have no such
-    /// setting.
+    /// device or on the host. The default is that it may. Forbid it if your kernels wait for each other, since
+    /// the extra wait could deadlock them. While an allocator forbids it, so do the device's pools that have no
+    /// such setting.
     pub fn waits(mut self, allowed: bool) -> Self {
         self.settings.waits = Some(allowed);
         self

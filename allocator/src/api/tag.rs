@@ -134,8 +134,9 @@ impl<B: AllocatorBackend> Tag<B> {
         &self.0.open.allocator
     }
 
-    /// Forbids a sleep or a move, and makes [`Allocator::bring_home`] leave the tag alone, while something holds on to the tag's physical pages, such as a network card
-    /// that they are registered with. The refusal quotes `reason`.
+    /// Forbids a sleep or a move, and makes [`Allocator::bring_home`] leave the tag alone, while something
+    /// holds on to the tag's physical pages, such as a network card that they are registered with. The refusal
+    /// quotes `reason`.
     ///
     /// # Errors
     ///

@@ -25,7 +25,8 @@ impl ResourceId {
     }
 }
 
-/// A source of memory in stream order. Wrap one in a [`Resource`](crate::resource::Resource) to get blocks that free themselves.
+/// A source of memory in stream order. Wrap one in a [`Resource`](crate::resource::Resource) to get blocks that
+/// free themselves.
 ///
 /// # Safety
 ///

@@ -1,8 +1,8 @@
 //! The machine behind an allocator, its tags and its fixed pools.
 //!
-//! It has two locks. The *state lock* guards all records, and a hit takes no other. Nor does a free, unless it must release pages. The *driver
-//! lock* is held across the driver's memory calls, and is taken first. No lock is held across a wait for
-//! a user's work, or across a call to an upstream, which may be a user's code.
+//! It has two locks. The *state lock* guards all records, and a hit takes no other. Nor does a free, unless it
+//! must release pages. The *driver lock* is held across the driver's memory calls, and is taken first. No lock
+//! is held across a wait for a user's work, or across a call to an upstream, which may be a user's code.
 
 mod addresses;
 mod arena;

@@ -1,7 +1,8 @@
 //! Memory in transit: it counts against the cap, but no request can use it and no lock covers it.
 //!
-//! That is the case for claimed pages, for those of a tag that is falling asleep, for a chunk that an upstream is giving or taking back, and for
-//! plain memory that the driver is freeing. A request that finds no room waits for such a transit to end.
+//! That is the case for claimed pages, for those of a tag that is falling asleep, for a chunk that an upstream
+//! is giving or taking back, and for plain memory that the driver is freeing. A request that finds no room
+//! waits for such a transit to end.
 
 use std::cell::Cell;
 use std::sync::{Mutex, MutexGuard, PoisonError};

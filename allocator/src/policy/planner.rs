@@ -117,7 +117,7 @@ pub(crate) fn plan(
             }
         }
         // 5. Create pages in the place of idle ones. At the limit, smaller pages may still fit.
-        for heap in [ask.pages_to_create(), ask.smallest_pages()] {
+        for heap in [ask.heap, ask.smallest_pages()] {
             if let Some(plan) = grow(ask, heap, runs, wait) {
                 return Some(plan);
             }
@@ -189,14 +189,6 @@ impl<'a> Ask<'a> {
         let spare_share = self.limit.saturating_sub(self.peak) as f64 / self.peak.max(1) as f64;
         let waste = self.size as f64 * spare_share.max(LEAST_WASTED_SHARE);
         (waste as usize).max(self.table.page_bytes(MEDIUM) - 1)
-    }
-
-    /// The heap whose pages are created in the place of idle ones. Without aliasing, blocks come to lie apart,
-    /// and each wastes part of its first and last pages. Those two may take half of what a block may waste.
-    fn pages_to_create(&self) -> Heap {
-        let wastes_little =
-            |heap: &Heap| self.may_alias || 4 * self.table.page_bytes(*heap) <= self.most_waste();
-        (MEDIUM..=self.heap).rfind(wastes_little).unwrap_or(self.heap.min(MEDIUM))
     }
 
     /// The heap that the block gets pages of where the limit leaves no room for its own heap's.

@@ -17,16 +17,23 @@ pub(crate) const SMALL: Heap = 0;
 pub(crate) const MEDIUM: Heap = 1;
 
 const MIB: usize = 1 << 20;
-/// Each heap's smallest request, and the size of its pages.
-const ROWS: [(usize, usize); HEAP_COUNT] =
-    [(0, 2 * MIB), (MIB + 1, 2 * MIB), (64 * MIB, 16 * MIB), (512 * MIB, 64 * MIB)];
+/// Each heap's smallest request, the size of its pages, and that size without aliasing. A block that is
+/// moved then lies apart from the others, and wastes part of its first and last pages.
+const ROWS: [(usize, usize, usize); HEAP_COUNT] = [
+    (0, 2 * MIB, 2 * MIB),
+    (MIB + 1, 2 * MIB, 2 * MIB),
+    (64 * MIB, 16 * MIB, 4 * MIB),
+    (512 * MIB, 64 * MIB, 16 * MIB),
+];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Table([(usize, usize); HEAP_COUNT]);
 
 impl Table {
     pub(crate) fn new(settings: &Settings) -> Self {
-        let mut rows = ROWS;
+        let mut rows = ROWS.map(|(smallest, page, without_aliasing)| {
+            (smallest, if settings.aliasing { page } else { without_aliasing })
+        });
         for (heap, (smallest, page)) in rows.iter_mut().enumerate() {
             *page = match (settings.chunks, settings.page_bytes) {
                 // A chunk has no pages, so any free block of it can change arenas.

@@ -53,6 +53,7 @@ fn the_table_gives_larger_blocks_larger_pages() {
             .map(|size| table.page_bytes(table.heap_for(size)) / MIB)
     };
     assert_eq!(page_mib(&settings()), [2, 2, 2, 16, 64]);
+    assert_eq!(page_mib(&Settings { aliasing: false, ..settings() }), [2, 2, 2, 4, 16]);
     assert_eq!(page_mib(&Settings { page_bytes: Some(6 * MIB), ..settings() }), [2, 6, 6, 6, 6]);
     assert_eq!(page_mib(&Settings { granule: 32 * MIB, ..settings() }), [32, 32, 32, 32, 64]);
 }

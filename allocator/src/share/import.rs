@@ -46,10 +46,10 @@ impl<B: AllocatorBackend> Import<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`](crate::ErrorKind::InvalidArgument) if the block was freed, is asleep or is on another device, the exporter
-    /// has ended or is another user's, or the ticket does not allow `access`.
-    /// [`ErrorKind::Unsupported`](crate::ErrorKind::Unsupported) names a capability that the device lacks.
-    /// [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted) if a signal comes while the exporter
+    /// [`ErrorKind::InvalidArgument`](crate::ErrorKind::InvalidArgument) if the block was freed, is asleep or
+    /// is on another device, the exporter has ended or is another user's, or the ticket does not allow
+    /// `access`. [`ErrorKind::Unsupported`](crate::ErrorKind::Unsupported) names a capability that the device
+    /// lacks. [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted) if a signal comes while the exporter
     /// does not answer for a second. After any error the ticket is as good as before.
     pub fn open(allocator: &Allocator<B>, ticket: &Ticket, access: Access) -> Result<Self> {
         Self::open_or_share(allocator, ticket, access)
