@@ -1,6 +1,6 @@
 //! Which block an address belongs to, among all pools of the process.
 //!
-//! The table has whole segments and chunks, each with the allocator that knows the blocks in it. So a
+//! The table lists whole segments and chunks, each with the allocator that knows the blocks in it. So a
 //! request changes the table only when it needs a new segment or chunk.
 
 use std::any::Any;
@@ -45,15 +45,17 @@ impl Owner {
         Self { base: Address(base as u64), len, ..self }
     }
 
-    /// A block of no bytes has its one address.
+    /// The block's addresses. An empty block has one address.
     fn range(&self) -> Range<usize> {
         self.base.0 as usize..self.base.0 as usize + self.len.max(1)
     }
 }
 
-/// The live block that `address` lies in, in any pool of this process, or `None`. Where one pool
-/// draws on another, the answer is the inner block; between those it is the upstream's block,
-/// which is live. An adaptor is no pool. It takes time logarithmic in the number of blocks.
+/// The live block that contains `address`, in any pool of this process. The lookup takes time logarithmic in
+/// the number of blocks.
+///
+/// For a pool over an upstream, this is the pool's block. Between the pool's blocks it is the upstream's
+/// block, which is live. An adaptor does not count as a pool.
 ///
 /// ```
 /// let device = pageloom::open_device(0)?;
@@ -67,7 +69,7 @@ pub fn owner_of(address: Address) -> Option<Owner> {
     locate(address.0 as usize).map(|found| found.owner)
 }
 
-/// What has ranges of addresses, and knows the blocks in them.
+/// An allocator that owns ranges of addresses, and knows the blocks in them.
 pub(crate) trait Holder: Any + Send + Sync {
     fn block_around(&self, address: usize) -> Option<Owner>;
 
@@ -100,7 +102,8 @@ fn write(depth: usize) -> RwLockWriteGuard<'static, Layers> {
     layers
 }
 
-/// Asks each holder of `address`, the deepest first, with no lock held.
+/// Calls `ask` on each entry that covers `address`, deepest layer first, until one call returns `Some`. `ask`
+/// gets a range's holder as `Ok` and a single block as `Err`, and runs with no lock held.
 #[inline]
 fn search<T>(
     address: usize,
@@ -128,7 +131,7 @@ pub(crate) struct Located {
     pub owner: Owner,
     /// Its layer. A pool's blocks are one layer deeper than its chunks.
     pub depth: usize,
-    /// A block that has memory of its own has none.
+    /// `None` for a block that has memory of its own.
     pub holder: Option<Arc<dyn Holder>>,
 }
 
@@ -153,12 +156,12 @@ pub(crate) fn add_range(depth: usize, range: Range<usize>, holder: Weak<dyn Hold
     write(depth)[depth].insert(range, Entry::Range(holder));
 }
 
-/// Enters a block that has memory of its own.
+/// Adds a block that has memory of its own.
 pub(crate) fn add_block(owner: Owner) {
     write(0)[0].insert(owner.range(), Entry::Block(owner));
 }
 
-/// Call this, and `remove_block`, before the addresses go back and so perhaps to someone else.
+/// Call this, or `remove_block`, before releasing the addresses, since another pool may get them at once.
 pub(crate) fn remove_range(depth: usize, range: Range<usize>) {
     write(depth)[depth].remove(range);
 }

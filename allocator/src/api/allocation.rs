@@ -15,9 +15,9 @@ use crate::stream::Receipt;
 
 /// A block of device memory, with unspecified contents at first. Its address never changes.
 ///
-/// Dropping it frees it in the order of its stream, and waits for nothing: work that is already
-/// queued there may go on using it. Before it is used on any other stream, order that stream after
-/// this one, and call [`record_stream`](Self::record_stream).
+/// Dropping the block frees it in the order of its stream. The drop does not wait, and work that is already
+/// queued on that stream may go on using the block. Before you use the block on another stream, order that
+/// stream after this one, and call [`record_stream`](Self::record_stream).
 ///
 /// It may outlive its allocator or [resource](crate::resource).
 pub struct Allocation<B: AllocatorBackend = AnyBackend> {
@@ -89,8 +89,8 @@ impl<B: AllocatorBackend> Allocation<B> {
         }
     }
 
-    /// Says that the block is also used on `stream`. After the free, it is then not reused until
-    /// `stream` has passed the point of the free.
+    /// Records that the block is also used on `stream`. After the free, the block is not reused until
+    /// `stream` has finished the work that was queued before the free.
     ///
     /// # Errors
     ///
@@ -103,7 +103,7 @@ impl<B: AllocatorBackend> Allocation<B> {
         Ok(())
     }
 
-    /// Frees it behind the work on `stream` as well as that on its own.
+    /// Frees the block after the work that is queued on `stream` and on its own stream.
     ///
     /// # Errors
     ///
@@ -118,14 +118,14 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if they do not fit.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `bytes` do not fit.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         let address = self.address_of(offset..offset.saturating_add(bytes.len()))?;
         // SAFETY: the range is within the block, which is mapped while it is live.
         unsafe { self.stream().write(address, bytes) }
     }
 
-    /// Copies the offsets `range` to the host, behind the work on the block's stream.
+    /// Copies the offsets `range` to the host, after the work that is queued on the block's stream.
     ///
     /// # Errors
     ///
@@ -149,8 +149,8 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
 
     /// Queues a copy of the offsets `range` of `source` to `offset`, on this block's stream.
     ///
-    /// If `source` has another stream, the copy runs in the order of that one too. So either block
-    /// can be written or dropped at once, and the host waits for nothing.
+    /// If `source` has another stream, the copy is ordered on both streams. So either block can be written or
+    /// dropped at once, and the host does not wait.
     ///
     /// ```
     /// let device = pageloom::open_device(0)?;
@@ -166,8 +166,8 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the bytes do not fit either block,
-    /// the blocks are of two devices, or one of their streams is capturing.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the range does not fit one of the blocks,
+    /// the blocks are on different devices, or one of their streams is capturing.
     pub fn copy_from(&mut self, offset: usize, source: &Self, range: Range<usize>) -> Result<()> {
         let source = source.span(range)?;
         // SAFETY: a block is writable, and two live blocks share no byte.

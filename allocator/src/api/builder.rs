@@ -34,17 +34,17 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         Self { device: device.clone(), settings, headroom_bytes: None }
     }
 
-    /// The most physical memory that it may hold. The default, and the upper limit, is the
-    /// device's size. On an [integrated](Device::is_integrated) GPU the default leaves the system an
-    /// eighth of that, or 2 GiB if that is more, and at most half.
+    /// The most physical memory that the allocator may hold. The default, and the upper limit, is the
+    /// device's size. On an [integrated](Device::is_integrated) GPU the default leaves the system 1/8 of the
+    /// memory or 2 GiB, whichever is more, but at most half.
     pub fn cap_bytes(mut self, bytes: usize) -> Self {
         self.settings.cap_bytes = bytes.min(self.device.total_bytes());
         self
     }
 
-    /// How much of the device's memory it leaves free, whoever else uses the device. Some drivers
-    /// fail before what they report as free has ended. Where a driver reports nothing, all that the
-    /// allocator does not hold counts as free.
+    /// How much of the device's memory the allocator leaves free, whoever else uses the device. This helps
+    /// with drivers that fail while they still report free memory. If a driver reports no figure, all memory
+    /// that the allocator does not hold counts as free.
     ///
     /// The default is 0. With [spill](Self::spill_bytes) it is the soft headroom, since a job that spills
     /// would otherwise leave cuBLAS and cuDNN no room to start.
@@ -53,18 +53,20 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         self
     }
 
-    /// How much of the device's memory its idle pages leave free, for the libraries that bypass it. Live
-    /// blocks may take all of that. Once they are freed, later requests and frees release idle pages to make
-    /// that room again, and wait for nothing. A job that keeps needing those pages soon keeps them. The default
-    /// is a sixteenth of the device, up to 2 GiB, and 0 on an integrated GPU.
+    /// How much of the device's memory idle pages must leave free, for libraries that allocate from the
+    /// driver. The default is 1/16 of the device, up to 2 GiB, and 0 on an integrated GPU.
+    ///
+    /// Live blocks may use all of this room. After they are freed, later requests and frees release idle
+    /// pages to restore the room, without waiting. If a job keeps needing those pages again, the allocator
+    /// keeps them.
     pub fn soft_headroom_bytes(mut self, bytes: usize) -> Self {
         self.settings.soft_headroom_bytes = bytes;
         self
     }
 
-    /// How many bytes of host pages may stand in for the device's. A request that would otherwise be out
-    /// of memory then gets them for the part that does not fit. Work on those bytes is exact, and many
-    /// times slower. The default is 0.
+    /// How many bytes of host pages may stand in for device pages. A request that would run out of memory
+    /// then gets host pages for the part that does not fit. Work on those bytes gives the same results, but
+    /// is many times slower. The default is 0.
     ///
     /// Only the blocks of the allocator itself and of its tags spill. The first spill is reported on
     /// standard error, and so are spilled blocks that live long: see [`Allocator::bring_home`].
@@ -73,30 +75,30 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         self
     }
 
-    /// How many of those bytes a thread of the allocator's creates at the start, since host pages are
-    /// slow to create. The default is 0. Made ahead or not, they are kept until the allocator is dropped.
+    /// How many of the [spill bytes](Self::spill_bytes) a background thread creates at the start, since host
+    /// pages are slow to create. The default is 0. All spill pages are kept until the allocator is dropped.
     pub fn spill_ahead_bytes(mut self, bytes: usize) -> Self {
         self.settings.spill_ahead_bytes = bytes;
         self
     }
 
-    /// For a replay that is no user's job. It is no part of the stable interface.
+    /// Turns off the reports of spills, for a replay of a trace. Not a stable interface.
     #[doc(hidden)]
     pub fn spill_quietly(mut self) -> Self {
         self.settings.reports_spills = false;
         self
     }
 
-    /// For a replay, which has no work between its requests, so that the driver's calls take most of its
-    /// time. It is no part of the stable interface.
+    /// Turns off the report of slow driver calls. A replay does no work between its requests, so those calls
+    /// always take most of its time. Not a stable interface.
     #[doc(hidden)]
     pub fn expect_slow_calls(mut self) -> Self {
         self.settings.reports_slow_calls = false;
         self
     }
 
-    /// It creates pages rather than move any while it holds less than `1 + slack` times the peak
-    /// of live bytes. The default is 0.01.
+    /// The allocator creates pages, and remaps none, while it holds less than `1 + slack` times the peak of
+    /// its pages in use. The default is 0.01.
     pub fn slack(mut self, slack: f64) -> Self {
         self.settings.slack = slack;
         self
@@ -109,31 +111,32 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         self
     }
 
-    /// Fixes the size of the pages behind requests over 1 MiB: a multiple of 2 MiB and of the
-    /// device's granularity. By default they have 2 MiB, or 16 MiB for requests from 64 MiB, or 64 MiB
-    /// for requests from 512 MiB. Without aliasing, those two sizes are a quarter of that.
+    /// Sets one page size for all requests over 1 MiB: a multiple of 2 MiB and of the device's granularity.
+    /// By default pages have 2 MiB, 16 MiB for requests from 64 MiB, and 64 MiB for requests from 512 MiB.
+    /// Without aliasing, the last two are 4 MiB and 16 MiB.
     pub fn page_bytes(mut self, bytes: usize) -> Self {
         self.settings.page_bytes = Some(bytes);
         self
     }
 
-    /// Whether a moved page may keep its old address too. By default it does where the device can.
+    /// Whether a page may be mapped at a second address, in an alias. This is on where the device supports
+    /// it.
     pub fn aliasing(mut self, aliasing: bool) -> Self {
         self.settings.aliasing = aliasing && self.device.capabilities().aliasing;
         self
     }
 
-    /// How many mappings it keeps besides each page's own, not counting those that blocks or
-    /// queued work still use. The default is eight for each page that it holds.
+    /// How many mappings the cached aliases may keep. Aliases that a block or queued work still uses do not
+    /// count. The default is 8 for each held page.
     pub fn max_spare_mappings(mut self, count: usize) -> Self {
         self.settings.max_spare_mappings = Some(count);
         self
     }
 
-    /// Whether a request that would run out of memory may wait for freed pages instead, on the
-    /// device or on the host. The default is that it may. Forbid it if your kernels wait for each other, since
-    /// the extra wait could deadlock them. While an allocator forbids it, so do the device's pools that have no
-    /// such setting.
+    /// Whether a request that would run out of memory may wait for freed pages instead, on the device or on
+    /// the host. The default is `true`. Forbid waits if your kernels wait for each other, since an extra wait
+    /// could deadlock them. While an allocator forbids waits, so do the device's pools that lack this
+    /// setting.
     pub fn waits(mut self, allowed: bool) -> Self {
         self.settings.waits = Some(allowed);
         self
@@ -142,32 +145,32 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     /// Whether freed memory stays mapped, and serves only its own stream, until all work that was
     /// queued on the *device* at the free has finished. PyTorch's and CuPy's programs rely on that.
     ///
-    /// By default only the block's own stream, and those that were recorded, are waited for. A job on
-    /// several streams then holds less. Once one allocator has device order, so do all pools of its device.
+    /// By default freed memory waits only for the block's own stream and its recorded streams, so a job on
+    /// several streams holds less. Once one allocator has device order, so do all pools of its device.
     pub fn device_order(mut self, device_order: bool) -> Self {
         self.settings.device_order = device_order;
         self
     }
 
-    /// A debug mode, in which an overrun or a use after free faults at once. Each block gets pages of
-    /// its own and ends, to within its alignment, at an unmapped one. A free waits for the block's
-    /// work, and unmaps it. So it is slow, and the smallest block takes a page. Fixed pools are not
+    /// A debug mode, in which an overrun or a use after free faults at once. Each block gets pages of its
+    /// own, and ends, to within its alignment, at an unmapped page. A free waits for the block's work, and
+    /// unmaps the block. The mode is slow, and the smallest block takes a whole page. Fixed pools are not
     /// guarded.
     pub fn guard(mut self, guard: bool) -> Self {
         self.settings.guard = guard;
         self
     }
 
-    /// Whether its pages can be exported, so that any block can be
-    /// [shared where it lies](crate::share::export_in_place). By default they can where that
-    /// [costs nothing](Device::has_cheap_export), as on CUDA. On the host backend each such page takes
+    /// Whether pages can be exported, so that any block can be
+    /// [shared in place](crate::share::export_in_place). This is on by default where it
+    /// [costs nothing](Device::has_cheap_export), as on CUDA. On the host backend each exportable page takes
     /// a file descriptor.
     pub fn exportable(mut self, exportable: bool) -> Self {
         self.settings.exportable = exportable;
         self
     }
 
-    /// Applies settings such as `cap=20GiB,slack=2%`. Each key is one of this type's methods:
+    /// Applies settings such as `cap=20GiB,slack=2%`. Each key stands for one of this type's methods:
     ///
     /// | key | value |
     /// |---|---|
@@ -213,15 +216,16 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         }
     }
 
-    /// Makes the allocator. It holds nothing until the first request.
+    /// Makes the allocator. It holds no device memory until the first request.
     ///
     /// On a device [without virtual memory](Device::open_plain) it is a pool over the driver's
     /// plain allocations, and the first such allocator says so on standard error.
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) names a setting that is out of range, and
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) one that the device lacks a capability for.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if a setting is out of range, and
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if it needs a capability that the device lacks. The
+    /// error names the setting.
     pub fn build(mut self) -> Result<Allocator<B>> {
         let spills = self.settings.spill_bytes > 0;
         let usual_headroom = if spills { self.settings.soft_headroom_bytes } else { 0 };

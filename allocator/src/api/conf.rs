@@ -7,7 +7,7 @@ use pageloom_hal::{Error, Result};
 const KEYS: &str = "cap, headroom, soft_headroom, slack, max_slack, page_size, aliasing, max_spare_mappings, waits, \
      device_order, guard, exportable, spill, spill_ahead";
 
-/// Checks settings for [`configure`](crate::AllocatorBuilder::configure), as far as that needs no device.
+/// Makes those checks of [`configure`](crate::AllocatorBuilder::configure) that need no device.
 pub fn check_settings(settings: &str) -> Result<()> {
     parse_settings(settings).map(drop)
 }
@@ -73,7 +73,10 @@ fn size(value: &str) -> Result<usize, String> {
     const EXPECTED: &str = "a size such as 20GiB";
     // The parser turns an overflow into the largest number.
     let bytes = parse::<bytesize::ByteSize>(value, EXPECTED)?.as_u64();
-    (1..u64::MAX).contains(&bytes).then_some(bytes as usize).ok_or(format!("expected {EXPECTED}"))
+    if bytes == 0 || bytes == u64::MAX {
+        return Err(format!("expected {EXPECTED}"));
+    }
+    Ok(bytes as usize)
 }
 
 fn size_or_zero(value: &str) -> Result<usize, String> {
@@ -84,7 +87,8 @@ fn fraction(value: &str) -> Result<f64, String> {
     const EXPECTED: &str = "a percentage such as 2%";
     let (number, unit) = value.strip_suffix('%').map_or((value, 1.0), |number| (number, 100.0));
     let fraction = parse::<f64>(number.trim(), EXPECTED)? / unit;
-    (fraction.is_finite() && fraction >= 0.0)
-        .then_some(fraction)
-        .ok_or(format!("expected {EXPECTED}"))
+    if !fraction.is_finite() || fraction < 0.0 {
+        return Err(format!("expected {EXPECTED}"));
+    }
+    Ok(fraction)
 }

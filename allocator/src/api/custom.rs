@@ -1,4 +1,4 @@
-//! What the C library's custom pools need. None of it is part of the crate's stable interface.
+//! What the C library's custom pools need. Not a stable interface.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +10,7 @@ use super::{Allocation, Allocator, FixedPool};
 use crate::base::{AllocatorBackend, Chunking, MemoryResource, Request, Settings, UNIT};
 use crate::engine::LARGEST_REQUEST;
 
-/// While this lives, an allocator counts bytes that the application has obtained as held and live.
+/// Bytes that the application has obtained by itself. They count as held and live until this is dropped.
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Charge<B: AllocatorBackend = AnyBackend> {
@@ -20,7 +20,7 @@ pub struct Charge<B: AllocatorBackend = AnyBackend> {
 
 #[doc(hidden)]
 impl<B: AllocatorBackend> Allocator<B> {
-    /// Makes room for `len` foreign bytes under a cap that is below the device's size.
+    /// Charges `len` foreign bytes, and makes room for them if the cap is below the device's size.
     pub fn charge(&self, len: usize) -> Result<Charge<B>> {
         let foreign = &self.engine().ledger.foreign_bytes;
         foreign.fetch_add(len, Relaxed);
@@ -41,12 +41,14 @@ impl<B: AllocatorBackend> Drop for Charge<B> {
 
 #[doc(hidden)]
 impl<B: AllocatorBackend> FixedPool<B> {
-    /// An empty pool that asks `upstream` for the sizes that PyTorch's allocator would. Unless it
-    /// `splits`, each block has a chunk to itself. Also returns the allocator that has its chunks:
-    /// its layout lists them, and once the pool is dropped its trim gives back the empty ones.
+    /// An empty pool that asks `upstream` for the chunk sizes that PyTorch's allocator would. Unless `splits`
+    /// is set, each block has a chunk to itself.
+    ///
+    /// Also returns the allocator that owns the chunks. Its `layout` lists them, and its `trim` gives back
+    /// the empty ones once the pool is dropped.
     pub fn custom(upstream: impl MemoryResource<B>, splits: bool) -> Result<(Self, Allocator<B>)> {
         let settings = Settings {
-            // An upstream may hand out addresses that it maps later, and more of them than the device has bytes.
+            // An upstream may hand out addresses that it maps later, so chunks can exceed the device's size.
             cap_bytes: LARGEST_REQUEST,
             chunks: Some(if splits { Chunking::ByRequest } else { Chunking::Unsplit }),
             ..Settings::default_for(upstream.device(), upstream.kind())
@@ -65,7 +67,7 @@ impl<B: AllocatorBackend> FixedPool<B> {
         self.0.open.pool.allocate(len, alignment, stream)
     }
 
-    /// As [`allocate_raw_at`](Self::allocate_raw_at), for a block that its drop frees.
+    /// As [`allocate_raw_at`](Self::allocate_raw_at), but the block is freed when it is dropped.
     pub fn allocate_at(
         &self,
         address: Address,

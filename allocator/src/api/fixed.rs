@@ -16,12 +16,14 @@ use crate::engine::{Behind, Engine, Placed};
 use crate::owners;
 use crate::stream::{Announcement, SyncPoint};
 
-/// A pool, under an allocator's cap, whose pages stay where they are, idle or not. Clones share it.
+/// A pool whose pages stay where they are, even when idle. It counts against an allocator's cap. Clones share
+/// it.
 ///
-/// A captured graph replays on any stream at any later time, so no fence covers its temporaries.
-/// A block that is freed here is reused only by this pool, on the same stream. After the last clone
-/// is dropped, its idle pages serve others behind all work that is queued on the device.
-/// Keep it as long as its graphs.
+/// A captured graph can replay on any stream at any later time, so no fence can protect its temporaries. A
+/// block that is freed here is therefore reused only by this pool, on the same stream.
+///
+/// Keep the pool as long as its graphs. After the last clone is dropped, other pools get its idle pages, but
+/// only after the work that is queued on the device at the drop.
 ///
 /// ```
 /// let device = pageloom::open_device(0)?;
@@ -38,7 +40,7 @@ pub struct FixedPool<B: AllocatorBackend = AnyBackend>(pub(super) Arc<Inner<B>>)
 
 pub(super) struct Inner<B: AllocatorBackend> {
     pub open: OpenPool<B>,
-    /// Completes behind the work that the device has queued when the pool is dropped.
+    /// Completes when the device has finished the work that was queued at the pool's drop.
     pub end: SyncPoint<B>,
 }
 
@@ -67,8 +69,8 @@ impl<B: AllocatorBackend> FixedPool<B> {
         Self::open(allocator, None)
     }
 
-    /// An empty pool that sleeps and wakes with `tag`, idle pages and all, so that its graphs can be
-    /// replayed after the wake. It maps no page twice, so it can hold more than another.
+    /// An empty pool that sleeps and wakes with `tag`. That includes its idle pages, so its graphs can be
+    /// replayed after the wake. The pool uses no aliases, so it may hold more memory than other fixed pools.
     pub fn under(tag: &Tag<B>) -> Self {
         Self::open(tag.allocator(), Some(tag.id()))
     }
@@ -78,7 +80,8 @@ impl<B: AllocatorBackend> FixedPool<B> {
         Self(Arc::new(Inner { open, end: SyncPoint::open(allocator.device()) }))
     }
 
-    /// An empty pool whose memory is large blocks of `upstream`, which it keeps while it lives.
+    /// An empty pool that cuts its blocks from chunks of `upstream`. It keeps every chunk until it is
+    /// dropped.
     pub fn over(upstream: impl MemoryResource<B>) -> Result<Self> {
         let settings = Settings::default_for(upstream.device(), upstream.kind());
         Ok(Self::new(&Allocator::over(Arc::new(upstream), settings)?))
@@ -89,11 +92,11 @@ impl<B: AllocatorBackend> FixedPool<B> {
         self.0.open.pool.allocate(len, UNIT, stream)
     }
 
-    /// Makes a raw block live again where one of `stream` has been, to restore an earlier state.
+    /// Allocates a raw block at `address`, where a block of `stream` has been, to restore an earlier state.
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless all of it is free here.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless the whole range is free in this pool.
     pub fn allocate_raw_at(&self, address: Address, len: usize, stream: &Stream<B>) -> Result<()> {
         self.serve_at(address, Request::new(len, UNIT, true)?, stream).map(drop)
     }
@@ -117,9 +120,9 @@ impl<B: AllocatorBackend> FixedPool<B> {
         )))
     }
 
-    /// As [`Allocator::free_raw`], for a raw block of any allocator that this pool's graphs use.
-    /// A block of another pool is not reused until this one is gone, and the work
-    /// that its device has queued by then has finished.
+    /// As [`Allocator::free_raw`], for a raw block that this pool's graphs use. The block can be of any
+    /// allocator. A block of another pool is deferred until this pool is dropped, and its device has finished
+    /// the work that was queued by then.
     ///
     /// # Safety
     ///
@@ -133,8 +136,8 @@ impl<B: AllocatorBackend> FixedPool<B> {
             .ok_or_else(|| no_such_block(address))
     }
 
-    /// Lets go of the other pools' blocks that it keeps, though a clone may live on. It is no part
-    /// of the crate's stable interface.
+    /// Stops deferring other pools' blocks as the drop would, even if a clone lives on. Not a stable
+    /// interface.
     ///
     /// # Safety
     ///

@@ -1,4 +1,4 @@
-//! The shortest path of a request and a free, for the C library. It is no part of the stable interface.
+//! The fast paths of a request and a free, for the C library. Not a stable interface.
 
 use pageloom_hal::{Address, Stream};
 
@@ -8,8 +8,9 @@ use crate::engine::Behind;
 
 #[doc(hidden)]
 impl<B: AllocatorBackend> Allocator<B> {
-    /// A raw block, if a free block fits and the handle of `stream` still names that stream. Only a
-    /// transient stream is destroyed before its blocks are freed, so the driver is seldom asked.
+    /// Allocates a raw block if a free block fits, and the handle of `stream` was not reused for another
+    /// stream. That check is a driver call, but a rare one: a stream with a live block is alive, unless it is
+    /// transient.
     ///
     /// # Safety
     ///
@@ -28,7 +29,7 @@ impl<B: AllocatorBackend> Allocator<B> {
     }
 
     /// Frees the raw block at `address` and returns its length, if it is an ordinary block of this allocator.
-    /// `used_on` is the stream of the free, if the caller knows one, with a guess of the length.
+    /// `used_on` has the stream of the free, if known, and a guess of the length that speeds up the lookup.
     ///
     /// # Safety
     ///

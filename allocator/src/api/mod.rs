@@ -38,13 +38,14 @@ pub use tag::{Contents, KeepAwake, Tag};
 
 /// A stream-ordered allocator for one device. Clones share it, between threads too.
 ///
-/// A request that fits a free block of its stream makes no driver call. Any other is served with
-/// idle pages, from any stream, or with new ones.
+/// A request that fits a free block of its stream makes no driver call. Any other request is served with idle
+/// pages, from any stream, or with new pages.
 ///
 /// Its pages are released when the last clone and the last block are gone. That last drop waits
 /// for the work that was queued before the frees.
 ///
-/// No fence covers the replay of a captured graph, so a graph's temporaries need a [`FixedPool`].
+/// The allocator cannot tell when a captured graph is replayed, so a graph's temporaries need a
+/// [`FixedPool`].
 pub struct Allocator<B: AllocatorBackend = AnyBackend>(Arc<Shared<B>>);
 
 struct Shared<B: AllocatorBackend> {
@@ -72,7 +73,7 @@ impl<B: AllocatorBackend> Allocator<B> {
         Self(Arc::new(Shared { pool: Pool { id: PoolId::new(PoolKind::Ordinary), engine } }))
     }
 
-    /// An allocator whose memory is blocks of `resource`.
+    /// An allocator that cuts its blocks from chunks of `resource`.
     pub(crate) fn over(resource: Arc<dyn MemoryResource<B>>, settings: Settings) -> Result<Self> {
         let device = resource.device().clone();
         let granule = if settings.cap_bytes < 1 << 20 { UNIT } else { CHUNK_UNIT };
@@ -92,9 +93,9 @@ impl<B: AllocatorBackend> Allocator<B> {
     ///
     /// # Errors
     ///
-    /// [`OutOfMemory`](ErrorKind::OutOfMemory) when every idle page was tried, and
-    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is another device's.
-    /// No block has changed then, and the allocator can be used further.
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) if the block does not fit even with all idle pages, and
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream is another device's. No block has
+    /// changed then, and the allocator is still usable.
     #[inline]
     pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
         self.allocate_aligned(len, UNIT, stream)
@@ -111,9 +112,8 @@ impl<B: AllocatorBackend> Allocator<B> {
         self.0.pool.allocate(len, alignment, stream)
     }
 
-    /// Frees a block from [`allocate_raw`](MemoryResource::allocate_raw), of this allocator or of
-    /// one of its [fixed pools](FixedPool), in the order of the stream that it was allocated on.
-    /// Returns its length.
+    /// Frees a block from [`allocate_raw`](MemoryResource::allocate_raw) in the order of the block's stream,
+    /// and returns its length. The block belongs to this allocator or to one of its [fixed pools](FixedPool).
     ///
     /// # Errors
     ///
@@ -139,14 +139,17 @@ impl<B: AllocatorBackend> Allocator<B> {
         }
     }
 
-    /// Drops `value`, which owns memory, behind all work that is queued on the device and its peers,
-    /// or behind the graphs of `keeper`. It is no part of the crate's stable interface.
+    /// Drops `value`, which owns memory, after the work that is queued on the device and its peers has
+    /// finished. With a `pool`, the drop also waits for the end of that pool's graphs. Not a stable
+    /// interface.
     #[doc(hidden)]
-    pub fn drop_behind_all_work(&self, value: impl Send + 'static, keeper: Option<&FixedPool<B>>) {
+    pub fn drop_behind_all_work(&self, value: impl Send + 'static, pool: Option<&FixedPool<B>>) {
         let Ok(mut points) = self.engine().points_of_devices() else {
             return std::mem::forget(value);
         };
-        points.extend(keeper.map(|keeper| keeper.0.end.clone()));
+        if let Some(pool) = pool {
+            points.push(pool.0.end.clone());
+        }
         let memory = Memory::Value(Box::new(value));
         self.own_memory().free(Freed { memory, owner: self.id(), stream: None }, points);
     }
@@ -156,50 +159,51 @@ impl<B: AllocatorBackend> Allocator<B> {
         self.engine().guard.require_device_order();
     }
 
-    /// Announces a capture on the device, and returns when no wait of Pageloom's that could break it
-    /// is under way; a pool's upstream may still be freeing. By itself the allocator notices only
-    /// captures on streams that it has blocks on, and that are not transient.
+    /// Announces a graph capture on the device. Returns once Pageloom has finished every wait that could
+    /// break the capture, though a pool's upstream may still be freeing.
+    ///
+    /// Without an announcement, the allocator notices a capture only on a stream that has a live block and is
+    /// not transient.
     pub fn announce_capture(&self) -> Result<Capture<B>> {
         Ok(Capture { _announcement: self.engine().announce_capture()?, allocator: self.clone() })
     }
 
-    /// Lets the device's pools notice when `stream` is capturing, for as long as its `Arc` lives. The
-    /// stream is [durable](Stream::is_durable). It is no part of the crate's stable interface.
+    /// Lets the device's pools notice when `stream` is capturing, for as long as its `Arc` lives. The stream
+    /// must be [durable](Stream::is_durable). Not a stable interface.
     #[doc(hidden)]
     pub fn watch_for_captures(&self, stream: &Arc<Stream<B>>) {
         self.engine().guard.add_source(Arc::downgrade(stream) as _);
     }
 
-    /// Blocks until all work on the device, and on its peers, has finished. Freed memory that only
-    /// such a wait makes safe is available afterwards, even where waits are
-    /// [forbidden](AllocatorBuilder::waits).
+    /// Blocks until all work on the device and its peers has finished. Freed memory that needed such a wait
+    /// can be reused afterwards, even where waits are [forbidden](AllocatorBuilder::waits).
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`] during a capture that it knows of, on any of those devices.
+    /// [`ErrorKind::InvalidArgument`] if Pageloom knows of a capture on any of those devices.
     pub fn synchronize(&self) -> Result<()> {
         self.engine().synchronize()
     }
 
     /// Gives every idle page back to the driver, and returns their bytes.
     ///
-    /// It first waits for the work that was queued before their blocks were freed. Where waits
-    /// are [forbidden](AllocatorBuilder::waits), or a graph is being captured, it leaves such pages.
+    /// The trim first waits for the work that may still use those pages. Where waits are
+    /// [forbidden](AllocatorBuilder::waits), or during a capture, it skips the pages that need a wait.
     pub fn trim(&self) -> Result<usize> {
         self.engine().trim(&self.engine().guard)
     }
 
-    /// Makes the pages of [fixed pools](crate::FixedPool) that were dropped idle, for any stream.
+    /// Makes the pages of dropped [fixed pools](crate::FixedPool) available to every stream. It releases
+    /// none.
     ///
-    /// If there are any, it waits for the device's work, where a [trim](Self::trim) would. It releases
-    /// no page.
+    /// If there are such pages, this waits for the device's work, under the same rules as a
+    /// [trim](Self::trim).
     pub fn reclaim(&self) -> Result<()> {
         self.engine().reclaim_closed_pools()
     }
 
-    /// Changes the most physical memory that it may hold, up to the device's size. If it holds
-    /// more, it [trims](Self::trim). Live blocks stay, whatever the cap, and the pages of those that
-    /// are freed go back until the cap holds.
+    /// Changes the cap, to at most the device's size, and [trims](Self::trim) if more than that is held. Live
+    /// blocks stay, whatever the cap. After they are freed, their pages are released until the cap is met.
     pub fn set_cap_bytes(&self, bytes: usize) -> Result<()> {
         self.engine().set_cap_bytes(bytes.min(self.device().total_bytes()))
     }
@@ -219,25 +223,25 @@ impl<B: AllocatorBackend> Allocator<B> {
         self.engine().peers.add(peer).map(drop)
     }
 
-    /// Its figures now. In a forked child, which has no blocks of its own, they are zero.
+    /// The current statistics. They are zero in a forked child, which has no blocks of its own.
     pub fn stats(&self) -> Stats {
         stats::stats(self.engine()).unwrap_or_default()
     }
 
-    /// Where its pages and live blocks are now, those of its fixed pools too, in order of address.
+    /// Where the pages and live blocks are, in order of address. This includes those of tags and fixed pools.
     pub fn layout(&self) -> Result<Vec<Extent<B>>> {
         stats::layout(self.engine())
     }
 
-    /// The bytes of its ordinary blocks, and of each tag and fixed pool that has had any.
+    /// The bytes of the ordinary blocks, and of each tag and fixed pool that has had a block.
     #[doc(hidden)]
     pub fn usage(&self) -> Result<Vec<PoolUsage>> {
         stats::usage(self.engine())
     }
 
-    /// Starts the peaks again from the present figures.
+    /// Resets each peak to the current value.
     pub fn reset_peaks(&self) {
-        // It fails only where `stats` has nothing to show.
+        // This fails only where `stats` fails too, and so reports zeros.
         let _ = stats::reset_peaks(self.engine());
     }
 
@@ -263,9 +267,9 @@ impl<B: AllocatorBackend> Allocator<B> {
 }
 
 impl<B: AllocatorBackend + CopyBackend> Allocator<B> {
-    /// Waits for all work on the device, and moves the live [spilled](AllocatorBuilder::spill_bytes)
-    /// blocks to it, as far as there is room. They keep their addresses and their bytes. Returns the
-    /// bytes that are still spilled. With none spilled, it returns at once.
+    /// Waits for all work on the device, and moves as much of the live
+    /// [spilled](AllocatorBuilder::spill_bytes) blocks to the device as fits. The blocks keep their addresses
+    /// and contents. Returns the bytes that are still spilled. If nothing is spilled, this returns at once.
     ///
     /// ```
     /// let device = pageloom::open_device(0)?;
@@ -285,8 +289,8 @@ impl<B: AllocatorBackend + CopyBackend> Allocator<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`] during a capture. After a driver's error no byte is lost, and the
-    /// call can be repeated. If the error says that a page has no mapping, it must be.
+    /// [`ErrorKind::InvalidArgument`] during a capture. After a driver's error no byte is lost, and the call
+    /// can be repeated. If the error says that a page has no mapping, you must repeat the call.
     ///
     /// # Safety
     ///
@@ -353,8 +357,8 @@ impl<B: AllocatorBackend> PageSource<B> for Allocator<B> {
 }
 
 impl<B: AllocatorBackend> SegmentBuilder<B> {
-    /// Takes pages from the pool of `allocator`, not from the driver. They count against its cap,
-    /// and its idle pages make way for them.
+    /// Takes pages from `allocator`, not from the driver. They count against the allocator's cap, and its
+    /// idle pages are released to make room for them.
     pub fn pages_from(self, allocator: &Allocator<B>) -> Self {
         self.source(allocator.device(), Arc::new(allocator.clone()))
     }

@@ -61,7 +61,7 @@ impl<B: AllocatorBackend> Pool<B> {
             return ours.process().check();
         }
         Err(Error::invalid(format!(
-            "an allocator of {ours} was given a stream of another, {theirs}"
+            "an allocator of {ours} was given a stream of another device, {theirs}"
         )))
     }
 
@@ -104,7 +104,7 @@ impl<B: AllocatorBackend> OpenPool<B> {
 
 impl<B: AllocatorBackend> Drop for OpenPool<B> {
     fn drop(&mut self) {
-        // It fails only where nothing can be released any more.
+        // This fails only in a forked child, during exit or after a panic, where nothing can be released.
         let _ = self.pool.engine.close_pool(self.pool.id);
     }
 }

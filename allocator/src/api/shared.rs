@@ -8,7 +8,7 @@ use pageloom_hal::{BackendId, Device, Error, Result};
 use super::Allocator;
 use crate::base::{AllocatorBackend, Mutex, PerProcess, lock};
 
-/// A wrapper of a backend has the same id as that backend, and another type.
+/// The backend's id and the device's index. A wrapper of a backend has the same id, so it has the same key.
 type Key = (BackendId, u32);
 
 struct Registered {
@@ -42,7 +42,8 @@ impl<B: AllocatorBackend> Allocator<B> {
         }
         let made = make()?;
         if made.device() != device {
-            let message = format!("an allocator of {} cannot be that of {device}", made.device());
+            let message =
+                format!("an allocator of {} cannot be shared for {device}", made.device());
             return Err(Error::invalid(message));
         }
         let register =
@@ -53,7 +54,8 @@ impl<B: AllocatorBackend> Allocator<B> {
 }
 
 impl Registered {
-    /// A second allocator, of the other type, would have the whole cap once more.
+    /// Fails for another backend type. A second allocator for that type would let the process hold twice the
+    /// cap.
     fn allocator_of<B: AllocatorBackend>(&self, device: &Device<B>) -> Result<Allocator<B>> {
         self.allocator.downcast_ref().cloned().ok_or_else(|| {
             let (theirs, ours) = (self.backend_type, type_name::<B>());

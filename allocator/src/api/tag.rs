@@ -24,9 +24,9 @@ use saved::Saved;
 
 /// A set of an allocator's blocks that sleep and wake together. Clones share it.
 ///
-/// Its pages hold only its own blocks. Asleep, they are back with the driver, and the blocks keep
-/// their addresses, so pointers and captured graphs are valid again after the wake. A sleeping
-/// block can be freed, but work that touches one faults.
+/// A tag's pages hold only its own blocks. A sleep gives those pages back to the driver. The blocks keep
+/// their addresses, so pointers and captured graphs are valid again after the wake. A sleeping block can be
+/// freed, but work that touches it faults.
 ///
 /// ```
 /// use pageloom::{Allocator, Contents, Tag};
@@ -84,7 +84,7 @@ pub enum Contents {
 /// While this lives, its tag refuses to sleep.
 #[derive(Debug)]
 #[must_use = "the tag is kept awake only until this is dropped"]
-pub struct KeepAwake(#[expect(dead_code, reason = "the tag looks whether it exists")] Arc<str>);
+pub struct KeepAwake(#[expect(dead_code, reason = "the tag only checks that it exists")] Arc<str>);
 
 impl<B: AllocatorBackend> Tag<B> {
     /// An empty tag that takes its pages from `allocator`.
@@ -94,10 +94,10 @@ impl<B: AllocatorBackend> Tag<B> {
         Self(Arc::new(Inner { open, state: Mutex::new(state) }))
     }
 
-    /// An empty tag that lives on the host: its blocks stand on host pages, at device addresses. Work
-    /// on them is exact and many times slower, so it suits data that each step touches once.
+    /// An empty tag whose blocks are backed by host pages, at device addresses. Work on them gives the same
+    /// results but is many times slower, so this suits data that each step touches once.
     ///
-    /// They count against neither the cap nor the setting `spill`, and a sleep leaves them as they are.
+    /// The host pages count against neither the cap nor the setting `spill`, and a sleep leaves them mapped.
     /// The tag's [fixed pools](crate::FixedPool::under) stay on the device.
     ///
     /// # Errors
@@ -109,12 +109,12 @@ impl<B: AllocatorBackend> Tag<B> {
         tag.pages().set_on_host(true).map(|()| tag)
     }
 
-    /// Where its new blocks lie.
+    /// Where the tag's new blocks are placed.
     pub fn location(&self) -> Location {
         if self.pages().are_on_host().unwrap_or(false) { Location::Host } else { Location::Device }
     }
 
-    /// As [`Allocator::allocate`]. A sleeping tag refuses.
+    /// As [`Allocator::allocate`]. This fails while the tag is asleep.
     pub fn allocate(&self, len: usize, stream: &Stream<B>) -> Result<Allocation<B>> {
         self.0.open.pool.allocate(len, UNIT, stream)
     }
@@ -124,8 +124,8 @@ impl<B: AllocatorBackend> Tag<B> {
         self.state().is_ok_and(|state| state.is_asleep)
     }
 
-    /// The bytes of its pages on the device, and of those of its [fixed pools](crate::FixedPool::under): what a
-    /// sleep gives back or, while it is asleep, the most that a wake takes.
+    /// The bytes of the device pages of the tag and its [fixed pools](crate::FixedPool::under). A sleep
+    /// releases this much. While the tag is asleep, this is the most that a wake needs.
     pub fn page_bytes(&self) -> usize {
         self.pages().bytes().unwrap_or(0)
     }
@@ -134,9 +134,9 @@ impl<B: AllocatorBackend> Tag<B> {
         &self.0.open.allocator
     }
 
-    /// Forbids a sleep or a move, and makes [`Allocator::bring_home`] leave the tag alone, while something
-    /// holds on to the tag's physical pages, such as a network card that they are registered with. The refusal
-    /// quotes `reason`.
+    /// Forbids a sleep or a move while the result lives, and makes [`Allocator::bring_home`] skip the tag.
+    /// Use this while something depends on the tag's physical pages, such as a network card that has
+    /// registered them. The error of a refused call quotes `reason`.
     ///
     /// # Errors
     ///
@@ -154,7 +154,7 @@ impl<B: AllocatorBackend> Tag<B> {
         lock(&self.0.state)
     }
 
-    /// Gives the refusal that a sleep would give now, if any. It is no part of the stable interface.
+    /// Returns the error that would refuse a sleep at present, if any. Not a stable interface.
     #[doc(hidden)]
     pub fn check_can_sleep(&self) -> Result<()> {
         self.state().and_then(|_state| self.refusal("sleep"))
@@ -170,12 +170,13 @@ impl<B: AllocatorBackend> Tag<B> {
         self.check_no_capture(verb)
     }
 
-    /// Runs `change` while no block of the tag is allocated, no page comes or goes, and no work is queued.
-    /// The tag stays frozen only if that succeeds.
+    /// Freezes the tag, waits for the device, and runs `change`. A frozen tag serves no request, and only
+    /// `change` adds or removes its pages. The tag stays frozen on success, and is awake again after an
+    /// error.
     fn freeze(&self, verb: &str, change: impl FnOnce() -> Result<()>) -> Result<()> {
         let pages = self.pages();
         pages.set_phase(Phase::Frozen)?;
-        // An importer may have come just before the tag began to refuse them.
+        // Check again, since an importer may have mapped a block just before the freeze.
         let result = pages
             .check_can_change(verb)
             .and_then(|()| self.allocator().synchronize())
@@ -208,21 +209,22 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     /// Waits for all work on the device, and gives the tag's pages back to the driver. A second
     /// sleep keeps what the first saved.
     ///
-    /// The host memory that it saves to is kept for the next sleep, until a
-    /// [drain](MemoryResource::drain) while it is awake.
+    /// The host buffer for the saved bytes is kept for the next sleep. A [drain](MemoryResource::drain) of
+    /// the tag frees that buffer, unless the tag is asleep.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Unsupported`] if the device has no virtual memory, and
-    /// [`ErrorKind::InvalidArgument`] during a capture, while it is [kept awake](Self::keep_awake),
-    /// or while another process maps one of its blocks.
-    /// It stays awake after any error but one: if the driver refuses to take a page back, the tag is
-    /// asleep, and another sleep tries that page again.
+    /// [`ErrorKind::Unsupported`] if the device has no virtual memory. [`ErrorKind::InvalidArgument`] during
+    /// a capture, while the tag is [kept awake](Self::keep_awake), or while another process maps one of its
+    /// blocks.
+    ///
+    /// The tag stays awake after an error, with one exception. If the driver refuses to take a page back, the
+    /// tag is asleep, and another sleep tries that page again.
     ///
     /// # Safety
     ///
-    /// From this call until a wake has succeeded, nothing reads or writes the tag's blocks, or blocks
-    /// that a pool has cut from them. Work that was queued before is waited for.
+    /// From this call until a wake has succeeded, nothing reads or writes the tag's blocks, or blocks that a
+    /// pool has cut from them. The call itself waits for the work that was queued earlier.
     pub unsafe fn sleep(&self, contents: Contents) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.sleep_discarding(contents, &[]) }
@@ -264,13 +266,13 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
         unsafe { saved.save(self.device(), runs.into_iter().collect()) }
     }
 
-    /// Puts pages behind the tag's blocks again, and restores what was saved. Any stream can use them
-    /// when it returns. It does nothing to a tag that is awake.
+    /// Maps pages for the tag's blocks again, and restores the saved bytes. Any stream can use the blocks
+    /// once this returns. A wake of a tag that is awake does nothing.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::OutOfMemory`] if there is no room. After any error the tag is wholly asleep and
-    /// has what it saved, so the wake can be tried again.
+    /// [`ErrorKind::OutOfMemory`] if there is no room. After any error the whole tag is asleep and keeps its
+    /// saved bytes, so the wake can be tried again.
     pub fn wake(&self) -> Result<()> {
         let mut state = self.state()?;
         if !state.is_asleep {
@@ -283,7 +285,7 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
         let runs: Vec<_> = pages.in_use()?.into_iter().collect();
         // SAFETY: the pages were just mapped, and stay so while the tag is frozen.
         if let Err(error) = unsafe { state.saved.restore(self.device(), &runs) } {
-            // A copy that may yet run needs its pages.
+            // A copy may still be queued, so release the pages only after the device has finished.
             if self.allocator().synchronize().is_ok() {
                 pages.set_phase(Phase::Asleep)?;
                 // SAFETY: the device was synchronised, and the user keeps work off a sleeping tag.
@@ -295,15 +297,15 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
         pages.set_phase(Phase::Awake)
     }
 
-    /// Waits for all work on the device, and moves the tag to the [host](Self::on_host) or back. Its
-    /// blocks keep their addresses and their bytes, and its later blocks lie there too.
+    /// Waits for all work on the device, and moves the tag to the [host](Self::on_host) or back. The blocks
+    /// keep their addresses and contents. Later blocks are placed at `location` too.
     ///
     /// # Errors
     ///
-    /// Those of a [sleep](Self::sleep), [`ErrorKind::InvalidArgument`] while it is asleep, and
-    /// [`ErrorKind::OutOfMemory`], before any block has moved, if there is no room for all. After a
-    /// driver's error no byte is lost, and the call can be repeated. If the error says that a page has no
-    /// mapping, it must be.
+    /// The errors of a [sleep](Self::sleep), and [`ErrorKind::InvalidArgument`] while the tag is asleep.
+    /// [`ErrorKind::OutOfMemory`] if not all blocks fit, in which case none has moved. After a driver's error
+    /// no byte is lost, and the call can be repeated. If the error says that a page has no mapping, you must
+    /// repeat the call.
     ///
     /// # Safety
     ///
@@ -326,7 +328,7 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     }
 }
 
-// SAFETY: as for the allocator, whose engine it uses. Whoever puts it to sleep keeps work off it.
+// SAFETY: as for the allocator, whose engine the tag uses. The caller of `sleep` keeps work off its blocks.
 unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
     fn id(&self) -> ResourceId {
         self.0.open.pool.id.id
@@ -354,8 +356,8 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
         self.0.open.pool.deallocate_raw(address, len, stream)
     }
 
-    /// Frees the host memory that it saves to, unless it is asleep. Its idle pages are the
-    /// allocator's to give back.
+    /// Frees the host buffer for the saved bytes, unless the tag is asleep. The tag's idle pages are released
+    /// by a trim of the allocator.
     fn drain(&self) -> Result<()> {
         let mut state = self.state()?;
         let guard = self.engine().guard.with_waits(Some(true));

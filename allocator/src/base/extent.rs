@@ -5,7 +5,7 @@ use pageloom_hal::{Address, Stream};
 
 use super::{AllocatorBackend, ResourceId};
 
-/// A run of addresses that pages stand behind. Each held page of an allocator is in one extent.
+/// A range of addresses that is backed by pages. Each page of an allocator's heaps is in one extent.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Extent<B: AllocatorBackend = AnyBackend> {
@@ -13,9 +13,9 @@ pub struct Extent<B: AllocatorBackend = AnyBackend> {
     pub address: Address,
     /// Its size in bytes.
     pub size: usize,
-    /// The allocator or pool that has its pages now.
+    /// The allocator, tag or fixed pool that owns the pages.
     pub pool: ResourceId,
-    /// The stream that has its pages now.
+    /// The stream whose arena has the pages.
     pub stream: Stream<B>,
     /// Whether its pages serve the requests of up to 1 MiB.
     pub is_for_small_blocks: bool,

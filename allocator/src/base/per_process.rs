@@ -4,8 +4,8 @@ use std::sync::OnceLock;
 
 use pageloom_hal::ProcessGuard;
 
-/// In a child, the parent's value may be locked by a thread that is not there, and describes
-/// devices that only the parent can use. So each generation of processes gets a value of its own.
+/// Gives each forked process a value of its own. The parent's value is useless in a child: it describes the
+/// parent's devices, and may be locked by a thread that the child lacks.
 pub(crate) struct PerProcess<T>(OnceLock<Box<Generation<T>>>);
 
 struct Generation<T> {

@@ -5,7 +5,7 @@ use pageloom_hal::{Error, Result};
 /// The unit of every block's address and size.
 pub(crate) const UNIT: usize = 512;
 
-/// No device's page is larger, so no more can be useful.
+/// No device has pages over 1 GiB, so a larger alignment would be of no use.
 const LARGEST_ALIGNMENT: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug)]
@@ -35,14 +35,14 @@ impl Request {
         block_size(self.len)
     }
 
-    /// The size of a free block that holds it, wherever that block starts.
+    /// The size that a free block needs to hold the aligned request, wherever the free block starts.
     #[inline]
     pub(crate) fn padded(self) -> usize {
         self.size().saturating_add(self.alignment - UNIT)
     }
 }
 
-/// The size of the block for `len` bytes. An empty one has a size too, so that addresses are unique.
+/// The size of the block for `len` bytes. An empty block takes 512 bytes, so that its address is unique.
 #[inline]
 pub(crate) fn block_size(len: usize) -> usize {
     len.max(1).saturating_add(UNIT - 1) & !(UNIT - 1)

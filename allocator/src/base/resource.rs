@@ -7,7 +7,7 @@ use pageloom_hal::{Address, Device, Error, MemoryKind, Result, Stream};
 
 use super::AllocatorBackend;
 
-/// Tells resources apart. Those with one id can free each other's blocks.
+/// Identifies a resource. Resources with the same id can free each other's blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ResourceId(u64);
 
@@ -56,13 +56,13 @@ pub unsafe trait MemoryResource<B: AllocatorBackend = AnyBackend>:
     /// up to 1 GiB, or the stream is another device's. No block has changed then.
     fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address>;
 
-    /// Frees a block behind the work that is queued now, on `stream` and on the stream that it was
-    /// allocated on. It does not wait for that work.
+    /// Frees a block, and does not wait. The block is not reused before the work that is already queued on
+    /// `stream`, and on the stream that the block was allocated on.
     ///
     /// # Errors
     ///
-    /// Pageloom's resources refuse an address at which none of their live blocks starts, with
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument), and change nothing.
+    /// Pageloom's resources return [`InvalidArgument`](crate::ErrorKind::InvalidArgument), and change
+    /// nothing, if none of their live blocks starts at `address`.
     ///
     /// # Safety
     ///
@@ -76,18 +76,18 @@ pub unsafe trait MemoryResource<B: AllocatorBackend = AnyBackend>:
         stream: &Stream<B>,
     ) -> Result<()>;
 
-    /// Waits until earlier frees have taken effect, and gives back what it then need not hold.
+    /// Waits until earlier frees have taken effect, and releases the memory that is then unused.
     fn drain(&self) -> Result<()>;
 }
 
-/// Names a set of an allocator's blocks that shares no page with the rest.
+/// Identifies a pool: a set of an allocator's blocks that shares no page with the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PoolId {
     pub id: ResourceId,
     pub kind: PoolKind,
-    /// The tag that the pool sleeps with. Its blocks then lie at their pages' homes.
+    /// The tag that the pool sleeps with. The blocks of such a pool lie in no alias.
     pub tag: Option<ResourceId>,
-    /// Names the pool's spilled blocks. They have arenas of their own, so no hit gets a host page.
+    /// Selects the pool's spilled blocks. They have separate arenas, so that no hit gets a host page.
     pub spills: bool,
 }
 
@@ -97,11 +97,11 @@ pub(crate) enum PoolKind {
     Ordinary,
     /// The pool's pages stay where they are, idle or not, until it is closed.
     Fixed,
-    /// As an ordinary one, but it is closed when its tag is dropped.
+    /// Like an ordinary pool, but closed when its tag is dropped.
     Tag,
 }
 
-/// Numbers for a pool and for a stream.
+/// The pool's number with two flag bits, and the stream's id.
 pub(crate) type ArenaKey = (u64, u64);
 
 impl PoolId {
@@ -115,8 +115,8 @@ impl PoolId {
         self.kind == PoolKind::Fixed
     }
 
-    /// Names the pool's arena for `stream`. A live block proves that its arena's stream is alive, so
-    /// the blocks of a transient handle of that stream have another arena.
+    /// The key of the pool's arena for `stream`. A live block normally proves that its stream is alive. A
+    /// transient handle breaks that rule, so it gets a separate arena.
     #[inline]
     pub(crate) fn arena_key<B: AllocatorBackend>(self, stream: &Stream<B>) -> ArenaKey {
         let variant = u64::from(self.spills) << 1 | u64::from(stream.is_transient());
@@ -136,7 +136,7 @@ pub(crate) fn check_other_stream<B: AllocatorBackend>(
     Err(Error::invalid(format!("a block of {device} cannot be used by another backend's {theirs}")))
 }
 
-/// Adds `stream` to the `others` that use a block of the stream `own`, unless it is there already.
+/// Adds `stream` to the `others` that use a block, unless it is the block's `own` or is listed already.
 pub(crate) fn add_other<B: AllocatorBackend>(
     others: &mut Vec<Stream<B>>,
     own: &Stream<B>,
@@ -150,6 +150,6 @@ pub(crate) fn add_other<B: AllocatorBackend>(
 #[cold]
 pub(crate) fn no_such_block(address: Address) -> Error {
     Error::invalid(format!(
-        "no live block of this pool starts at {address}: it was freed before, or is another's"
+        "no live block of this pool starts at {address}: it was freed before, or is another pool's"
     ))
 }

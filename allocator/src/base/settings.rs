@@ -18,16 +18,16 @@ pub(crate) struct Settings {
     pub max_slack: f64,
     pub page_bytes: Option<usize>,
     pub aliasing: bool,
-    /// By default it depends on how many pages are held.
+    /// `None` means 8 for each held page.
     pub max_spare_mappings: Option<usize>,
-    /// None for a pool that has no such setting, and follows its device's allocators.
+    /// `None` means that the pool may wait unless an allocator of its device forbids waits.
     pub waits: Option<bool>,
     pub device_order: bool,
     pub guard: bool,
     pub exportable: bool,
     /// The smallest page, of which every page is a multiple.
     pub granule: usize,
-    /// It is there if the memory comes from an upstream, and not from the driver's pages.
+    /// Set if the memory is chunks from an upstream, and not the driver's pages.
     pub chunks: Option<Chunking>,
     pub kind: MemoryKind,
 }
@@ -35,24 +35,24 @@ pub(crate) struct Settings {
 /// How a pool over an upstream sizes and cuts its chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Chunking {
-    /// They grow with the pool, and their idle bytes pass between streams.
+    /// Chunks get larger as the pool grows, and their idle bytes can move between streams.
     Growing,
-    /// Each is sized by the request that needs it, as PyTorch's segments are, and stays in its heap.
+    /// Each chunk is sized by the request that needs it, as PyTorch's segments are, and stays in its heap.
     ByRequest,
     /// As `ByRequest`, and a block has its chunk to itself.
     Unsplit,
 }
 
-/// An allocator's cap where the user sets none. An integrated GPU's memory is also the system's, and
-/// running out of it can reset the machine.
+/// The default cap. An integrated GPU shares the system's memory, and running out of that can reset the
+/// machine, so the cap leaves the system a part.
 pub(crate) fn default_cap<B: Backend>(device: &Device<B>) -> usize {
     let total = device.total_bytes();
     let for_the_system = (total / 8).max(2 << 30).min(total / 2);
     if device.is_integrated() { total - for_the_system } else { total }
 }
 
-/// Enough for cuBLAS, cuDNN and NCCL to start. An integrated GPU's free memory leaves out the page cache,
-/// so it would always seem short, and its default cap leaves room anyway.
+/// Enough for cuBLAS, cuDNN and NCCL to start. An integrated GPU gets none, since its default cap leaves room
+/// already. Its free memory also excludes the page cache, and so would always seem short.
 pub(crate) fn default_soft_headroom<B: Backend>(device: &Device<B>) -> usize {
     if device.is_integrated() { 0 } else { (device.total_bytes() / 16).min(2 << 30) }
 }
@@ -83,18 +83,21 @@ impl Settings {
         }
     }
 
-    /// Checks that blocks can stand on host pages, for the sake of `purpose`.
+    /// Checks that blocks can be backed by host pages. The error names `purpose`.
     pub(crate) fn check_host_pages<B: Backend>(
         &self,
         device: &Device<B>,
         purpose: &str,
     ) -> Result<()> {
         let has = device.capabilities();
-        let obstacle = match () {
-            () if !(has.virtual_memory && has.host_pages) => "lacks the capability `host_pages`",
-            () if device.is_integrated() => "shares the host's memory, and would gain nothing",
-            () if self.guard => "has the setting guard=true, whose blocks are all on the device",
-            () => return Ok(()),
+        let obstacle = if !(has.virtual_memory && has.host_pages) {
+            "lacks the capability `host_pages`"
+        } else if device.is_integrated() {
+            "shares the host's memory, and would gain nothing"
+        } else if self.guard {
+            "has the setting guard=true, whose blocks are all on the device"
+        } else {
+            return Ok(());
         };
         Err(Error::new(
             ErrorKind::Unsupported,

@@ -1,5 +1,4 @@
-//! The allocator's locks. The crate's own tests get those of `shuttle`, which chooses how their
-//! threads interleave.
+//! The allocator's locks. Unit tests use `shuttle`'s locks instead, to control how threads interleave.
 
 #[cfg(not(test))]
 pub(crate) use std::sync::{Mutex, MutexGuard};
@@ -20,7 +19,7 @@ fn poisoned() -> Error {
     Error::new(ErrorKind::Other, "the allocator is unusable after an earlier panic")
 }
 
-/// Sleeps until another thread has made `holds` true. It is for waits that are rare.
+/// Polls every 20 µs until another thread has made `holds` true. Use this only for rare waits.
 pub(crate) fn wait_until(mut holds: impl FnMut() -> bool) {
     while !holds() {
         #[cfg(test)]

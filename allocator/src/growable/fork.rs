@@ -13,22 +13,23 @@ use crate::segment::runs;
 use crate::stream::SyncPoint;
 
 impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
-    /// A new buffer for work on `stream`, which starts with the first `len` bytes of this one and
-    /// has its capacity and page size. Either can grow, be forked or be dropped without the other.
+    /// A new buffer for work on `stream`. It starts with the first `len` bytes of this buffer, and has the
+    /// same capacity and page size. Each of the two can grow, be forked or be dropped independently.
     ///
-    /// The fork maps the pages that lie wholly within `len` read-only, and gets a copy of the rest.
-    /// A shared page counts once, and goes back with the last buffer that has it. The fork has what
-    /// the work that is queued on this buffer's streams writes.
+    /// The fork maps the pages that lie wholly within `len` read-only, and gets a copy of the remaining
+    /// bytes. It sees the writes of all work that is already queued on this buffer's streams. A shared page
+    /// counts once against the cap, and is freed with the last buffer that maps it.
     ///
-    /// **A shared page is read-only in every buffer, this one included**, for as long as that buffer has
-    /// the page. The safe calls refuse to write it, and a kernel's write faults. So the fork that first
-    /// shares a page waits, on the host, for the work that may still write it. Later forks of the same
-    /// pages wait only if one of the streams takes no fence, as a [transient](Stream::from_raw_transient)
-    /// one does.
+    /// **A shared page is read-only in every buffer, this one included**, for as long as that buffer maps the
+    /// page. The safe calls refuse to write it, and a kernel's write faults. So the fork that first shares a
+    /// page waits, on the host, for the work that may still write the page. Later forks of the same pages
+    /// wait only if one of the streams takes no fence, such as a [transient](Stream::from_raw_transient)
+    /// stream.
     ///
-    /// The fork is a copy of all `len` bytes if the device lacks [`aliasing`](crate::hal::Capabilities::aliasing)
-    /// or [`enforced_read_only`](crate::hal::Capabilities::enforced_read_only), or if that wait is
-    /// [forbidden](crate::AllocatorBuilder::waits). That is said once on standard error.
+    /// The fork is a copy of all `len` bytes if the device lacks
+    /// [`aliasing`](crate::hal::Capabilities::aliasing) or
+    /// [`enforced_read_only`](crate::hal::Capabilities::enforced_read_only), or if that wait is
+    /// [forbidden](crate::AllocatorBuilder::waits). The first such copy is reported on standard error.
     ///
     /// ```
     /// let device = pageloom::open_device(0)?;
@@ -47,9 +48,9 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `len` passes this buffer's length,
-    /// `stream` is another device's, or one of the streams is capturing. Otherwise as for
-    /// [`new`](Self::new) and [`commit`](Self::commit). This buffer is then as it was.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `len` exceeds this buffer's length, `stream`
+    /// is another device's, or one of the streams is capturing. Otherwise as for [`new`](Self::new) and
+    /// [`commit`](Self::commit). This buffer is unchanged after an error.
     pub fn fork(&mut self, len: usize, stream: &Stream<B>) -> Result<Self> {
         if len > self.len {
             let message = format!("cannot fork {len} bytes of a buffer that has {}", self.len);
@@ -57,9 +58,10 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
         }
         self.allocator.check_stream(stream)?;
         let own = self.users.own();
-        [own, stream].into_iter().try_for_each(|it| check_not_capturing(it, "fork a buffer"))?;
+        check_not_capturing(own, "fork a buffer")?;
+        check_not_capturing(stream, "fork a buffer")?;
 
-        // A fork of whole pages creates none, so nothing else would release the forks that were dropped.
+        // Release the pages of dropped forks. Creating a page would do so, but a fork may create none.
         self.allocator.own_memory().release_uncached(false);
         let obstacle = self.prepare_to_share(len)?;
         let can_share = obstacle.is_none();
@@ -67,22 +69,28 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
             .take_while(|page| page.start < len)
             .partition(|page| can_share && page.end <= len);
         let user_of = |offset| (offset, self.shared.get(&offset).cloned().unwrap_or_default());
-        // Declared before the fork, so that one which fails is not the last user of any page.
+        // Declared before `fork`, and so dropped after it: a failed fork must not be a page's last user.
         let shared: SharedPages = to_share.iter().map(|page| user_of(page.start)).collect();
         // The copies run on this buffer's stream, so a fork that fails is freed in that order.
         let mut fork =
             Self::with_page_bytes(&self.allocator, self.capacity, self.page_bytes(), own)?;
         let to_copy = runs(to_copy.into_iter().map(|page| page.start..page.end.min(len)));
-        to_copy.iter().try_for_each(|run| fork.commit(run.clone()))?;
+        for run in &to_copy {
+            fork.commit(run.clone())?;
+        }
         fork.shared = shared.clone();
-        shared.keys().try_for_each(|&offset| self.map_into(&mut fork, offset))?;
+        for &offset in shared.keys() {
+            self.map_into(&mut fork, offset)?;
+        }
         self.copy_into(&fork, &to_copy, stream)?;
 
         self.make_read_only(
             shared.keys().filter(|offset| !self.shared.contains_key(offset)).copied().collect(),
         )?;
 
-        if let Some(obstacle) = obstacle.filter(|_| len >= self.page_bytes()) {
+        if let Some(obstacle) = obstacle
+            && len >= self.page_bytes()
+        {
             self.say_that_forks_copy(obstacle);
         }
         (fork.users, fork.len) = (Users::new(stream), len);
@@ -90,8 +98,8 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
         Ok(fork)
     }
 
-    /// Waits for the work that may write the pages within `len` that are not shared yet. Returns why
-    /// no page can be shared, if none can.
+    /// Waits for the work that may still write the unshared pages within `len`. If pages cannot be shared,
+    /// returns the reason.
     fn prepare_to_share(&self, len: usize) -> Result<Option<&'static str>> {
         let has = self.device().capabilities();
         if !has.aliasing {
@@ -100,12 +108,8 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
         if !has.enforced_read_only {
             return Ok(Some("cannot make a page read-only"));
         }
-        if self
-            .segment
-            .pages_within(0..len)
-            .iter()
-            .all(|page| self.shared.contains_key(&page.start))
-        {
+        let pages = self.segment.pages_within(0..len);
+        if pages.iter().all(|page| self.shared.contains_key(&page.start)) {
             return Ok(None);
         }
         let streams = self.users.others().iter().chain([self.users.own()]);
@@ -116,13 +120,14 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
         Ok(Some("may not be waited for, during a capture or with waits=false"))
     }
 
-    /// Takes write access from this buffer's pages at `offsets`, or from none of them.
+    /// Makes this buffer's pages at `offsets` read-only. After an error, they are made writable again.
     fn make_read_only(&mut self, offsets: Vec<usize>) -> Result<()> {
         for (index, &offset) in offsets.iter().enumerate() {
             if let Err(error) = self.segment.set_access(offset, Access::Read) {
                 for &offset in &offsets[..=index] {
                     if self.segment.set_access(offset, Access::ReadWrite).is_err() {
-                        // The safe calls must go on refusing a write that would fault.
+                        // The page may still be read-only, so mark it as shared: safe calls must not write
+                        // it.
                         self.shared.insert(offset, Default::default());
                     }
                 }
@@ -141,12 +146,12 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
         Ok(())
     }
 
-    /// Copies the offsets `runs` behind the work on all of this buffer's streams. Later work on those
-    /// streams, and on the fork's `stream`, comes after the copies.
+    /// Copies the offsets `runs` after the work on all of this buffer's streams. Later work on those streams,
+    /// and on the fork's `stream`, comes after the copies.
     fn copy_into(&self, fork: &Self, runs: &[Range<usize>], stream: &Stream<B>) -> Result<()> {
         let own = self.users.own();
-        let (mut later, mut has_unfenced) =
-            (Vec::from_iter((stream != own).then_some(stream)), false);
+        let mut later = if stream == own { Vec::new() } else { vec![stream] };
+        let mut has_unfenced = false;
         // A default stream takes no fence once several contexts use it.
         if let Err(error) = own.record() {
             if error.kind() != ErrorKind::Unsupported {
@@ -167,8 +172,8 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
         }
         for run in runs {
             let (to, from) = (fork.address() + run.start, self.address() + run.start);
-            // SAFETY: the run has pages of its own in each buffer. This one frees them behind `own`,
-            // and so does the fork until its stream has been made to wait below.
+            // SAFETY: the run has separate pages in each buffer. Both buffers free them after the work on
+            // `own`: the fork changes to its own stream only after that stream was made to wait below.
             unsafe { own.copy_on_device(to, from, run.len()) }?;
         }
         if has_unfenced {
@@ -178,14 +183,12 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
         later.into_iter().try_for_each(|later| later.wait(&copied))
     }
 
-    /// The only way to keep in order with a stream that takes no fence, such as a transient one.
+    /// Waits on the host. Nothing else can order the copies with a stream that takes no fence.
     fn wait_on_host(&self, point: &SyncPoint<B>) -> Result<()> {
         let refusal = "cannot fork a buffer: one of its streams takes no fence, and a capture or \
                        the setting `waits` forbids a wait for the device";
-        point
-            .wait(&self.allocator.engine().guard)?
-            .then_some(())
-            .ok_or_else(|| Error::invalid(refusal))
+        let is_complete = point.wait(&self.allocator.engine().guard)?;
+        if is_complete { Ok(()) } else { Err(Error::invalid(refusal)) }
     }
 
     fn say_that_forks_copy(&self, obstacle: &str) {

@@ -17,19 +17,19 @@ use crate::owners::{self, Owner};
 use crate::resource::{ResourceId, Users};
 use crate::segment::ExpandableSegment;
 
-/// By default a full buffer has about this many pages, of at most this size.
+/// By default a full buffer has about `PAGE_COUNT` pages, each of at most `LARGEST_PAGE` bytes.
 const PAGE_COUNT: usize = 512;
 const LARGEST_PAGE: usize = 64 << 20;
 
-/// The pages that a fork has shared, by their offsets. Each buffer that has a page holds one clone of
-/// its `Arc`, so the last to give the page back can tell.
+/// The pages that a fork has shared, by offset. Each buffer that maps a page holds a clone of the page's
+/// `Arc`, so a buffer can tell whether it is the last user.
 type SharedPages = BTreeMap<usize, Arc<()>>;
 
 /// A buffer that reserves its largest size, and has pages only where it is used. Its address never
 /// changes, and growth copies nothing. A [fork](Self::fork) shares its pages. Ranges are offsets in bytes.
 ///
-/// Its pages come from an allocator's pool, under that cap. They go back in the order of its
-/// stream, at the drop too: work that is already queued there may go on using them.
+/// The pages come from an allocator, and count against its cap. They are freed in the order of the buffer's
+/// stream, also at the drop, so work that is already queued there may go on using them.
 ///
 /// ```
 /// let device = pageloom::open_device(0)?;
@@ -54,8 +54,8 @@ pub struct GrowableBuffer<B: AllocatorBackend = AnyBackend> {
 }
 
 impl<B: AllocatorBackend> GrowableBuffer<B> {
-    /// An empty buffer that can grow to `capacity` bytes, for work on `stream`. Its pages have about
-    /// 1/512 of that size, from 2 to 64 MiB.
+    /// An empty buffer that can grow to `capacity` bytes, for work on `stream`. The page size is about 1/512
+    /// of the capacity, from 2 to 64 MiB.
     ///
     /// # Errors
     ///
@@ -67,8 +67,8 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         Self::with_page_bytes(allocator, capacity, unit.max(page_bytes), stream)
     }
 
-    /// As [`new`](Self::new), with pages of a multiple of the device's granularity. Large ones make
-    /// fewer driver calls, and small ones waste less.
+    /// As [`new`](Self::new), with a page size that is a multiple of the device's granularity. Large pages
+    /// need fewer driver calls, and small pages waste less.
     pub fn with_page_bytes(
         allocator: &Allocator<B>,
         capacity: usize,
@@ -117,19 +117,19 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         self.segment.mapped_bytes()
     }
 
-    /// The part of those bytes that a [fork](Self::fork) has shared, and that must not be written.
+    /// The committed bytes that a [fork](Self::fork) has shared. They must not be written.
     pub fn shared_bytes(&self) -> usize {
         self.shared.len() * self.page_bytes()
     }
 
-    /// Sets its length. A greater one commits the bytes from the old length up to `len`. Any other
-    /// gives back every page beyond `len`, also those that [`commit`](Self::commit) has put there.
+    /// Sets the length. Growing commits the bytes from the old length up to `len`. Otherwise every page
+    /// beyond `len` is given back, including those that [`commit`](Self::commit) has mapped there.
     ///
     /// # Errors
     ///
-    /// As for [`commit`](Self::commit), and [`InvalidArgument`](crate::ErrorKind::InvalidArgument)
-    /// if it would end inside a shared page, where it could not grow again. [Fork](Self::fork) it
-    /// at that length instead.
+    /// As for [`commit`](Self::commit). [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the buffer
+    /// would end inside a shared page, since it could not grow from there. [Fork](Self::fork) the buffer at
+    /// that length instead.
     pub fn resize(&mut self, len: usize) -> Result<()> {
         if len > self.len {
             self.commit(self.len..len)?;
@@ -147,27 +147,29 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         Ok(())
     }
 
-    /// Puts a page behind every byte of `range`. Committed pages keep their contents, and those of
-    /// the others are unspecified.
+    /// Maps every page that `range` touches. Pages that were committed already keep their contents. The
+    /// contents of the other pages are unspecified.
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` passes the capacity, and
-    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room. A page that was given back
-    /// behind another stream, or that was shared, must be waited for. That is an `InvalidArgument`
-    /// during a capture or where waits are [forbidden](crate::AllocatorBuilder::waits). Nothing has
-    /// changed then.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` exceeds the capacity, and
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room. Nothing has changed after an
+    /// error.
+    ///
+    /// The call must wait for a decommitted page in `range` that was shared, or that another stream may still
+    /// use. That wait fails with `InvalidArgument` during a capture, or where waits are
+    /// [forbidden](crate::AllocatorBuilder::waits).
     pub fn commit(&mut self, range: Range<usize>) -> Result<()> {
         self.check(&range)?;
-        let revived = self.revive(&range)?;
-        self.segment.map(range).map(drop).inspect_err(|_| self.give_back(revived))
+        let reused = self.reuse_deferred(&range)?;
+        self.segment.map(range).map(drop).inspect_err(|_| self.give_back(reused))
     }
 
-    /// Gives back every page that lies wholly within `range`, behind the work that is queued now.
+    /// Gives back every page that lies wholly within `range`. Work that is already queued may still use them.
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` passes the capacity.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` exceeds the capacity.
     pub fn decommit(&mut self, range: Range<usize>) -> Result<()> {
         self.check(&range)?;
         // The last page may reach beyond the capacity.
@@ -176,7 +178,7 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         Ok(())
     }
 
-    /// Says that the buffer is also used on `stream`, so that its pages wait for that too.
+    /// Records that the buffer is also used on `stream`, so that freed pages wait for that stream too.
     ///
     /// # Errors
     ///
@@ -198,9 +200,9 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         self.device().process().check()
     }
 
-    /// Takes back the pages in `range` that are on their way out, with no driver call. It waits for
-    /// those that another stream may still use, and for shared ones, which must make way for new pages.
-    fn revive(&mut self, range: &Range<usize>) -> Result<Vec<Range<usize>>> {
+    /// Takes back the deferred pages in `range`, which are still mapped, and returns their offsets. A page
+    /// that was shared, or that another stream may use, is waited for and unmapped instead.
+    fn reuse_deferred(&mut self, range: &Range<usize>) -> Result<Vec<Range<usize>>> {
         let (id, own_memory) = (self.id, self.allocator.own_memory());
         let (start, end) = (self.address() + range.start, self.address() + range.end);
         let is_needed = |freed: &Freed<B>| {
@@ -212,8 +214,8 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
         own_memory.drain_for("commit", |freed| is_needed(freed) && must_go(freed))?;
         let pages = own_memory.reuse_all(|freed| is_needed(freed) && !freed.is_shared())?;
         let bytes = pages.iter().map(|page| page.mapping.size()).sum();
-        let revived = pages.into_iter().map(|page| self.segment.put_back(page.mapping)).collect();
-        self.allocator.own_memory().count_live(bytes).map(|()| revived)
+        let reused = pages.into_iter().map(|page| self.segment.put_back(page.mapping)).collect();
+        self.allocator.own_memory().count_live(bytes).map(|()| reused)
     }
 
     fn give_back(&mut self, pages: Vec<Range<usize>>) {
@@ -236,8 +238,8 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless they are all committed, and
-    /// none is in a shared page.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless the whole range is committed and touches
+    /// no shared page.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         let span = self.writable(offset..offset.saturating_add(bytes.len()))?;
         // SAFETY: the span is writable, and `self` stays borrowed until the copy is done.
@@ -262,11 +264,11 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
         unsafe { self.writable(offset..offset.saturating_add(source.len))?.copy_from(&source) }
     }
 
-    /// Copies the offsets `range` to the host, behind the work on the buffer's stream.
+    /// Copies the offsets `range` to the host, after the work that is queued on the buffer's stream.
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless they are all committed.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless the whole range is committed.
     pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
         self.check(&range)?;
         let address = self.segment.address_of(range.clone())?;

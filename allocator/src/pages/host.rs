@@ -18,18 +18,18 @@ pub(crate) struct HostPages<B: VirtualMemoryBackend> {
     device: Device<B>,
     spill_bytes: usize,
     granule: usize,
-    /// These two are read without the lock, so that their readers wait for no driver call.
+    /// This and `spilled_bytes` are read without the lock, so that a reader waits for no driver call.
     held_bytes: AtomicUsize,
-    /// The bytes of the pages for spill that are not in the stock.
+    /// The bytes of the spill pages that are in use, and so not in the stock.
     spilled_bytes: AtomicUsize,
-    /// This lock comes after the driver lock, and is held across the creation of one page.
+    /// This lock is taken after the driver lock, and is held across the creation of one page.
     state: Mutex<State<B>>,
 }
 
 struct State<B: VirtualMemoryBackend> {
-    /// Every page for spill, mapped or in stock. Each is one granule.
+    /// Every spill page, mapped or in stock. Each is one granule.
     for_spill: HashSet<MemoryHandle>,
-    /// Host pages are slow to create, so those for spill are kept until the allocator ends.
+    /// The unused spill pages. Host pages are slow to create, so these are kept until `close`.
     stock: Vec<PhysicalMemory<B>>,
     stocker: Option<JoinHandle<()>>,
     is_closed: bool,
@@ -65,7 +65,7 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         self.state().is_ok_and(|state| state.for_spill.contains(&page.handle()))
     }
 
-    /// Checks that the host has the memory for what the stock lacks of `size` bytes.
+    /// Checks that the host has `size` bytes free. For a spill, the pages in stock count towards that.
     pub(crate) fn check_free(&self, size: usize, backing: Backing) -> Result<()> {
         let in_stock = if backing == Backing::Spill { self.state()?.stock.len() } else { 0 };
         let new = size.saturating_sub(in_stock * self.granule);
@@ -75,14 +75,14 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         match self.device.free_host_bytes()? {
             Some(free) if free < new => {
                 let (new, free) = (Bytes(new), Bytes(free));
-                let message = format!("the host can spare {free} for host pages, and not {new}");
+                let message = format!("the host can spare {free}, but the pages need {new}");
                 Err(Error::new(ErrorKind::OutOfMemory, message))
             }
             _ => Ok(()),
         }
     }
 
-    /// A page of `backing`, which is one of the host's.
+    /// A host page for `backing`, which is `Spill` or `Host`. A spill page comes from the stock if possible.
     pub(super) fn take(&self, size: usize, backing: Backing) -> Result<PhysicalMemory<B>> {
         let mut state = self.state()?;
         if backing != Backing::Spill {
@@ -114,7 +114,7 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         Ok(page)
     }
 
-    /// Takes back a page that is mapped nowhere. One that the driver does not release stays counted.
+    /// Takes back an unmapped page. If the driver fails to release it, the page still counts as held.
     pub(super) fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {
         let (mut state, size) = (self.state()?, page.size());
         if state.for_spill.contains(&page.handle()) && !state.is_closed {
@@ -126,7 +126,7 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         page.release().map(|()| _ = self.held_bytes.fetch_sub(size, Relaxed))
     }
 
-    /// Starts a thread that creates pages for the stock until there are `size` bytes for spill.
+    /// Starts a thread that adds pages to the stock until the spill pages total `size` bytes.
     pub(crate) fn stock_up(self: &Arc<Self>, size: usize) -> Result<()> {
         exit::watch();
         let this = Arc::clone(self);
@@ -150,7 +150,7 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         Ok(())
     }
 
-    /// Says whether one more page was wanted.
+    /// Adds a page to the stock if the spill pages then total at most `size` bytes. Returns whether it did.
     fn stock_one(&self, size: usize) -> Result<bool> {
         self.check_free(self.granule, Backing::Host)?;
         let mut state = self.state()?;
@@ -162,13 +162,13 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         Ok(true)
     }
 
-    /// Releases the stock, and each page that comes back from now on.
+    /// Releases the stock. Pages that are given back later are released at once.
     pub(crate) fn close(&self) {
         let Ok(mut state) = self.state() else { return };
         state.is_closed = true;
         let (stocker, stock) = (state.stocker.take(), std::mem::take(&mut state.stock));
         drop(state);
-        // A drop has nobody to report to.
+        // This runs in a drop, which cannot report errors.
         if let Some(stocker) = stocker {
             let _ = stocker.join();
         }

@@ -29,7 +29,7 @@ pub(crate) struct Ledger<B: VirtualMemoryBackend> {
     pub device: Device<B>,
     /// Whether the pages of heaps and segments can be exported.
     pub exportable: bool,
-    /// They count against no cap.
+    /// The host pages, which do not count against the cap.
     pub host: Arc<HostPages<B>>,
     pub cap_bytes: AtomicUsize,
     held_bytes: AtomicUsize,
@@ -38,7 +38,7 @@ pub(crate) struct Ledger<B: VirtualMemoryBackend> {
     released_page_bytes: AtomicU64,
     /// The part of the held bytes that the application has obtained by its own means.
     pub foreign_bytes: AtomicUsize,
-    /// Memory that was given back, and that an alias, a caller or a stuck mapping still holds.
+    /// Pages that were given back, but that an alias, a caller or a mapping that failed to unmap still holds.
     held_elsewhere: Mutex<Vec<PhysicalMemory<B>>>,
     created_count: AtomicU64,
     created_bytes: AtomicU64,
@@ -85,15 +85,15 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         }
     }
 
-    /// The most that may be held. Foreign memory may be asleep, or on the host, so it does not count
-    /// against a cap that only stands for the device's size.
+    /// The most that may be held. Foreign bytes count against the cap only if it is below the device's size,
+    /// since they may be asleep or on the host.
     pub(crate) fn cap(&self) -> usize {
         let cap = self.cap_bytes.load(Relaxed);
         if cap < self.device.total_bytes() { cap } else { cap + self.foreign_bytes.load(Relaxed) }
     }
 
-    /// Asks the driver how much could be held if no other user's memory changed. Where the driver cannot
-    /// tell, that is the device's size.
+    /// The held bytes plus the device's free bytes: the most that could be held at present. If the driver
+    /// reports no free bytes, the limit is the device's size plus the foreign bytes.
     pub(crate) fn ask_device_limit(&self) -> usize {
         match self.device.free_bytes() {
             Ok(Some(free)) => self.held_bytes() + free,
@@ -130,7 +130,7 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         let cap = self.cap();
         let within = |held: usize| held.checked_add(size).filter(|&held| held <= cap);
         self.held_bytes.fetch_update(Relaxed, Relaxed, within).map(drop).map_err(|_| {
-            let message = format!("{} more would pass the cap of {}", Bytes(size), Bytes(cap));
+            let message = format!("{} more would exceed the cap of {}", Bytes(size), Bytes(cap));
             Error::new(ErrorKind::OutOfMemory, message)
         })
     }
@@ -139,7 +139,7 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         self.held_bytes.fetch_sub(size, Relaxed);
     }
 
-    /// Charges `size` for what `create` makes, if it does.
+    /// Charges `size` bytes and runs `create`. Refunds them if `create` fails.
     pub(crate) fn charged<T>(&self, size: usize, create: impl FnOnce() -> Result<T>) -> Result<T> {
         self.charge(size)?;
         create().inspect(|_| self.note_created(size)).inspect_err(|_| self.refund(size))
@@ -156,7 +156,7 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         if backing == Backing::Device { self.take(size) } else { self.host.take(size, backing) }
     }
 
-    /// Leaves `pages` to the next `release_held_elsewhere`.
+    /// Queues `pages` for the next `release_held_elsewhere`.
     pub(super) fn give_back_later(&self, pages: Vec<PhysicalMemory<B>>) -> Result<()> {
         let mut all = lock(&self.held_elsewhere)?;
         for page in pages {
@@ -167,7 +167,7 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         Ok(())
     }
 
-    /// Releases what nothing else holds any more, and says whether there was any.
+    /// Releases the queued pages that nothing else holds any more. Returns whether there were any.
     pub(crate) fn release_held_elsewhere(&self) -> Result<bool> {
         let free: Vec<_> =
             lock(&self.held_elsewhere)?.extract_if(.., |each| each.is_last_clone()).collect();
@@ -186,11 +186,11 @@ impl<B: VirtualMemoryBackend> PageSource<B> for Ledger<B> {
         self.create(size, MemoryOptions::default().exportable(self.exportable))
     }
 
-    /// A page that the driver does not release still counts as held, since it is.
+    /// A page that the driver fails to release still counts as held.
     fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {
         self.device.process().check()?;
         if !page.is_last_clone() {
-            // A page that failed to map and was mapped again is listed already.
+            // The other clone may be the queue's own, if the page failed to map once and was mapped again.
             let mut all = lock(&self.held_elsewhere)?;
             all.retain(|other| other.handle() != page.handle());
             if !page.is_last_clone() {

@@ -10,7 +10,7 @@ use super::{MemoryResource, Resource};
 use crate::api::Allocator;
 use crate::base::{AllocatorBackend, PerProcess};
 
-/// A wrapper of a backend has the same id as that backend, and another type.
+/// The key has the backend's type, since a wrapper of a backend has the same id as that backend.
 type Key = (TypeId, BackendId, u32);
 
 static CURRENT: PerProcess<RwLock<HashMap<Key, Box<dyn Any + Send + Sync>>>> = PerProcess::new();
@@ -20,8 +20,8 @@ fn key<B: AllocatorBackend>(device: &Device<B>) -> Key {
 }
 
 impl<B: AllocatorBackend> Resource<B> {
-    /// The current resource of `device`, for the whole process. Until one is
-    /// [made current](Self::make_current), that is [`Allocator::shared`].
+    /// The current resource of `device`, for the whole process. This is [`Allocator::shared`] until another
+    /// resource is [made current](Self::make_current).
     pub fn current(device: &Device<B>) -> Result<Self> {
         let key = key(device);
         let all = CURRENT.get().read().unwrap_or_else(PoisonError::into_inner);
@@ -30,8 +30,8 @@ impl<B: AllocatorBackend> Resource<B> {
         chosen.map_or_else(|| Allocator::shared(device).map(Self::new), Ok)
     }
 
-    /// Makes it the current resource of its device. Returns the one that was made current before.
-    /// Each live block still goes back to the resource that it came from.
+    /// Makes this the current resource of its device, and returns the one that was made current before. Each
+    /// live block still goes back to the resource that it came from.
     pub fn make_current(&self) -> Option<Self> {
         let (key, this) = (key(self.device()), Box::new(self.clone()));
         let old = CURRENT.get().write().unwrap_or_else(PoisonError::into_inner).insert(key, this);

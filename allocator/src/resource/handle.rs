@@ -14,16 +14,16 @@ use crate::base::AllocatorBackend;
 use crate::base::UNIT;
 use crate::stream::Receipt;
 
-/// An owning handle of any [`MemoryResource`]. Clones are cheap and share it, and each of its
-/// blocks keeps it alive. Handles are equal when their resources have one id.
+/// An owning handle of any [`MemoryResource`]. Clones are cheap and share the resource, and each live block
+/// keeps the resource alive. Handles are equal when their resources have the same id.
 pub struct Resource<B: AllocatorBackend = AnyBackend> {
     pub(super) resource: Arc<dyn MemoryResource<B>>,
-    /// The resource, if it is an allocator. Its blocks free themselves with no further record.
+    /// Set if the resource is an allocator or a `PoolResource`, whose blocks need no `Receipt` to be freed.
     allocator: Option<Allocator<B>>,
 }
 
 impl<B: AllocatorBackend> Resource<B> {
-    /// Takes over `resource`. A handle is not wrapped again.
+    /// Wraps `resource`, unless it is a `Resource` already.
     pub fn new(resource: impl MemoryResource<B>) -> Self {
         let any: &dyn Any = &resource;
         if let Some(handle) = any.downcast_ref::<Self>() {

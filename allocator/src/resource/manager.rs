@@ -12,7 +12,7 @@ use super::{MemoryResource, PlainResource, PoolResource, Resource};
 use crate::api::Allocator;
 use crate::base::{AllocatorBackend, PerProcess};
 
-/// What a [`PoolManager`] finds a pool by.
+/// The key of a pool in a [`PoolManager`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct PoolDescriptor {
@@ -43,12 +43,12 @@ impl<B: AllocatorBackend> PoolManager<B> {
         Self { pools: PerProcess::new() }
     }
 
-    /// Adds any resource as the pool for its own device and kind, and returns that descriptor.
+    /// Adds `pool`, which can be any resource, for its own device and kind. Returns its descriptor.
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if there is one already, added or
-    /// made by default. That one stays.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the descriptor has a pool already, even a
+    /// default one. The existing pool stays.
     pub fn add(&self, pool: impl MemoryResource<B>) -> Result<PoolDescriptor> {
         let pool = Resource::new(pool);
         let (device, kind) = (pool.device(), pool.kind());
@@ -64,14 +64,14 @@ impl<B: AllocatorBackend> PoolManager<B> {
         self.pools.get().read().unwrap_or_else(PoisonError::into_inner).get(&descriptor).cloned()
     }
 
-    /// The pool of `kind` for `device`. If there is none, it adds a default: [`Allocator::shared`]
-    /// for device memory, and else a [`PoolResource`] over a [`PlainResource`].
+    /// The pool of `kind` for `device`. If there is none, this adds a default: [`Allocator::shared`] for
+    /// device memory, and a [`PoolResource`] over a [`PlainResource`] for other kinds.
     pub fn get_or_default(&self, device: &Device<B>, kind: MemoryKind) -> Result<Resource<B>> {
         let descriptor = PoolDescriptor::new(device, kind);
         if let Some(pool) = self.get(descriptor) {
             return Ok(pool);
         }
-        // Threads that race here each make one. It is empty, so the loser's costs little.
+        // Threads that race here each make a pool. A new pool is empty, so discarding one costs little.
         let made = match kind {
             MemoryKind::Device => Resource::new(Allocator::shared(device)?),
             _ => Resource::new(PoolResource::new(PlainResource::new(device, kind))?),
@@ -79,7 +79,7 @@ impl<B: AllocatorBackend> PoolManager<B> {
         Ok(self.insert(descriptor, &made).unwrap_or(made))
     }
 
-    /// Returns the pool that was there first, if any. No resource is dropped under the lock.
+    /// Inserts `pool`, or returns the pool that is there already. No resource is dropped under the lock.
     fn insert(&self, descriptor: PoolDescriptor, pool: &Resource<B>) -> Option<Resource<B>> {
         match self.pools.get().write().unwrap_or_else(PoisonError::into_inner).entry(descriptor) {
             Entry::Occupied(first) => Some(first.get().clone()),

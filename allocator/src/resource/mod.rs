@@ -1,4 +1,4 @@
-//! Memory resources: what a library is handed, so that the application chooses its memory.
+//! Memory resources. A library takes a resource as an argument, so that the application chooses its memory.
 //!
 //! ```
 //! use pageloom::hal::MemoryKind;
@@ -16,8 +16,8 @@
 //!
 //! | resource | its blocks |
 //! |---|---|
-//! | [`Allocator`](crate::Allocator) | lie on pages that move when they are idle: the default |
-//! | [`FixedPool`](crate::FixedPool) | lie on pages that stay put, for captured graphs |
+//! | [`Allocator`](crate::Allocator) | lie on pages that can be remapped while idle: the default |
+//! | [`FixedPool`](crate::FixedPool) | lie on pages that never move, for captured graphs |
 //! | [`WholeResource`] | are one mapping each, at an address of their own or of the caller's |
 //! | [`PlainResource`] | are the driver's own allocations of device, pinned or shared memory |
 //! | [`PoolResource`] | are cut from large blocks of any other resource |

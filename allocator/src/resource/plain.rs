@@ -19,17 +19,18 @@ use crate::owners::{self, Owner};
 /// What every driver aligns its allocations to.
 const DRIVERS_ALIGNMENT: usize = 256;
 
-/// One allocation of the driver's for each block. It needs no virtual memory. Clones share it.
+/// Makes one ordinary driver allocation for each block. It needs no virtual memory. Clones share it.
 ///
-/// Each call is slow, and a driver's free may wait for the whole device. So a block is handed back
-/// not by its free, but by the first allocation or [drain](MemoryResource::drain) after its streams
-/// have passed the free. Put a [`PoolResource`](super::PoolResource) on it for speed.
+/// Each driver call is slow, so put a [`PoolResource`](super::PoolResource) on this resource for speed.
+///
+/// A driver's free may wait for the whole device, so a free only defers the block. A later allocation or
+/// [drain](MemoryResource::drain) releases the block, once its streams have finished with it.
 pub struct PlainResource<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
 
 struct Inner<B: AllocatorBackend> {
     id: ResourceId,
-    /// Has the cap, the statistics and the queue of frees.
-    accounts: Allocator<B>,
+    /// Provides the cap, the statistics and the queue of deferred frees.
+    allocator: Allocator<B>,
     live: Mutex<HashMap<Address, Record<B>>>,
 }
 
@@ -42,27 +43,27 @@ impl<B: AllocatorBackend> PlainResource<B> {
         Self::under(&Allocator::assemble(device, settings, None))
     }
 
-    /// Device memory that counts against the cap of `allocator`, whose idle pages make way for it.
+    /// Device memory that counts against the cap of `allocator`, whose idle pages are released to make room.
     ///
-    /// If that allocator may not [wait](crate::AllocatorBuilder::waits), freed blocks are handed
-    /// back only by a [drain](MemoryResource::drain) or by [`Allocator::synchronize`].
+    /// If that allocator may not [wait](crate::AllocatorBuilder::waits), freed blocks are released only by a
+    /// [drain](MemoryResource::drain) or by [`Allocator::synchronize`].
     pub fn under(allocator: &Allocator<B>) -> Self {
-        let (id, accounts) = (ResourceId::unique(), allocator.clone());
-        Self(Arc::new(Inner { id, accounts, live: Mutex::default() }))
+        let (id, allocator) = (ResourceId::unique(), allocator.clone());
+        Self(Arc::new(Inner { id, allocator, live: Mutex::default() }))
     }
 
-    /// Hands back what its streams have passed, unless the driver's free could break a capture.
+    /// Releases the freed blocks that no work uses, unless the driver's free could break a capture.
     fn free_ready(&self, stream: &Stream<B>) -> Result<()> {
-        let Inner { id, accounts, .. } = &*self.0;
+        let Inner { id, allocator, .. } = &*self.0;
         if !stream.is_capturing()? {
-            accounts.own_memory().release_complete(|freed| freed.owner == *id)?;
+            allocator.own_memory().release_complete(|freed| freed.owner == *id)?;
         }
         Ok(())
     }
 
     fn create(&self, size: usize) -> Result<PlainMemory<B>> {
         let create = || PlainMemory::new(self.device(), self.kind(), size);
-        self.0.accounts.own_memory().create(size, |ledger| ledger.charged(size, create))
+        self.0.allocator.own_memory().create(size, |ledger| ledger.charged(size, create))
     }
 }
 
@@ -73,32 +74,32 @@ impl<B: AllocatorBackend> Allocator<B> {
     }
 }
 
-// SAFETY: each block lies in an allocation of its own, which is kept until its streams have passed
-// the free.
+// SAFETY: each block lies in an allocation of its own, which is kept until the block's streams have finished
+// the work that was queued before the free.
 unsafe impl<B: AllocatorBackend> MemoryResource<B> for PlainResource<B> {
     fn id(&self) -> ResourceId {
         self.0.id
     }
 
     fn device(&self) -> &Device<B> {
-        self.0.accounts.device()
+        self.0.allocator.device()
     }
 
     fn kind(&self) -> MemoryKind {
-        self.0.accounts.kind()
+        self.0.allocator.kind()
     }
 
     fn allocate_raw(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
-        let (Inner { id, accounts, live }, request) =
+        let (Inner { id, allocator, live }, request) =
             (&*self.0, Request::new(len, alignment, true)?);
-        accounts.check_stream(stream)?;
+        allocator.check_stream(stream)?;
         self.free_ready(stream)?;
-        // Drivers mostly align better than they promise, and padding would hide the block's start
-        // from old-style CUDA IPC.
+        // Try without padding first. Drivers mostly align better than they promise, and old-style CUDA IPC
+        // needs the block to start where its allocation does.
         let mut memory = self.create(request.size())?;
         if !memory.address().0.is_multiple_of(request.alignment as u64) {
             let unused = Freed { memory: Memory::Plain(memory), owner: *id, stream: None };
-            accounts.own_memory().free(unused, Vec::new());
+            allocator.own_memory().free(unused, Vec::new());
             self.free_ready(stream)?;
             memory = self.create(request.size() + request.alignment - DRIVERS_ALIGNMENT)?;
         }
@@ -123,12 +124,12 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for PlainResource<B> {
         let (memory, mut users) = block.ok_or_else(|| no_such_block(address))?;
         owners::remove_block(address);
         users.add(stream);
-        users.free(vec![Memory::Plain(memory)], self.0.id, &self.0.accounts);
+        users.free(vec![Memory::Plain(memory)], self.0.id, &self.0.allocator);
         Ok(())
     }
 
     fn drain(&self) -> Result<()> {
-        self.0.accounts.own_memory().asked().drain(|freed| freed.owner == self.0.id).map(drop)
+        self.0.allocator.own_memory().asked().drain(|freed| freed.owner == self.0.id).map(drop)
     }
 }
 

@@ -10,13 +10,13 @@ use crate::api::{Allocation, Allocator};
 use crate::base::{AllocatorBackend, Settings, Stats};
 use crate::engine::CHUNK_UNIT;
 
-/// Cuts blocks from large blocks of its upstream, as fast as an [`Allocator`] does.
+/// Cuts blocks from *chunks*, which are large blocks of its upstream. It is as fast as an [`Allocator`].
 ///
 /// Clones share one pool, which lives until the last clone and the last block are gone. Two values
 /// are equal exactly when they share a pool.
 ///
-/// Freed memory passes to another stream behind a fence. Before it fails, the pool gives the
-/// upstream its idle blocks back, and asks for one that fits.
+/// Another stream reuses freed memory only after a fence. Before a request fails, the pool gives its idle
+/// chunks back, and asks the upstream for a chunk that fits.
 pub struct PoolResource<B: AllocatorBackend = AnyBackend> {
     allocator: Allocator<B>,
     upstream: Resource<B>,
@@ -32,8 +32,8 @@ pub struct PoolBuilder<B: AllocatorBackend = AnyBackend> {
 }
 
 impl<B: AllocatorBackend> PoolBuilder<B> {
-    /// How much it takes from the upstream at once, rounded up to 4 KiB within the maximum. The
-    /// default is nothing.
+    /// The size of the first chunk, which the pool takes when it is built. The size is rounded up to 4 KiB,
+    /// but not beyond the maximum. The default is 0.
     pub fn initial_bytes(mut self, bytes: usize) -> Self {
         self.initial_bytes = bytes;
         self
@@ -81,7 +81,7 @@ impl<B: AllocatorBackend> PoolResource<B> {
         PoolBuilder { upstream: Resource::new(upstream), initial_bytes: 0, max_bytes: usize::MAX }
     }
 
-    /// The resource that it draws on.
+    /// The resource that the chunks come from.
     pub fn upstream(&self) -> &Resource<B> {
         &self.upstream
     }
@@ -92,12 +92,12 @@ impl<B: AllocatorBackend> PoolResource<B> {
         self.allocator.allocate(len, stream)
     }
 
-    /// The bytes that it has from the upstream.
+    /// The bytes of all its chunks.
     pub fn pool_size(&self) -> usize {
         self.stats().held_bytes
     }
 
-    /// Its figures now.
+    /// The current statistics.
     pub fn stats(&self) -> Stats {
         self.allocator.stats()
     }
@@ -138,7 +138,7 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for PoolResource<B> {
         unsafe { self.allocator.deallocate_raw(address, len, alignment, stream) }
     }
 
-    /// Gives the upstream each of its blocks that is wholly idle, the initial one too.
+    /// Gives each wholly idle chunk back to the upstream, including the initial chunk.
     fn drain(&self) -> Result<()> {
         let engine = self.allocator.engine();
         engine.trim(&engine.guard.with_waits(Some(true))).map(drop)

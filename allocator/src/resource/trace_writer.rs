@@ -17,9 +17,9 @@ const FIRST_STREAM: u64 = 0x100;
 
 /// Writes a trace in the columns of RMM's allocation log, which `pageloom replay` reads.
 ///
-/// Any thread can add a row. So that an address is never live twice in the trace, report an
-/// allocation after it was made and a free **before** it is made. `stream` is a
-/// [`Stream::id`](crate::hal::Stream::id); the row has that plus `0x100`. Times are UTC.
+/// Any thread can add a row. Report an allocation after it is made, and a free **before** it is made, so that
+/// an address is never live twice in the trace. `stream` is a [`Stream::id`](crate::hal::Stream::id), and the
+/// row shows that id plus `0x100`. Times are UTC.
 ///
 /// Rows are buffered until [`flush`](Self::flush) or the drop. After the first failure to write,
 /// rows are discarded and each `flush` reports that failure. A forked child writes nothing.
@@ -29,7 +29,7 @@ pub struct TraceWriter {
 }
 
 struct State {
-    /// Or why it is no longer written to.
+    /// The output, or the error that ended the trace.
     output: io::Result<Box<dyn Write + Send>>,
     /// Whole rows only.
     rows: Vec<u8>,
@@ -61,7 +61,7 @@ impl TraceWriter {
     ///
     /// # Errors
     ///
-    /// The first failure of the output, now or earlier.
+    /// The output's first failure, in this call or an earlier one.
     pub fn flush(&self) -> io::Result<()> {
         let Some(mut state) = self.state() else { return Ok(()) };
         state.write_out();
@@ -70,14 +70,16 @@ impl TraceWriter {
     }
 
     fn state(&self) -> Option<MutexGuard<'_, State>> {
-        let lock = || self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        (!self.process.is_inherited()).then(lock)
+        if self.process.is_inherited() {
+            return None;
+        }
+        Some(self.state.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn add_row(&self, action: &str, address: Address, len: usize, stream: u64) {
         let Some(mut state) = self.state().filter(|state| state.output.is_ok()) else { return };
         let (thread, stream) = (thread_number(), stream.wrapping_add(FIRST_STREAM));
-        // A vector takes every write.
+        // A write to a vector cannot fail.
         let _ = writeln!(state.rows, "{thread},{TimeOfDay},{action},{address},{len},{stream:#x}");
         if state.rows.len() >= BUFFER_BYTES {
             state.write_out();

@@ -30,16 +30,19 @@ impl<B: AllocatorBackend> Users<B> {
         add_other(&mut self.others, &self.own, stream);
     }
 
-    /// Frees each of `all`, behind the work that is queued on these streams now.
+    /// Frees each of `all`, deferred until these streams have finished the work that is already queued.
     pub(crate) fn free(&self, all: Vec<Memory<B>>, owner: ResourceId, allocator: &Allocator<B>) {
-        let streams = self.others.iter().chain([&self.own]).filter(|_| !all.is_empty());
+        if all.is_empty() {
+            return;
+        }
+        let streams = self.others.iter().chain([&self.own]);
         let mut points: Vec<_> = streams.map(SyncPoint::at_a_free).collect();
-        // A framework's tensor can be a block, and never a growable buffer.
+        // Device order is for frameworks' tensors, which can be blocks but never growable buffers.
         let is_a_block = matches!(all[..], [Memory::Whole(_) | Memory::Plain(_)]);
         if is_a_block && allocator.engine().guard.has_device_order() {
             points.push(SyncPoint::of_device(allocator.device()));
         }
-        let stream = self.others.is_empty().then(|| self.own.id());
+        let stream = if self.others.is_empty() { Some(self.own.id()) } else { None };
         for memory in all {
             allocator.own_memory().free(Freed { memory, owner, stream }, points.clone());
         }

@@ -11,13 +11,13 @@ use super::{ExpandableSegment, PageSource};
 #[must_use]
 pub struct SegmentBuilder<B: VirtualMemoryBackend = AnyBackend> {
     device: Device<B>,
-    /// With the device that it has pages of.
+    /// The source of the pages, and the device that they are on.
     source: (Device<B>, Arc<dyn PageSource<B>>),
     page_bytes: usize,
     capacity_bytes: usize,
 }
 
-/// A little more than the device can back, so that pages can be moved within it.
+/// 9/8 of the device's memory. The spare addresses leave room to move pages within the segment.
 pub(crate) fn default_capacity<B: VirtualMemoryBackend>(device: &Device<B>) -> usize {
     device.total_bytes().saturating_add(device.total_bytes() / 8)
 }
@@ -39,8 +39,7 @@ impl<B: VirtualMemoryBackend> SegmentBuilder<B> {
         self
     }
 
-    /// How many addresses it reserves, rounded up to whole pages. The default is 9/8 of the
-    /// device's memory.
+    /// The size of the reserved range, rounded up to whole pages. The default is 9/8 of the device's memory.
     pub fn capacity_bytes(mut self, bytes: usize) -> Self {
         self.capacity_bytes = bytes;
         self
@@ -61,7 +60,7 @@ impl<B: VirtualMemoryBackend> SegmentBuilder<B> {
         let Self { device, source: (source_device, source), page_bytes, capacity_bytes } = self;
         if source_device != device {
             return Err(Error::invalid(format!(
-                "a segment of {device} cannot take the pages of another, {source_device}"
+                "a segment of {device} cannot take the pages of another device, {source_device}"
             )));
         }
         let unit = device.granularity_for(page_bytes)?.minimum;

@@ -19,7 +19,7 @@ pub use builder::SegmentBuilder;
 pub(crate) use builder::default_capacity;
 pub(crate) use source::PageSource;
 
-/// A reservation, with a table of which page stands where. Ranges are offsets in bytes.
+/// A reserved range of addresses, in which pages can be mapped and unmapped. Ranges are offsets in bytes.
 ///
 /// ```text
 /// page       0     1     2     3     4     5
@@ -28,7 +28,7 @@ pub(crate) use source::PageSource;
 /// unmap         |--------------|                   rounds inward: removes pages 1 and 2
 /// ```
 ///
-/// An unmap, and the drop, wait for nothing: let queued work on those pages finish first.
+/// Neither an unmap nor the drop waits for queued work, so let the work on those pages finish first.
 ///
 /// ```
 /// use pageloom::ExpandableSegment;
@@ -44,9 +44,9 @@ pub(crate) use source::PageSource;
 /// # Ok::<(), pageloom::Error>(())
 /// ```
 pub struct ExpandableSegment<B: VirtualMemoryBackend = AnyBackend> {
-    /// Each page, by its offset. Being sparse, it has no empty tail.
+    /// The mapped pages, by offset. An unmapped offset takes no room here.
     table: BTreeMap<usize, Mapping<B>>,
-    /// What the driver refused to unmap during a rollback.
+    /// The mappings that the driver has refused to unmap. `retry_stuck` tries them again.
     stuck: Vec<Mapping<B>>,
     reservation: Reservation<B>,
     capacity: usize,
@@ -93,7 +93,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         self.reservation.address()
     }
 
-    /// The end of its offsets.
+    /// The size of its address range.
     pub fn capacity_bytes(&self) -> usize {
         self.capacity
     }
@@ -118,8 +118,8 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` is not within the
-    /// capacity, or the driver's error. It is all or nothing: the segment is then as it was.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` is not within the capacity, or the
+    /// driver's error. After any error the segment is unchanged.
     pub fn map(&mut self, range: Range<usize>) -> Result<Range<usize>> {
         self.check_range(&range)?;
         if range.is_empty() {
@@ -129,7 +129,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         let rounded = range.start / page * page..range.end.next_multiple_of(page);
         let missing =
             rounded.clone().step_by(page).filter(|offset| !self.table.contains_key(offset));
-        // One more than the device can hold is enough to fail with.
+        // Stop counting at one page more than the device can hold, since the map must fail then.
         let most = (self.device().total_bytes() / page).saturating_sub(self.table.len()) + 1;
         let missing: Vec<_> = missing.take(most).map(|offset| offset..offset + page).collect();
         if missing.len() == most {
@@ -154,7 +154,9 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     pub fn unmap(&mut self, range: Range<usize>) -> Result<Vec<Range<usize>>> {
         self.check_range(&range)?;
         let inside = self.pages_within(range);
-        inside.iter().try_for_each(|page| self.vacate(page.start))?;
+        for page in &inside {
+            self.vacate(page.start)?;
+        }
         Ok(runs(inside))
     }
 
@@ -174,7 +176,7 @@ impl<B: VirtualMemoryBackend + CopyBackend> ExpandableSegment<B> {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless they are all mapped.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless the whole range is mapped.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         let address = self.address_of(offset..offset.saturating_add(bytes.len()))?;
         // SAFETY: the range is mapped, and `self` stays borrowed until the copy is done.
@@ -185,7 +187,7 @@ impl<B: VirtualMemoryBackend + CopyBackend> ExpandableSegment<B> {
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless they are all mapped.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless the whole range is mapped.
     pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
         let address = self.address_of(range.clone())?;
         // SAFETY: the range is mapped, and `self` stays borrowed until the copy is done.

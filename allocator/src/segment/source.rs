@@ -6,7 +6,7 @@ pub(crate) trait PageSource<B: VirtualMemoryBackend>: Send + Sync {
     /// A page of `size` bytes that is mapped nowhere, and that no work uses.
     fn take(&self, size: usize) -> Result<PhysicalMemory<B>>;
 
-    /// Refuses at once if pages of `size` bytes in all cannot fit, so that none is taken in vain.
+    /// Fails early if pages that total `size` bytes cannot fit, so that no page is taken in vain.
     fn check_room(&self, _size: usize) -> Result<()> {
         Ok(())
     }

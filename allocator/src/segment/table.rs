@@ -20,7 +20,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         self.peers.add(peer).map(drop)
     }
 
-    /// Makes the peers of `group`, present and later, its own. It has no pages yet.
+    /// Gives access to all peers of `group`, including later ones. The segment must have no pages yet.
     pub(crate) fn with_peers(mut self, group: &PeerGroup<B>) -> Self {
         self.peers = group.clone();
         self
@@ -31,7 +31,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         self.table.iter().map(|(&offset, page)| offset..offset + page.size())
     }
 
-    /// Those of them that lie wholly within `range`.
+    /// The offsets of each page that lies wholly within `range`.
     pub(crate) fn pages_within(&self, range: Range<usize>) -> Vec<Range<usize>> {
         let pages = self.table.range(range.clone()).map(|(&at, page)| at..at + page.size());
         pages.filter(|page| page.end <= range.end).collect()
@@ -74,32 +74,34 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         (offset - start < page.size()).then_some(page)
     }
 
-    /// The addresses that a rollback could not unmap.
+    /// The addresses of the mappings that the driver has refused to unmap.
     pub(crate) fn stuck_addresses(&self) -> impl Iterator<Item = Range<usize>> {
         let start = |mapping: &Mapping<B>| mapping.address().0 as usize;
         self.stuck.iter().map(move |mapping| start(mapping)..start(mapping) + mapping.size())
     }
 
-    /// Puts a page from the source at each of the vacant `slots`, or at none.
+    /// Maps a page from the source at each of the vacant `slots`. After an error, all are vacant again.
     pub(crate) fn fill(&mut self, slots: &[Range<usize>]) -> Result<()> {
         for (done, slot) in slots.iter().enumerate() {
             if let Err(error) =
                 self.source.take(slot.len()).and_then(|page| self.attach(slot.start, page))
             {
-                slots[..done].iter().rev().for_each(|slot| self.roll_back(slot.start));
+                for slot in slots[..done].iter().rev() {
+                    self.roll_back(slot.start);
+                }
                 return Err(error);
             }
         }
         Ok(())
     }
 
-    /// Maps `page` at `offset`, for this device and its peers. If that fails, the source gets it.
+    /// Maps `page` at `offset`, for this device and its peers. On failure the page goes back to the source.
     pub(crate) fn attach(&mut self, offset: usize, page: PhysicalMemory<B>) -> Result<()> {
         self.retry_stuck();
         let mut mapping = match self.reservation.map(offset, &page, Access::None) {
             Ok(mapping) => mapping,
             Err(error) => {
-                // The caller has the first error to report. A page that is not released stays counted.
+                // The caller reports the earlier error. A page that is not released still counts as held.
                 let _ = self.source.give_back(page);
                 return Err(error);
             }
@@ -114,7 +116,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         granted
     }
 
-    /// Unmaps the page at `offset`, and returns it. If that fails, it stays.
+    /// Unmaps the page at `offset`, and returns it. On failure the page stays mapped and in the table.
     pub(crate) fn detach(&mut self, offset: usize) -> Result<PhysicalMemory<B>> {
         let mapping =
             self.table.remove(&offset).ok_or_else(|| Error::invalid("no page starts there"))?;
@@ -131,7 +133,7 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
         self.source.give_back(page)
     }
 
-    /// Takes out a page that was never used. One that cannot be unmapped leaves the table even so.
+    /// Removes a page that was never used. If the unmap fails, the page moves from the table to `stuck`.
     pub(crate) fn roll_back(&mut self, offset: usize) {
         if let Some(mapping) = self.table.remove(&offset) {
             self.discard(mapping);
@@ -141,13 +143,13 @@ impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     fn discard(&mut self, mapping: Mapping<B>) {
         let page = mapping.memory().clone();
         match mapping.try_unmap() {
-            // The caller has the first error to report. A page that is not released stays counted.
+            // The caller reports the earlier error. A page that is not released still counts as held.
             Ok(()) => _ = self.source.give_back(page),
             Err((mapping, _)) => self.stuck.push(mapping),
         }
     }
 
-    /// Tries once more to unmap what a rollback could not.
+    /// Tries again to unmap the `stuck` mappings.
     pub(crate) fn retry_stuck(&mut self) {
         for mapping in std::mem::take(&mut self.stuck) {
             self.discard(mapping);

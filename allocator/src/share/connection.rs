@@ -9,18 +9,18 @@ use pageloom_hal::{Descriptor, Error, ErrorKind, ProcessGuard, Result};
 use rustix::event::{PollFd, PollFlags};
 
 use super::message::{Message, Refusal};
-use super::offers::Place;
-use super::patience::Patience;
+use super::registry::Place;
 use super::socket::{Socket, is_ready_within};
+use super::wait::InterruptibleWait;
 use crate::base::{PerProcess, ResourceId};
 
 /// How long a wait sleeps before it checks for a signal again.
 const STEP: Duration = Duration::from_millis(100);
 
-/// One connection serves all imports from an exporter, so that they cost no descriptor each.
+/// All imports from one exporter share a connection, so that an import takes no descriptor of its own.
 pub(super) struct Connection {
     socket: Socket,
-    /// Only the thread that holds this lock asks questions and reads answers.
+    /// Only the thread that holds this lock sends requests and reads answers.
     turn: Mutex<()>,
     /// The messages that the socket's buffer had no room for, as when the exporter is stopped.
     unsent: Mutex<Unsent>,
@@ -43,7 +43,7 @@ pub(super) struct Hold {
 pub(super) struct Turn<'a> {
     connection: &'a Arc<Connection>,
     _lock: MutexGuard<'a, ()>,
-    /// The offset of the page that was asked for, and not yet received.
+    /// The offset of a page that was requested and has not been received yet.
     asked: Option<usize>,
 }
 
@@ -65,7 +65,7 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Discards the late answers of a connection that nobody uses, up to its end.
+    /// Whether the exporter has closed this unused connection. To find out, this discards all late answers.
     fn has_ended(&self) -> bool {
         while self.socket.is_ready() {
             if self.socket.receive().is_err() {
@@ -75,7 +75,7 @@ impl Connection {
         false
     }
 
-    /// Sends `message` now or, on a thread of its own, when the exporter reads again. It never blocks.
+    /// Sends `message` without blocking. If the buffer is full, a new thread sends the message later.
     pub(super) fn post(self: &Arc<Self>, message: Message) {
         if self.process.check().is_err() {
             return;
@@ -84,7 +84,7 @@ impl Connection {
         unsent.messages.push_back(message);
         if !self.send_what_fits(&mut unsent) && !unsent.has_a_thread {
             let (this, thread) = (Arc::clone(self), std::thread::Builder::new());
-            // Without a thread, the messages go with the next one that is posted.
+            // If no thread can be started, the next `post` tries the messages again.
             unsent.has_a_thread =
                 thread.name("pageloom-post".into()).spawn(move || this.send_the_rest()).is_ok();
         }
@@ -101,7 +101,8 @@ impl Connection {
         }
     }
 
-    /// Says whether no message is left. An exporter that has ended needs none.
+    /// Sends messages until the buffer is full, and returns whether none is left. A message is dropped if its
+    /// send fails, since an exporter that has exited does not need it.
     fn send_what_fits(&self, unsent: &mut Unsent) -> bool {
         while let Some(&message) = unsent.messages.front() {
             if let Ok(false) = self.socket.send(message, None) {
@@ -116,15 +117,16 @@ impl Connection {
         self.unsent.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The thread before this one may wait for a stopped exporter, so a signal ends this wait too.
+    /// Waits for this thread's turn. A stopped exporter can block the current turn, so a signal ends the
+    /// wait.
     pub(super) fn turn(self: &Arc<Self>) -> Result<Turn<'_>> {
-        let mut patience = Patience::new();
+        let mut wait = InterruptibleWait::new();
         let lock = loop {
             match self.turn.try_lock() {
                 Ok(lock) => break lock,
                 Err(TryLockError::Poisoned(poisoned)) => break poisoned.into_inner(),
                 Err(TryLockError::WouldBlock) => {
-                    patience.sleep(&mut [], Duration::from_micros(100))?;
+                    wait.sleep(&mut [], Duration::from_micros(100))?;
                 }
             }
         };
@@ -133,11 +135,11 @@ impl Connection {
 }
 
 impl Turn<'_> {
-    /// Has the exporter keep the block that a ticket names, and returns where that lies.
-    pub(super) fn hold(&mut self, offer: u64, block: u64) -> Result<(Hold, Place)> {
+    /// Asks the exporter to keep the block that a ticket names, and returns the block's place.
+    pub(super) fn hold(&mut self, ticket: u64, block: u64) -> Result<(Hold, Place)> {
         let number = ResourceId::unique().number();
         let hold = Hold { connection: Arc::clone(self.connection), number };
-        self.connection.post(Message::Hold { hold: number, offer, block });
+        self.connection.post(Message::Hold { hold: number, ticket, block });
         match self.answer(&hold)?.0 {
             Message::Held { place, .. }
                 if place
@@ -151,7 +153,7 @@ impl Turn<'_> {
         }
     }
 
-    /// Lets the exporter export the page around `offset` while this process maps the one before.
+    /// Requests the page around `offset` early, so that its export overlaps the mapping of the previous page.
     pub(super) fn ask_ahead(&mut self, hold: &Hold, offset: usize) {
         if self.asked.replace(offset) != Some(offset) {
             self.connection.post(Message::Fetch { hold: hold.number, offset });
@@ -174,10 +176,10 @@ impl Turn<'_> {
     }
 
     fn answer(&self, hold: &Hold) -> Result<(Message, Option<Descriptor>)> {
-        let (socket, mut patience) = (&self.connection.socket, Patience::new());
+        let (socket, mut wait) = (&self.connection.socket, InterruptibleWait::new());
         loop {
             while !socket.is_ready() {
-                patience.sleep(&mut [PollFd::new(socket, PollFlags::IN)], STEP)?;
+                wait.sleep(&mut [PollFd::new(socket, PollFlags::IN)], STEP)?;
             }
             let ended = "the exporter has ended, has too many open files, or runs another release \
                          of Pageloom";
@@ -190,7 +192,8 @@ impl Turn<'_> {
 }
 
 impl Drop for Turn<'_> {
-    /// A descriptor that stays unread would keep its page's memory until the next import.
+    /// Discards a page that was requested early. Its unread descriptor would keep the page's memory until the
+    /// next import.
     fn drop(&mut self) {
         let socket = &self.connection.socket;
         if self.asked.is_some() && is_ready_within(socket, PollFlags::IN, Some(STEP)) {

@@ -11,7 +11,7 @@ use pageloom_hal::{
 };
 
 use super::message::Refusal;
-use super::offers::{Claim, Export, Exported, Offer, Place, end_offer};
+use super::registry::{Claim, Export, Exported, Place, TicketRecord, end_ticket};
 use super::{Ticket, check_capabilities, in_place, server};
 use crate::api::Allocator;
 use crate::base::{AllocatorBackend, Mutex, MutexGuard, lock, no_such_block};
@@ -19,8 +19,8 @@ use crate::resource::{MemoryResource, ResourceId, WholeResource};
 
 /// A resource whose blocks can be exported. Clones share it.
 ///
-/// Each block has physical memory of its own, which starts as zeros and never serves another block.
-/// After the free it counts against the allocator's cap until the last importer has let go or died.
+/// Each block has physical memory of its own, which starts as zeros and never serves another block. After the
+/// free, that memory counts against the allocator's cap until every importer has dropped it or died.
 pub struct ShareableResource<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
 
 struct Inner<B: AllocatorBackend> {
@@ -35,16 +35,16 @@ type Live<B> = (Arc<Block<B>>, Stream<B>);
 struct Block<B: AllocatorBackend> {
     number: u64,
     len: usize,
-    /// Declared first, so that it is let go of before the resource is told.
+    /// Declared before `_owner`, so that this clone is gone when `_owner` releases the unused memory.
     memory: PhysicalMemory<B>,
     _owner: Owner<B>,
 }
 
-/// Has the resource give back what nothing holds any more.
+/// On drop, releases the freed blocks that no importer maps.
 struct Owner<B: AllocatorBackend>(WholeResource<B>);
 
 impl<B: AllocatorBackend + CopyBackend> ShareableResource<B> {
-    /// A resource that counts against the cap of `allocator`, whose idle pages make way for it.
+    /// A resource that counts against the cap of `allocator`, whose idle pages are released to make room.
     ///
     /// # Errors
     ///
@@ -56,8 +56,8 @@ impl<B: AllocatorBackend + CopyBackend> ShareableResource<B> {
         Ok(Self(Arc::new(Inner { allocator: allocator.clone(), whole, live: Mutex::default() })))
     }
 
-    /// Waits for the work on the stream of the block at `address`, and makes a ticket that any number
-    /// of importers can use until the block is freed. None of them gets more than `access`.
+    /// Waits for the work on the block's stream, and makes a ticket for the block at `address`. Any number of
+    /// importers can use the ticket until the block is freed. None of them gets more than `access`.
     ///
     /// # Errors
     ///
@@ -65,17 +65,18 @@ impl<B: AllocatorBackend + CopyBackend> ShareableResource<B> {
     /// there, and [`Unsupported`](crate::ErrorKind::Unsupported) for a read-only ticket where the
     /// device cannot enforce that.
     pub fn export(&self, address: Address, access: Access) -> Result<Ticket> {
-        self.offer(address, access, false)
+        self.make_ticket(address, access, false)
     }
 
-    /// As [`export`](Self::export), for one importer, and good after the free too. The ticket keeps
-    /// the memory until it is opened or [withdrawn](Ticket::withdraw). That suits a block that is sent through a queue.
+    /// As [`export`](Self::export), but the ticket is for one importer, and stays valid after the free. It
+    /// keeps the memory until it is opened or [withdrawn](Ticket::withdraw). That suits a block that is sent
+    /// through a queue.
     pub fn export_once(&self, address: Address, access: Access) -> Result<Ticket> {
-        self.offer(address, access, true)
+        self.make_ticket(address, access, true)
     }
 
-    /// A ticket that lasts as those of [`export_in_place`](super::export_in_place) do or, if it
-    /// `is_sent`, of [`send_in_place`](super::send_in_place). It is no part of the stable interface.
+    /// Makes a ticket with the lifetime that [`export_in_place`](super::export_in_place) gives, or that of
+    /// [`send_in_place`](super::send_in_place) if `is_sent` is set. Not a stable interface.
     #[doc(hidden)]
     pub fn export_in_place(
         &self,
@@ -85,10 +86,10 @@ impl<B: AllocatorBackend + CopyBackend> ShareableResource<B> {
     ) -> Result<Ticket> {
         check_capabilities(self.device(), access)?;
         let block = self.live()?.get(&address).ok_or_else(|| no_such_block(address))?.0.clone();
-        in_place::offer(&self.0.allocator, block, access, is_sent)
+        in_place::make_ticket(&self.0.allocator, block, access, is_sent)
     }
 
-    fn offer(&self, address: Address, access: Access, is_sent: bool) -> Result<Ticket> {
+    fn make_ticket(&self, address: Address, access: Access, is_sent: bool) -> Result<Ticket> {
         check_capabilities(self.device(), access)?;
         let stream = self.live()?.get(&address).ok_or_else(|| no_such_block(address))?.1.clone();
         if stream.is_transient() {
@@ -96,13 +97,13 @@ impl<B: AllocatorBackend + CopyBackend> ShareableResource<B> {
         } else {
             stream.synchronize()?;
         }
-        // Under the lock, so that a free cannot come before the offer that it must end.
+        // Register the ticket under the lock. Otherwise a free could come first, and never end the ticket.
         let live = self.live()?;
         let (block, _) = live.get(&address).ok_or_else(|| no_such_block(address))?;
         let number = if is_sent { ResourceId::unique().number() } else { block.number };
-        let sent = is_sent.then(|| Arc::clone(block).claim_for_a_ticket());
-        let offer = Offer { block: block.clone(), sent };
-        let exporter = server::offer(|offers| _ = offers.keeping.insert(number, offer))?;
+        let sent = if is_sent { Some(Arc::clone(block).claim_for_a_ticket()) } else { None };
+        let record = TicketRecord { block: block.clone(), sent };
+        let exporter = server::register(|registry| _ = registry.keeping.insert(number, record))?;
         Ok(Ticket::new(self.device(), (exporter, block.number, number), access))
     }
 
@@ -111,16 +112,16 @@ impl<B: AllocatorBackend + CopyBackend> ShareableResource<B> {
         lock(&self.0.live)
     }
 
-    /// Zeroes a new block's memory, and enters the block.
+    /// Zeroes a new block's memory, and records the block as live.
     fn enter(&self, address: Address, len: usize, stream: &Stream<B>) -> Result<()> {
         let whole = &self.0.whole;
         let memory = whole.memory_of(address).ok_or_else(|| no_such_block(address))?;
-        // Not on the block's stream, whose work would have to be waited for.
+        // Fill on a separate stream, to avoid waiting for the work that is queued on the block's stream.
         let side =
             whole.reservation_of(address).ok_or_else(|| no_such_block(address))?.copy_stream()?;
         // SAFETY: the block is mapped, nobody else has its address, and the fill is waited for.
         let queued = unsafe { side.fill(address, memory.size(), 0) };
-        // The free that follows a failure is ordered behind the block's own stream alone.
+        // Wait even after a failure, since the free that follows is ordered only on the block's own stream.
         side.synchronize().or_else(|_| self.device().synchronize()).and(queued)?;
         let number = ResourceId::unique().number();
         let block = Block { number, len, memory, _owner: Owner(whole.clone()) };
@@ -164,7 +165,7 @@ unsafe impl<B: AllocatorBackend + CopyBackend> MemoryResource<B> for ShareableRe
         let freed = live.remove(&address);
         drop(live);
         if let Some((block, _)) = freed {
-            end_offer(block.number, |_| true);
+            end_ticket(block.number, |_| true);
         }
         Ok(())
     }
@@ -179,7 +180,7 @@ impl<B: AllocatorBackend> Exported for Block<B> {
         self.number
     }
 
-    /// Its segment's name is odd, so that no address of an allocator's segment equals it.
+    /// The segment's number is odd, so that it never equals the address of an allocator's segment.
     fn place(&self) -> Result<Place> {
         let (segment, segment_size) = (self.number << 1 | 1, self.memory.size());
         Ok(Place { segment, segment_size, offset: 0, len: self.len })

@@ -19,11 +19,13 @@ use crate::engine::{Freed, Memory};
 use crate::owners::{self, Owner};
 use crate::resource::{MemoryResource, ResourceId};
 
-/// Another process's block, mapped in this one. Clones share it, and so do all imports of one block
-/// with one access and one allocator, whose peers reach it. It counts against the exporter's cap, not
-/// this process's. Blocks that have a page in common map it once.
+/// Another process's block, mapped in this process. It counts against the exporter's cap, not this process's.
+/// The peers of the importing allocator can reach it too.
 ///
-/// The last drop waits for the device's work, and unmaps it.
+/// Clones share one mapping, and so do all imports of a block with the same access and allocator. A page that
+/// several imported blocks lie in is mapped once.
+///
+/// The last drop waits for the device's work, and unmaps the block.
 pub struct Import<B: AllocatorBackend = AnyBackend>(Arc<Mapped<B>>);
 
 struct Mapped<B: AllocatorBackend> {
@@ -31,11 +33,11 @@ struct Mapped<B: AllocatorBackend> {
     key: Key,
     address: Address,
     len: usize,
-    /// It is there until the drop.
+    /// `None` only during the drop.
     pages: Option<Mirrored<B>>,
 }
 
-/// The exporter, the block, the access, and the allocator that has it.
+/// The exporter, the block, the access, and the importing allocator.
 type Key = (u128, u64, Access, ResourceId);
 
 static MAPPED: PerProcess<Mutex<HashMap<Key, Weak<dyn Any + Send + Sync>>>> = PerProcess::new();
@@ -46,11 +48,11 @@ impl<B: AllocatorBackend> Import<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`](crate::ErrorKind::InvalidArgument) if the block was freed, is asleep or
-    /// is on another device, the exporter has ended or is another user's, or the ticket does not allow
-    /// `access`. [`ErrorKind::Unsupported`](crate::ErrorKind::Unsupported) names a capability that the device
-    /// lacks. [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted) if a signal comes while the exporter
-    /// does not answer for a second. After any error the ticket is as good as before.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the block was freed, is asleep or is on
+    /// another device, if the exporter has exited or is another user's, or if the ticket does not allow
+    /// `access`. [`Unsupported`](crate::ErrorKind::Unsupported) names a capability that the device lacks.
+    /// [`Interrupted`](crate::ErrorKind::Interrupted) if a signal has come and the exporter has not answered
+    /// for a second. No error uses up the ticket.
     pub fn open(allocator: &Allocator<B>, ticket: &Ticket, access: Access) -> Result<Self> {
         Self::open_or_share(allocator, ticket, access)
             .map_err(|error| error.context("cannot import"))
@@ -71,7 +73,7 @@ impl<B: AllocatorBackend> Import<B> {
             None => Self::map(allocator, key, ticket, &connection.clone()?)?,
         };
         if let Ok(connection) = connection {
-            connection.post(Message::Opened { offer: ticket.offer });
+            connection.post(Message::Opened { ticket: ticket.number });
         }
         Ok(import)
     }
@@ -84,7 +86,7 @@ impl<B: AllocatorBackend> Import<B> {
     ) -> Result<Self> {
         let (device, mut turn) = (allocator.device(), connection.turn()?);
         let (hold, place) =
-            turn.hold(ticket.offer, if ticket.is_in_place { ticket.block } else { 0 })?;
+            turn.hold(ticket.number, if ticket.is_in_place { ticket.block } else { 0 })?;
         let pages = Mirrored::new(allocator, (ticket.exporter, key.2), &mut turn, (hold, place))?;
         let mut mapped = lock(MAPPED.get())?;
         // Another thread may have imported the block while this one waited for its turn.
@@ -110,7 +112,7 @@ impl<B: AllocatorBackend> Import<B> {
         self.0.len
     }
 
-    /// Whether that is none.
+    /// Whether the block has no bytes.
     pub fn is_empty(&self) -> bool {
         self.0.len == 0
     }
@@ -126,7 +128,8 @@ impl<B: AllocatorBackend + CopyBackend> Import<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`](crate::ErrorKind::InvalidArgument) if they do not fit, or it is read-only.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `bytes` do not fit, or the import is
+    /// read-only.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         if self.access() != Access::ReadWrite {
             return Err(Error::invalid("cannot write to a block that was imported read-only"));
@@ -156,9 +159,10 @@ impl<B: AllocatorBackend + CopyBackend> Import<B> {
 impl<B: AllocatorBackend> Drop for Mapped<B> {
     fn drop(&mut self) {
         let (allocator, device) = (&self.allocator, self.allocator.device());
-        let Some(pages) = self.pages.take().filter(|_| device.process().check().is_ok()) else {
+        let Some(pages) = self.pages.take() else { return };
+        if device.process().check().is_err() {
             return;
-        };
+        }
         // A newer import of the block may have taken this one's place, at the same address.
         if let Ok(mut mapped) = lock(MAPPED.get())
             && mapped.get(&self.key).is_some_and(|found| std::ptr::addr_eq(found.as_ptr(), self))
@@ -166,7 +170,8 @@ impl<B: AllocatorBackend> Drop for Mapped<B> {
             owners::remove_block(self.address);
             mapped.remove(&self.key);
         }
-        // Any stream may have used it. During a capture it stays in the queue, until a trim.
+        // Any stream may have used the block, so wait for the whole device. During a capture the pages stay
+        // deferred, and a later trim unmaps them.
         let Ok(points) = allocator.engine().points_of_devices() else {
             return std::mem::forget(pages);
         };

@@ -7,22 +7,22 @@ use std::sync::Arc;
 use pageloom_hal::{Access, Address, Error, ErrorKind, Result};
 
 use super::message::Refusal;
-use super::offers::{Claim, Export, Exported, Offer, Place};
+use super::registry::{Claim, Export, Exported, Place, TicketRecord};
 use super::{Ticket, check_capabilities, server};
 use crate::api::Allocator;
 use crate::base::{AllocatorBackend, ResourceId, no_such_block};
 use crate::engine::{Engine, Imported, Lease, Sent};
 use crate::owners;
 
-/// Makes a ticket for the live block at `address`, which keeps its address and is not copied. The
-/// block is of `allocator`, of one of its tags or fixed pools, or of a pool over one of those.
+/// Makes a ticket for the live block at `address`. The block keeps its address and is not copied. It must
+/// belong to `allocator`, to one of its tags or fixed pools, or to a pool over one of those.
 ///
-/// Any number of importers can use the ticket, while the block is live or one of them has it. After
-/// its free, the block is not reused until the last of them has let go or died.
+/// Any number of importers can use the ticket, while the block is live or an importer maps it. After the
+/// free, the block is not reused until every importer has dropped it or died.
 ///
 /// **An importer maps whole pages, so through a pointer it can reach the block's neighbours too.** A
-/// [`ShareableResource`](super::ShareableResource) rules that out. This waits for no work, so order
-/// the importers behind what is queued on the block.
+/// [`ShareableResource`](super::ShareableResource) rules that out. The export waits for no work, so order the
+/// importers after the work that is queued on the block.
 ///
 /// ```
 /// use pageloom::hal::Access;
@@ -41,15 +41,15 @@ use crate::owners;
 ///
 /// # Errors
 ///
-/// [`ErrorKind::InvalidArgument`] if no block starts there. [`ErrorKind::Unsupported`] if it is not
-/// in [exportable](crate::AllocatorBuilder::exportable) device pages of this allocator, or for a
-/// read-only ticket where the device cannot enforce that.
+/// [`ErrorKind::InvalidArgument`] if no block starts there. [`ErrorKind::Unsupported`] if the block is not in
+/// this allocator's [exportable](crate::AllocatorBuilder::exportable) device pages, or if `access` is
+/// read-only and the device cannot enforce that.
 pub fn export_in_place<B: AllocatorBackend>(
     allocator: &Allocator<B>,
     address: Address,
     access: Access,
 ) -> Result<Ticket> {
-    offer(allocator, lease(allocator, address, access)?, access, false)
+    make_ticket(allocator, lease(allocator, address, access)?, access, false)
 }
 
 /// As [`export_in_place`], but the ticket also keeps the block until it is first opened, or is
@@ -61,25 +61,25 @@ pub fn send_in_place<B: AllocatorBackend>(
     address: Address,
     access: Access,
 ) -> Result<Ticket> {
-    offer(allocator, lease(allocator, address, access)?, access, true)
+    make_ticket(allocator, lease(allocator, address, access)?, access, true)
 }
 
-pub(super) fn offer<B: AllocatorBackend>(
+pub(super) fn make_ticket<B: AllocatorBackend>(
     allocator: &Allocator<B>,
     block: Arc<dyn Exported>,
     access: Access,
     is_sent: bool,
 ) -> Result<Ticket> {
     allocator.engine().flush_importers.get_or_init(|| server::flush);
-    let offer = ResourceId::unique().number();
-    let sent = is_sent.then(|| Arc::clone(&block).claim_for_a_ticket());
-    let exporter = server::offer(|offers| {
-        offers.add_in_place(&block);
+    let number = ResourceId::unique().number();
+    let sent = if is_sent { Some(Arc::clone(&block).claim_for_a_ticket()) } else { None };
+    let exporter = server::register(|registry| {
+        registry.add_in_place(&block);
         if is_sent {
-            offers.keeping.insert(offer, Offer { block: Arc::clone(&block), sent });
+            registry.keeping.insert(number, TicketRecord { block: Arc::clone(&block), sent });
         }
     })?;
-    let ticket = Ticket::new(allocator.device(), (exporter, block.number(), offer), access);
+    let ticket = Ticket::new(allocator.device(), (exporter, block.number(), number), access);
     Ok(Ticket { is_in_place: true, ..ticket })
 }
 
@@ -103,7 +103,7 @@ fn lease<B: AllocatorBackend>(
         .holder
         .and_then(|holder| (holder as Arc<dyn Any + Send + Sync>).downcast::<Engine<B>>().ok());
     let is_in_our_pages = engine.upstream.is_none() && engine.segment_around(start).is_ok();
-    let Some(pool) = pool.filter(|_| is_in_our_pages) else {
+    let (Some(pool), true) = (pool, is_in_our_pages) else {
         return Err(refusal("it has memory of its own, or is another process's"));
     };
     if !engine.ledger.exportable {

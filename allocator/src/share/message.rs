@@ -6,21 +6,21 @@
 //!           <------------ Held, or Refused
 //! Fetch     ------------> exports one page        (for each page that is not mapped yet)
 //!           <------------ Page, or Refused
-//! Opened    ------------> a ticket that was sent stops keeping the block
-//! Release   ------------> the importer stops keeping it
+//! Opened    ------------> a sent ticket stops keeping the block
+//! Release   ------------> stops keeping the block for this importer
 //! ```
 //!
-//! The importer numbers its holds. Each answer repeats that number, so an answer that comes after its
-//! import was interrupted is not taken for another's.
+//! A *hold* is one import's claim on a block. The importer numbers its holds, and each answer repeats the
+//! number. So a late answer to an interrupted import is not mistaken for the answer to another import.
 
-use super::offers::Place;
+use super::registry::Place;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Message {
-    /// `block` is 0 unless the ticket is good for as long as anything keeps the block.
+    /// `block` is the block's number for an in-place ticket, and 0 for any other.
     Hold {
         hold: u64,
-        offer: u64,
+        ticket: u64,
         block: u64,
     },
     Held {
@@ -43,12 +43,12 @@ pub(super) enum Message {
         refusal: Refusal,
     },
     Opened {
-        offer: u64,
+        ticket: u64,
     },
     Release {
         hold: u64,
     },
-    /// From the exporter to its own thread, and back when that thread has read all earlier messages.
+    /// The exporter sends this to its own thread, which sends it back after reading all earlier messages.
     Flush,
 }
 
@@ -75,14 +75,14 @@ impl Message {
 
     pub(super) fn encode(self) -> Words {
         let words = match self {
-            Self::Hold { hold, offer, block } => [1, hold, offer, block, 0, 0],
+            Self::Hold { hold, ticket, block } => [1, hold, ticket, block, 0, 0],
             Self::Held { hold, place: Place { segment, segment_size, offset, len } } => {
                 [2, hold, segment, segment_size as u64, offset as u64, len as u64]
             }
             Self::Fetch { hold, offset } => [3, hold, offset as u64, 0, 0, 0],
             Self::Page { hold, offset, size } => [4, hold, offset as u64, size as u64, 0, 0],
             Self::Refused { hold, refusal } => [5, hold, refusal as u64, 0, 0, 0],
-            Self::Opened { offer } => [6, offer, 0, 0, 0, 0],
+            Self::Opened { ticket } => [6, ticket, 0, 0, 0, 0],
             Self::Release { hold } => [7, hold, 0, 0, 0, 0],
             Self::Flush => [8, 0, 0, 0, 0, 0],
         };
@@ -92,7 +92,7 @@ impl Message {
     pub(super) fn decode(words: Words) -> Option<Self> {
         use Refusal::{Asleep, Failed, Gone, OnHost};
         Some(match words.map(u64::from_le_bytes) {
-            [1, hold, offer, block, ..] => Self::Hold { hold, offer, block },
+            [1, hold, ticket, block, ..] => Self::Hold { hold, ticket, block },
             [2, hold, segment, size, offset, len] => {
                 let (segment_size, offset, len) = (size as usize, offset as usize, len as usize);
                 Self::Held { hold, place: Place { segment, segment_size, offset, len } }
@@ -105,7 +105,7 @@ impl Message {
                 hold,
                 refusal: *[Gone, Asleep, OnHost, Failed].get(number as usize)?,
             },
-            [6, offer, ..] => Self::Opened { offer },
+            [6, ticket, ..] => Self::Opened { ticket },
             [7, hold, ..] => Self::Release { hold },
             [8, ..] => Self::Flush,
             _ => return None,

@@ -9,12 +9,12 @@ use std::sync::{Arc, Weak};
 use pageloom_hal::{Access, Address, Mapping, PhysicalMemory, Reservation, Result};
 
 use super::connection::{Hold, Turn};
-use super::offers::Place;
+use super::registry::Place;
 use crate::api::Allocator;
 use crate::base::{AllocatorBackend, MemoryResource, Mutex, PerProcess, ResourceId, lock};
 
-/// As many addresses as one of the exporter's segments has. Each page lies at its offset there, so
-/// that blocks with a page in common can both be in one piece.
+/// A reservation of the same size as one of the exporter's segments. Each page is mapped at the offset that
+/// it has in that segment, so two blocks that share a page are both contiguous.
 ///
 /// ```text
 /// exporter   [ page | page | page | page | ... ]
@@ -27,21 +27,21 @@ struct Mirror<B: AllocatorBackend> {
 }
 
 struct Pages<B: AllocatorBackend> {
-    /// By offset. A hold covers each, so the exporter still has that page there.
+    /// Each page and its number of users, by offset. The users' holds keep the exporter from moving the page.
     in_use: BTreeMap<usize, (Mapping<B>, usize)>,
-    /// What the driver refused to unmap.
+    /// The mappings that the driver has refused to unmap.
     stuck: Vec<Mapping<B>>,
 }
 
-/// The exporter, the segment's name and size, the access, and the allocator whose peers reach it.
+/// The exporter, the segment's number and size, the access, and the allocator whose peers get access.
 type Key = (u128, u64, usize, Access, ResourceId);
 
-/// The pages of one block in a mirror. No work may use them at the drop.
+/// The pages of one block in a mirror. All work on them must have finished before this is dropped.
 pub(super) struct Mirrored<B: AllocatorBackend> {
     mirror: Arc<Mirror<B>>,
-    /// The offsets of the pages that count it as a user.
+    /// The offsets of the pages that count this block as a user.
     offsets: Vec<usize>,
-    /// Dropped last: from then on the exporter may move the pages.
+    /// Dropped last, since the exporter may move the pages once the hold has ended.
     hold: Hold,
 }
 
@@ -55,7 +55,8 @@ impl<B: AllocatorBackend> Mirror<B> {
         }
         if all.len() == all.capacity() {
             all.retain(|_, mirror| mirror.strong_count() > 0);
-            // At least as many entries again come before the next sweep.
+            // Leave room for the map to double before the next sweep, so that sweeps take amortised constant
+            // time.
             let count = all.len();
             all.reserve(count);
         }
@@ -83,7 +84,9 @@ impl<B: AllocatorBackend> Pages<B> {
     }
 
     fn unmap(&mut self, mapping: Mapping<B>) {
-        self.stuck.extend(mapping.try_unmap().err().map(|(mapping, _)| mapping));
+        if let Err((mapping, _)) = mapping.try_unmap() {
+            self.stuck.push(mapping);
+        }
     }
 }
 
@@ -100,8 +103,8 @@ impl<B: AllocatorBackend> Mirrored<B> {
         let mut made = Self { mirror: Arc::clone(&mirror), offsets: Vec::new(), hold };
         lock(&mirror.pages)?.retry_stuck();
         let (mut offset, end) = (place.offset, place.offset + place.len.max(1));
-        // A free takes the mirror's lock, so no wait for the exporter holds it. Only the thread whose
-        // turn it is adds pages.
+        // A free takes the mirror's lock, so the lock is not held across a wait for the exporter. No page is
+        // mapped twice even so, since only the thread that has the turn adds pages.
         while offset < end {
             let mapped = lock(&mirror.pages)?.use_again(offset);
             let page = match mapped {
@@ -111,9 +114,9 @@ impl<B: AllocatorBackend> Mirrored<B> {
                     if page.end < end && !lock(&mirror.pages)?.in_use.contains_key(&page.end) {
                         turn.ask_ahead(&made.hold, page.end);
                     }
-                    // SAFETY: Pageloom, in a process of the same user, has exported it on this kind of
-                    // backend and on this device. If the ticket names none, the driver refuses one that
-                    // cannot reach it.
+                    // SAFETY: Pageloom has exported the page, in a process of the same user, on this kind of
+                    // backend and on this device. If the ticket names no device, the driver refuses a device
+                    // that cannot reach the page.
                     let memory = unsafe {
                         PhysicalMemory::import(allocator.device(), descriptor.as_fd(), page.len())
                     }?;

@@ -1,23 +1,24 @@
 //! Memory that other processes of the same user can map.
 //!
-//! The exporter makes a [`Ticket`], which is a short text that can travel by any means: for any block
-//! with [`export_in_place`], or for one that shares its pages with no other with a
-//! [`ShareableResource`]. The importer opens an [`Import`] with it. Behind the ticket, a Unix socket
-//! carries the pages' descriptors, and tells the exporter when the importer has let go or has died.
-//! After the import, the importer needs nothing more from the exporter.
+//! The exporter makes a [`Ticket`], a short text that can be sent by any means. [`export_in_place`] makes one
+//! for any block. A [`ShareableResource`] makes one for a block that has its pages to itself. The importer
+//! opens an [`Import`] with the ticket.
+//!
+//! A Unix socket carries the pages' descriptors, and tells the exporter when the importer has dropped the
+//! block or has died. After the import, the importer needs nothing more from the exporter.
 //!
 //! # Who keeps a block
 //!
-//! An exported block keeps its memory and its bytes for as long as one of these has it:
+//! An exported block keeps its memory and its contents for as long as one of these holds it:
 //!
-//! | keeper | until |
+//! | holder | until |
 //! |---|---|
 //! | its owner | the free |
 //! | each ticket of [`send_in_place`] or [`ShareableResource::export_once`] | an import with that ticket has succeeded, or the ticket is [withdrawn](Ticket::withdraw) |
 //! | each import | its last clone is dropped, or its process has ended |
 //!
-//! Nothing else ends a keeper: no trim, no shortage of memory and no other importer's end. An import
-//! that fails leaves its ticket as it was.
+//! Nothing else takes a block from a holder: not a trim, a shortage of memory or another importer's exit. A
+//! failed import leaves its ticket valid.
 //!
 //! ```
 //! use pageloom::hal::Access;
@@ -43,11 +44,11 @@ mod import;
 mod in_place;
 mod message;
 mod mirror;
-mod offers;
-mod patience;
+mod registry;
 mod server;
 mod socket;
 mod ticket;
+mod wait;
 
 pub use export::ShareableResource;
 pub use import::Import;
@@ -63,7 +64,7 @@ fn check_capabilities<B: AllocatorBackend>(device: &Device<B>, access: Access) -
         Err(Error::new(ErrorKind::Unsupported, format!("{device} lacks the capability {what}")))
     };
     match access {
-        Access::None => Err(Error::invalid("memory is shared for `Read` or `ReadWrite`")),
+        Access::None => Err(Error::invalid("sharing needs `Read` or `ReadWrite` access")),
         _ if !device.capabilities().export => lacks("`export`, to share memory between processes"),
         Access::Read if !device.capabilities().enforced_read_only => {
             lacks("`enforced_read_only`, to share memory for reading alone")

@@ -11,27 +11,30 @@ use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::message::{Message, Refusal};
-use super::offers::{Claim, Exported, Offers, end_offer, offers};
+use super::registry::{Claim, Exported, Registry, end_ticket, registry};
 use super::socket::{Socket, failed, is_ready_within};
 
-/// How often the thread wakes while it cannot listen, or while an importer is ending.
+/// The thread wakes every 10 ms while it cannot listen, or while it waits for an importer to exit.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
-/// An importer that closes its connection and lives on, as after `exec`, keeps its blocks this long.
-const LONGEST_END: Duration = Duration::from_secs(2);
+/// If an importer disconnects without exiting, as at an `exec`, its blocks are kept for this long.
+const MAX_EXIT_WAIT: Duration = Duration::from_secs(2);
 
-/// Makes an offer with `add`, and returns the name of this process's socket.
-pub(super) fn offer(add: impl FnOnce(&mut Offers)) -> Result<u128> {
-    let mut offers = offers()?;
-    let exporter = offers.exporter.map_or_else(start, Ok)?;
-    offers.exporter = Some(exporter);
-    add(&mut offers);
+/// Starts the thread if needed, lets `add` register a ticket, and returns the name of this process's socket.
+pub(super) fn register(add: impl FnOnce(&mut Registry)) -> Result<u128> {
+    let mut registry = registry()?;
+    let exporter = match registry.exporter {
+        Some(exporter) => exporter,
+        None => start()?,
+    };
+    registry.exporter = Some(exporter);
+    add(&mut registry);
     Ok(exporter)
 }
 
-/// Returns when the thread has read all that importers have sent so far. Without this, a process
-/// that learns of a release by other means could be faster than its own thread.
+/// Returns when the thread has read every message that importers have sent so far. Without this, a process
+/// could learn of a release by other means before its own thread has handled the release.
 pub(super) fn flush() {
-    let Some(exporter) = offers().ok().and_then(|offers| offers.exporter) else { return };
+    let Some(exporter) = registry().ok().and_then(|registry| registry.exporter) else { return };
     let ask = |socket: Socket| {
         socket.send(Message::Flush, None)?;
         is_ready_within(&socket, PollFlags::IN, None);
@@ -56,21 +59,22 @@ fn start() -> Result<u128> {
 
 struct Importer {
     socket: Socket,
-    /// The descriptor that was sent last, with its hold. NVIDIA's driver takes ten times as long for an
-    /// export while no other is open. It keeps a page's memory, so it closes before that hold ends.
+    /// The last descriptor that was sent, with its hold. It stays open since NVIDIA's driver exports ten
+    /// times more slowly while no export is open. It keeps a page's memory, so it is closed before the hold
+    /// ends.
     last_sent: Option<(u64, Descriptor)>,
     holds: HashMap<u64, (Arc<dyn Exported>, Claim)>,
 }
 
-/// An importer whose connection has ended. A dying process closes its files in no fixed order, so its
-/// kernels can outlast the connection. Its blocks are kept until the process is gone.
-struct Ending {
+/// An importer whose connection has ended. A dying process closes its files in no fixed order, so its kernels
+/// can outlast the connection. Its blocks are therefore kept until the process has exited.
+struct Disconnected {
     _importer: Importer,
     process: Descriptor,
     since: Instant,
 }
 
-impl Ending {
+impl Disconnected {
     fn of(importer: Importer) -> Option<Self> {
         if importer.holds.is_empty() {
             return None;
@@ -81,61 +85,67 @@ impl Ending {
 
     fn is_over(&self) -> bool {
         is_ready_within(&self.process, PollFlags::IN, Some(Duration::ZERO))
-            || self.since.elapsed() >= LONGEST_END
+            || self.since.elapsed() >= MAX_EXIT_WAIT
     }
 }
 
 fn serve(exporter: u128, listener: Socket) {
     let (mut listener, mut importers) = (Some(listener), Vec::<Importer>::new());
-    let mut ending = Vec::<Ending>::new();
+    let mut disconnected = Vec::<Disconnected>::new();
     loop {
         listener = listener.or_else(|| Socket::listen(exporter).ok());
         let sockets = importers.iter().map(|importer| &importer.socket).chain(&listener);
         let mut polled: Vec<_> = sockets.map(|each| PollFd::new(each, PollFlags::IN)).collect();
-        // After a signal, no socket is ready.
-        let _ = poll(&mut polled, (listener.is_none() || !ending.is_empty()).then_some(&TICK));
+        let timeout =
+            if listener.is_none() || !disconnected.is_empty() { Some(&TICK) } else { None };
+        // If a signal interrupts the poll, no socket counts as ready.
+        let _ = poll(&mut polled, timeout);
         let ready: Vec<_> = polled.iter().map(|each| !each.revents().is_empty()).collect();
 
         let (mut ready, mut flushes) = (ready.into_iter(), Vec::new());
         for mut importer in std::mem::take(&mut importers) {
-            match if ready.next() == Some(true) { importer.answer_all() } else { Ok(false) } {
+            if ready.next() != Some(true) {
+                importers.push(importer);
+                continue;
+            }
+            match importer.answer_all() {
                 Ok(false) => importers.push(importer),
                 Ok(true) => flushes.push(importer.socket),
-                Err(_) => ending.extend(Ending::of(importer)),
+                Err(_) => disconnected.extend(Disconnected::of(importer)),
             }
         }
-        ending.retain(|ending| !ending.is_over());
+        disconnected.retain(|each| !each.is_over());
         for socket in flushes {
             let _ = socket.send(Message::Flush, None);
         }
-        match listener.as_ref().filter(|_| ready.next() == Some(true)).map(Socket::accept) {
-            Some(Ok(socket)) => {
+        let (Some(listening), Some(true)) = (&listener, ready.next()) else { continue };
+        match listening.accept() {
+            Ok(socket) => {
                 importers.push(Importer { socket, last_sent: None, holds: HashMap::new() });
             }
-            Some(Err(error)) => {
+            Err(error) => {
                 tracing::warn!(%error, "an importer was turned away");
-                // With no descriptor for its connection, the importer would wait for ever. To close
-                // the listener takes none, and ends every connection that was not accepted.
+                // An importer whose connection cannot be accepted would wait for ever. Closing the listener
+                // needs no descriptor, and ends every connection that was not accepted.
                 let lacks = [Errno::MFILE, Errno::NFILE, Errno::NOBUFS, Errno::NOMEM];
                 if lacks.iter().any(|errno| error.code() == Some(errno.raw_os_error().into())) {
                     listener = None;
                 }
             }
-            None => {}
         }
     }
 }
 
 impl Importer {
-    /// Handles messages until none is left or one asks for a flush, and says whether one did. An
-    /// error ends the connection.
+    /// Handles messages until none is left or one is a flush request. Returns whether it read a flush
+    /// request. An error ends the connection.
     fn answer_all(&mut self) -> Result<bool> {
         while self.socket.is_ready() {
             let (hold, answered) = match self.socket.receive()?.0 {
-                Message::Hold { hold, offer, block } => (hold, self.hold(hold, offer, block)),
+                Message::Hold { hold, ticket, block } => (hold, self.hold(hold, ticket, block)),
                 Message::Fetch { hold, offset } => (hold, self.send_page(hold, offset)),
-                Message::Opened { offer } => {
-                    end_offer(offer, |offer| offer.sent.is_some());
+                Message::Opened { ticket } => {
+                    end_ticket(ticket, |record| record.sent.is_some());
                     continue;
                 }
                 Message::Release { hold } => {
@@ -146,7 +156,7 @@ impl Importer {
                 Message::Flush => return Ok(true),
                 other => return Err(Error::invalid(format!("an importer has sent {other:?}"))),
             };
-            // A failed send ends no hold: the importer may still map its other blocks.
+            // A failed send keeps the connection and its holds, since the importer may map other blocks.
             if let Err(refusal) = answered {
                 let _ = self.socket.send(Message::Refused { hold, refusal }, None);
             }
@@ -154,8 +164,8 @@ impl Importer {
         Ok(false)
     }
 
-    fn hold(&mut self, hold: u64, offer: u64, block: u64) -> Result<(), Refusal> {
-        let block = offers().map_err(logged)?.find(offer, block).ok_or(Refusal::Gone)?;
+    fn hold(&mut self, hold: u64, ticket: u64, block: u64) -> Result<(), Refusal> {
+        let block = registry().map_err(logged)?.find(ticket, block).ok_or(Refusal::Gone)?;
         let claim = Arc::clone(&block).claim_for_an_import()?;
         let place = block.place().map_err(logged)?;
         self.holds.insert(hold, (block, claim));

@@ -20,7 +20,7 @@ pub(super) fn failed(call: &'static str) -> impl Fn(Errno) -> Error {
     move |errno| Error::driver(ErrorKind::Other, call, errno.raw_os_error().into(), errno)
 }
 
-/// One end of a connection whose other end is the same user's, or a listener.
+/// A listener, or one end of a connection between two processes of the same user.
 pub(super) struct Socket(Descriptor);
 
 impl Socket {
@@ -30,7 +30,7 @@ impl Socket {
         Descriptor::open(|| open().map_err(failed("socket"))).map(Self)
     }
 
-    /// An abstract name goes with its socket, so a killed exporter leaves no file behind.
+    /// An abstract name disappears with its socket, so a killed exporter leaves no file behind.
     fn address(exporter: u128) -> Result<SocketAddrUnix> {
         let name = format!("pageloom-{exporter:032x}");
         SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(failed("bind"))
@@ -62,8 +62,8 @@ impl Socket {
         }
     }
 
-    /// The other end's process, if this one can see it, and its user. rustix's call cannot return a
-    /// process of another namespace, whose number is 0.
+    /// The process id of the other end, if it is visible here, and its user id. This calls libc since rustix
+    /// cannot return the process id 0, which a process in another namespace has.
     fn peer(&self) -> Result<(Option<Pid>, u32)> {
         let (mut peer, mut len) =
             (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as _);
@@ -82,7 +82,9 @@ impl Socket {
     fn of_the_same_user(self) -> Result<Self> {
         let (_, user) = self.peer()?;
         if user != rustix::process::geteuid().as_raw() {
-            return Err(Error::invalid(format!("the other process is of another user, {user}")));
+            return Err(Error::invalid(format!(
+                "the other process belongs to another user, {user}"
+            )));
         }
         Ok(self)
     }
@@ -92,14 +94,14 @@ impl Socket {
         is_ready_within(self, PollFlags::IN, Some(Duration::ZERO))
     }
 
-    /// A descriptor that becomes readable when the process at the other end is gone. There is none
-    /// if that is this process, is gone already, or is in another namespace.
+    /// A descriptor that becomes readable when the process at the other end has exited. Returns `None` if the
+    /// other end is this process, has exited already, or is in another namespace.
     pub(super) fn other_process(&self) -> Option<Descriptor> {
         let pid = self.peer().ok()?.0.filter(|&pid| pid != rustix::process::getpid())?;
         Descriptor::open(|| pidfd_open(pid, PidfdFlags::empty()).map_err(failed("pidfd_open"))).ok()
     }
 
-    /// Says whether the socket's buffer had room for the message.
+    /// Sends `message`, or returns `false` if the socket's buffer is full.
     pub(super) fn send(&self, message: Message, descriptor: Option<BorrowedFd>) -> Result<bool> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut control, words) = (SendAncillaryBuffer::new(&mut space), message.encode());
@@ -114,7 +116,7 @@ impl Socket {
         }
     }
 
-    /// Reads the next message of a socket that [is ready](Self::is_ready). The connection's end is an error.
+    /// Reads the next message of a socket that [is ready](Self::is_ready). Fails if the connection has ended.
     pub(super) fn receive(&self) -> Result<(Message, Option<Descriptor>)> {
         let mut message = None;
         let descriptor = Descriptor::open(|| {

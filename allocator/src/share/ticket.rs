@@ -7,22 +7,24 @@ use pageloom_hal::{Access, Backend, Device, Error, Result};
 
 use super::connection::Connection;
 use super::message::Message;
-use super::offers::{end_offer, offers};
+use super::registry::{end_ticket, registry};
 
-/// Names an exported block, for as long as the exporter runs. Its text can be parsed again.
+/// Names an exported block, for as long as the exporter runs. `to_string` and `parse` convert it to text and
+/// back.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ticket {
     pub(super) backend: String,
     /// Names the exporter's socket.
     pub(super) exporter: u128,
-    /// Names the block there.
+    /// The block's number in the exporter.
     pub(super) block: u64,
-    /// Names this offer of it.
-    pub(super) offer: u64,
+    /// The ticket's own number in the exporter.
+    pub(super) number: u64,
     pub(super) access: Access,
     /// The UUID of the block's device. Not every driver has one.
     pub(super) device: Option<u128>,
-    /// The ticket is good for as long as anything keeps the block. Any other ends with its offer.
+    /// An in-place ticket is valid while anything keeps the block. Any other needs the exporter's record of
+    /// it.
     pub(super) is_in_place: bool,
 }
 
@@ -32,11 +34,11 @@ const IN_PLACE: &str = "pageloom2";
 impl Ticket {
     pub(super) fn new<B: Backend>(
         device: &Device<B>,
-        (exporter, block, offer): (u128, u64, u64),
+        (exporter, block, number): (u128, u64, u64),
         access: Access,
     ) -> Self {
         let (backend, device) = (device.backend().name().into(), device.uuid());
-        Self { backend, exporter, block, offer, access, device, is_in_place: false }
+        Self { backend, exporter, block, number, access, device, is_in_place: false }
     }
 
     /// The most that an importer may ask for.
@@ -44,19 +46,19 @@ impl Ticket {
         self.access
     }
 
-    /// Says that nobody will open this ticket, so that it stops keeping its block. The exporter or any
-    /// other process can say so, and it waits for nothing. It has no effect on a ticket that keeps no
-    /// block, or whose exporter has ended.
+    /// Declares that nobody will open this ticket, so that it stops keeping its block. Any process can call
+    /// this, and the call does not wait. It has no effect if the ticket keeps no block, or its exporter has
+    /// exited.
     pub fn withdraw(&self) {
-        if offers().is_ok_and(|offers| offers.exporter == Some(self.exporter)) {
-            end_offer(self.offer, |offer| offer.sent.is_some());
+        if registry().is_ok_and(|registry| registry.exporter == Some(self.exporter)) {
+            end_ticket(self.number, |record| record.sent.is_some());
         } else if let Ok(connection) = Connection::to(self.exporter) {
-            connection.post(Message::Opened { offer: self.offer });
+            connection.post(Message::Opened { ticket: self.number });
         }
     }
 
-    /// The number that `backend` has for the block's device, which need not be the exporter's. It
-    /// is `None` if the ticket names no device.
+    /// The index of the block's device in `backend`, which may differ from its index in the exporter. Returns
+    /// `None` if the ticket names no device.
     ///
     /// # Errors
     ///
@@ -82,18 +84,17 @@ impl Ticket {
         if self.backend == name && self.device == device.uuid() {
             return Ok(());
         }
-        self.device_index(device.backend())?.map_or(Ok(()), |index| {
-            Err(Error::invalid(format!("the block is on {name} device {index}, not on {device}")))
-        })
+        let Some(index) = self.device_index(device.backend())? else { return Ok(()) };
+        Err(Error::invalid(format!("the block is on {name} device {index}, not on {device}")))
     }
 }
 
 impl fmt::Display for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { backend, exporter, block, offer, access, device, is_in_place } = self;
+        let Self { backend, exporter, block, number, access, device, is_in_place } = self;
         let prefix = if *is_in_place { IN_PLACE } else { WHOLE };
         let access = if *access == Access::ReadWrite { "rw" } else { "r" };
-        write!(f, "{prefix}:{backend}:{exporter:032x}:{block}:{offer}:{access}")?;
+        write!(f, "{prefix}:{backend}:{exporter:032x}:{block}:{number}:{access}")?;
         device.map_or(Ok(()), |uuid| write!(f, ":{uuid:032x}"))
     }
 }
@@ -109,7 +110,7 @@ impl FromStr for Ticket {
                 backend,
                 exporter,
                 block,
-                offer,
+                number,
                 access @ ("r" | "rw"),
                 ref rest @ ..,
             ] = fields[..]
@@ -120,7 +121,7 @@ impl FromStr for Ticket {
                 backend: backend.into(),
                 exporter: u128::from_str_radix(exporter, 16).ok()?,
                 block: block.parse().ok()?,
-                offer: offer.parse().ok()?,
+                number: number.parse().ok()?,
                 access: if access == "rw" { Access::ReadWrite } else { Access::Read },
                 device: match rest {
                     [] => None,

@@ -1,4 +1,4 @@
-//! The free of a resource's block behind any number of streams.
+//! Frees a resource's block after the work of any number of streams.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,7 +9,7 @@ use pageloom_hal::{Address, Error, Result, Stream};
 use super::{CaptureGuard, SyncPoint};
 use crate::base::{AllocatorBackend, MemoryResource};
 
-/// What a resource must be told at a block's free.
+/// The resource that a block came from, and the arguments that its free needs.
 pub(crate) struct Receipt<B: AllocatorBackend> {
     pub resource: Arc<dyn MemoryResource<B>>,
     pub stream: Stream<B>,
@@ -17,8 +17,8 @@ pub(crate) struct Receipt<B: AllocatorBackend> {
 }
 
 thread_local! {
-    /// The block whose owner this thread is dropping. It is not an argument of the free, since that
-    /// passes through adaptors, the user's own too.
+    /// The block whose owner this thread is dropping. The free goes through adaptors, including the user's
+    /// own, so it cannot carry this as an argument.
     static DROPPING: Cell<Option<Address>> = const { Cell::new(None) };
 }
 
@@ -28,14 +28,16 @@ pub(crate) fn is_being_dropped(block: Address) -> bool {
 }
 
 impl<B: AllocatorBackend> Receipt<B> {
-    /// Frees a block whose owner is being dropped, behind its own stream and the `others`.
+    /// Frees a block whose owner is being dropped, after the work on its own stream and on the `others`.
     pub(crate) fn free(&self, address: Address, len: usize, others: &[Stream<B>]) {
         let free = || {
-            // A resource takes one stream besides the block's own. A transient one goes there, since
-            // it cannot be given a fence here.
+            // `deallocate_raw` takes one stream besides the block's own, and `follow` orders the rest. A
+            // transient stream is the best one to hand over, since no fence can be recorded on it here.
             let last =
                 others.iter().max_by_key(|other| other.is_transient()).unwrap_or(&self.stream);
-            others.iter().filter(|&other| other != last).try_for_each(|it| self.follow(it))?;
+            for other in others.iter().filter(|&other| other != last) {
+                self.follow(other)?;
+            }
             // SAFETY: these are the arguments that the block was allocated with, and its owner is
             // being dropped.
             unsafe { self.resource.deallocate_raw(address, len, self.alignment, last) }
@@ -51,7 +53,8 @@ impl<B: AllocatorBackend> Receipt<B> {
         }
     }
 
-    /// Orders the block's free after the work on `other`: on the device if both streams allow it.
+    /// Orders the block's free after the work on `other`. The block's stream waits for a fence if `other` has
+    /// one and the block's stream is not transient. Otherwise the host waits.
     fn follow(&self, other: &Stream<B>) -> Result<()> {
         let (point, device) = (SyncPoint::at_a_free(other), self.stream.device());
         match point.fence() {

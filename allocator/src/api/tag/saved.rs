@@ -8,11 +8,11 @@ use pageloom_hal::{Address, CopyBackend, Device, MemoryKind, PlainMemory, Result
 use crate::base::AllocatorBackend;
 
 pub(super) struct Saved<B: AllocatorBackend> {
-    /// Pinning takes longer than copying, so it is kept from one sleep to the next.
+    /// The buffer is kept from one sleep to the next, since pinning takes longer than copying.
     buffer: Option<PlainMemory<B>>,
-    /// The device's addresses, in order, whose bytes lie in the buffer one after the other.
+    /// The saved ranges of device addresses, in order. Their bytes lie end to end in the buffer.
     runs: Vec<Range<usize>>,
-    /// A copy was queued and could not be waited for.
+    /// The wait for a queued copy has failed, so that copy may still use the buffer.
     may_be_in_use: bool,
 }
 
@@ -41,7 +41,7 @@ impl<B: AllocatorBackend + CopyBackend> Saved<B> {
             self.buffer = Some(PlainMemory::new(device, MemoryKind::Host, size)?);
         }
         self.runs = runs.clone();
-        // SAFETY: the caller answers for the rows, and `copy` for the buffer.
+        // SAFETY: the caller promises that the rows are mapped, and `copy` stays within the buffer.
         self.copy(device, &runs, |stream, host, rows| unsafe { stream.copy_to_host(host, rows) })
     }
 
@@ -49,17 +49,17 @@ impl<B: AllocatorBackend + CopyBackend> Saved<B> {
     ///
     /// # Safety
     ///
-    /// `runs` are mapped. After an error, they stay so until the device was synchronised.
+    /// `runs` are mapped. After an error, they stay mapped until the device has been synchronised.
     pub(super) unsafe fn restore(
         &mut self,
         device: &Device<B>,
         runs: &[Range<usize>],
     ) -> Result<()> {
-        // SAFETY: the caller answers for the rows, and `copy` for the buffer.
+        // SAFETY: the caller promises that the rows are mapped, and `copy` stays within the buffer.
         self.copy(device, runs, |stream, host, rows| unsafe { stream.copy_to_device(rows, host) })
     }
 
-    /// Queues a copy for each part of `wanted` that has a place in the buffer, and waits for all.
+    /// Queues a copy for each part of `wanted` that lies in a saved range, and waits for all copies.
     fn copy(
         &mut self,
         device: &Device<B>,

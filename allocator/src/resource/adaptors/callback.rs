@@ -9,13 +9,15 @@ use super::relay::Relay;
 use crate::base::AllocatorBackend;
 use crate::resource::MemoryResource;
 
-/// Calls back when its upstream is [out of memory](ErrorKind::OutOfMemory), and tries again for as
-/// long as the callback returns `true`. Other errors pass through. Clones share it.
+/// Runs a callback when its upstream is [out of memory](ErrorKind::OutOfMemory), and tries again for as long
+/// as the callback returns `true`. Other errors are returned at once. Clones share it.
 ///
-/// The callback runs on the asking thread with none of Pageloom's locks held, so it may free and
-/// allocate. Several threads may be in it at once. Under a
-/// [pool](crate::resource::PoolResource) it must not wait for another thread's request to that
-/// pool: a request that finds no room waits for the pool's calls to its upstream.
+/// The callback runs on the requesting thread with none of Pageloom's locks held, so it may free and
+/// allocate. Several threads may run it at once.
+///
+/// If the adaptor is the upstream of a [pool](crate::resource::PoolResource), the callback must not wait for
+/// another thread's request to that pool. A request that finds no room waits for the pool's calls to its
+/// upstream, so the two would deadlock.
 pub struct CallbackAdaptor<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
 
 /// A request that ran out of memory.

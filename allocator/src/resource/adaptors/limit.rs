@@ -11,21 +11,21 @@ use super::relay::Relay;
 use crate::base::AllocatorBackend;
 use crate::resource::MemoryResource;
 
-/// Refuses, as [out of memory](ErrorKind::OutOfMemory), what would take its live bytes past a
-/// limit. It counts the bytes that were asked for, not those that the upstream holds. Clones share it.
+/// Fails a request as [out of memory](ErrorKind::OutOfMemory) if the live bytes would exceed a limit. It
+/// counts the requested bytes, not those that the upstream holds. Clones share it.
 pub struct LimitAdaptor<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
 
 struct Inner<B: AllocatorBackend> {
     relay: Relay<B>,
     limit_bytes: usize,
-    /// With the requests that the upstream is working on.
+    /// Includes the requests that the upstream is still working on.
     live_bytes: AtomicUsize,
 }
 
 super::adaptor!(LimitAdaptor);
 
 impl<B: AllocatorBackend> LimitAdaptor<B> {
-    /// Lets at most `limit_bytes` of `upstream` be live through it.
+    /// Limits the live bytes that are allocated from `upstream` through this adaptor to `limit_bytes`.
     pub fn new(upstream: impl MemoryResource<B>, limit_bytes: usize) -> Self {
         let (relay, live_bytes) = (Relay::new(upstream), AtomicUsize::new(0));
         Self(Arc::new(Inner { relay, limit_bytes, live_bytes }))

@@ -12,8 +12,8 @@ use crate::resource::{MemoryResource, TraceWriter};
 
 /// Writes each allocation, free and failure to a trace that `pageloom replay` reads. Clones share it.
 ///
-/// A failure to write fails no request: see [`TraceWriter`]. If the upstream refuses a free, the
-/// trace shows the block as freed and allocated again.
+/// A failure to write the trace does not fail the request: see [`TraceWriter`]. If the upstream refuses a
+/// free, the trace shows the block as freed and allocated again.
 pub struct LogAdaptor<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
 
 struct Inner<B: AllocatorBackend> {
@@ -25,7 +25,7 @@ struct Inner<B: AllocatorBackend> {
 super::adaptor!(LogAdaptor);
 
 impl<B: AllocatorBackend> LogAdaptor<B> {
-    /// Logs to `output` what is asked of `upstream` through it.
+    /// Forwards requests to `upstream`, and logs them to `output`.
     pub fn new(upstream: impl MemoryResource<B>, output: impl Write + Send + 'static) -> Self {
         Self(Arc::new(Inner { relay: Relay::new(upstream), trace: TraceWriter::new(output) }))
     }

@@ -1,4 +1,4 @@
-//! Resources that pass each request to an upstream, and add one thing. They stack in any order.
+//! Resources that forward each request to an upstream, and add one feature. They stack in any order.
 
 mod callback;
 mod limit;
@@ -13,12 +13,12 @@ pub use log::LogAdaptor;
 pub use statistics::{StatisticsAdaptor, StatisticsScope, Usage};
 pub use tracking::{TrackedBlock, TrackingAdaptor};
 
-/// Writes what all adaptors have in common. `$name` wraps an `Arc` of a type with a field `relay`,
-/// and with the methods `allocate` and `deallocate`.
+/// Implements what all adaptors have in common. `$name` wraps an `Arc` of a type that has a field `relay` and
+/// the methods `allocate` and `deallocate`.
 macro_rules! adaptor {
     ($name:ident) => {
         impl<B: crate::base::AllocatorBackend> $name<B> {
-            /// The resource that it passes requests to.
+            /// The resource that requests are forwarded to.
             pub fn upstream(&self) -> &crate::resource::Resource<B> {
                 &self.0.relay.upstream
             }

@@ -1,4 +1,4 @@
-//! An adaptor's upstream, and the blocks that it has passed on.
+//! An adaptor's upstream, and the live blocks that were allocated through the adaptor.
 
 use std::collections::HashMap;
 
@@ -7,8 +7,8 @@ use pageloom_hal::{Address, Result, Stream};
 use crate::base::{AllocatorBackend, Mutex, MutexGuard, check_other_stream, lock, no_such_block};
 use crate::resource::{MemoryResource, Resource, ResourceId};
 
-/// It knows its blocks, so a free of any other is refused before it can upset a count. The upstream
-/// may be a user's code, and is called with no lock held.
+/// Records each live block, so that the free of an unknown address fails before it can corrupt a count. The
+/// upstream may be a user's code, and is called with no lock held.
 pub(super) struct Relay<B: AllocatorBackend, T = ()> {
     pub id: ResourceId,
     pub upstream: Resource<B>,
@@ -19,7 +19,7 @@ pub(super) struct Relay<B: AllocatorBackend, T = ()> {
 pub(super) struct Relayed<T> {
     pub len: usize,
     alignment: usize,
-    /// What the adaptor keeps about it.
+    /// The adaptor's own data about the block.
     pub note: T,
 }
 
@@ -28,7 +28,7 @@ impl<B: AllocatorBackend, T: Clone> Relay<B, T> {
         Self { id: ResourceId::unique(), upstream: Resource::new(upstream), live: Mutex::default() }
     }
 
-    /// Locks a part of the adaptor. In a forked child a thread that is not there may hold it.
+    /// Locks a part of the adaptor. This fails in a forked child, where a missing thread may hold the lock.
     pub(super) fn lock<'a, U>(&self, part: &'a Mutex<U>) -> Result<MutexGuard<'a, U>> {
         self.upstream.device().process().check()?;
         lock(part)
@@ -52,14 +52,14 @@ impl<B: AllocatorBackend, T: Clone> Relay<B, T> {
         Ok(address)
     }
 
-    /// Forgets a block that is to be freed on `stream`. This comes first, because the upstream may
-    /// give its address to another thread at once.
+    /// Removes the record of a block that is about to be freed on `stream`. This comes before the upstream's
+    /// free, since the upstream may give the address to another thread at once.
     pub(super) fn take(&self, address: Address, stream: &Stream<B>) -> Result<Relayed<T>> {
         check_other_stream(self.upstream.device(), stream)?;
         self.live()?.remove(&address).ok_or_else(|| no_such_block(address))
     }
 
-    /// Frees a block from `take`. If the upstream refuses, it is live again.
+    /// Frees a block from `take`. If the upstream refuses, the block is recorded as live again.
     ///
     /// # Safety
     ///
@@ -79,7 +79,7 @@ impl<B: AllocatorBackend, T: Clone> Relay<B, T> {
         freed
     }
 
-    /// Both steps of a free.
+    /// Calls `take`, and then `free`.
     ///
     /// # Safety
     ///

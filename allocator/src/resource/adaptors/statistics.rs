@@ -1,4 +1,4 @@
-//! Counts of bytes and blocks, in all and in scopes.
+//! Counts of bytes and blocks, in total and for each scope.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use super::relay::Relay;
 use crate::base::{AllocatorBackend, Mutex};
 use crate::resource::MemoryResource;
 
-/// Counts the blocks that pass through it, in all and in [scopes](Self::scope). Clones share it.
+/// Counts the blocks that are allocated through it, in total and in [scopes](Self::scope). Clones share it.
 ///
 /// ```
 /// use pageloom::resource::{Resource, StatisticsAdaptor};
@@ -60,7 +60,7 @@ struct Inner<B: AllocatorBackend> {
 }
 
 struct Scopes {
-    /// By their number. The adaptor's own is 0.
+    /// The open scopes, by number. Scope 0 has the adaptor's totals.
     open: BTreeMap<u64, Usage>,
     last: u64,
 }
@@ -74,13 +74,13 @@ impl<B: AllocatorBackend> StatisticsAdaptor<B> {
         Self(Arc::new(Inner { relay: Relay::new(upstream), scopes }))
     }
 
-    /// The figures since it was made. In a forked child they are zero.
+    /// The figures since the adaptor was made. In a forked child they are zero.
     pub fn usage(&self) -> Usage {
         self.0.usage(0)
     }
 
-    /// Opens a scope. Scopes can nest or overlap, and a block counts in each that is open when it
-    /// is allocated. The free of an older block does not show in a scope.
+    /// Opens a scope. Scopes can nest or overlap. A block counts in every scope that is open when the block
+    /// is allocated. A scope ignores the free of a block that is older than the scope.
     pub fn scope(&self) -> StatisticsScope<B> {
         let number = self.0.relay.lock(&self.0.scopes).map_or(0, |mut scopes| {
             scopes.last += 1;
@@ -117,7 +117,9 @@ impl<B: AllocatorBackend> Inner<B> {
     fn allocate(&self, len: usize, alignment: usize, stream: &Stream<B>) -> Result<Address> {
         self.relay.allocate(len, alignment, stream, || {
             let mut scopes = self.relay.lock(&self.scopes)?;
-            scopes.open.values_mut().for_each(|usage| usage.add(len));
+            for usage in scopes.open.values_mut() {
+                usage.add(len);
+            }
             Ok(scopes.last)
         })
     }

@@ -26,7 +26,8 @@ pub struct TrackedBlock {
     pub len: usize,
     /// The [id](Stream::id) of the stream that it was allocated on.
     pub stream: u64,
-    /// Where it was allocated, if `RUST_LIB_BACKTRACE` or `RUST_BACKTRACE` is set. That is slow.
+    /// Where the block was allocated, if `RUST_LIB_BACKTRACE` or `RUST_BACKTRACE` is set. Backtraces are
+    /// slow.
     pub backtrace: Arc<Backtrace>,
 }
 
@@ -79,7 +80,9 @@ impl<B: AllocatorBackend> Inner<B> {
 
 impl<B: AllocatorBackend> Drop for Inner<B> {
     fn drop(&mut self) {
-        self.live_blocks().iter().for_each(|block| tracing::warn!(%block, "a block was leaked"));
+        for block in self.live_blocks() {
+            tracing::warn!(%block, "a block was leaked");
+        }
     }
 }
 

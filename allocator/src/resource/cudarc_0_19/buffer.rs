@@ -1,4 +1,4 @@
-//! A block as cudarc's copies and launches take it.
+//! A typed block for cudarc's copies and kernel launches.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -10,34 +10,34 @@ use cudarc::driver::{
 };
 use pageloom_backends::AnyBackend;
 
-use super::visits::Visits;
+use super::uses::OtherUses;
 use crate::api::Allocation;
 use crate::base::AllocatorBackend;
 
-/// Elements that cudarc can copy, and pass to a kernel. Dropping it frees them to Pageloom, behind
-/// all work that uses them, and does not wait for that work.
+/// Elements that cudarc can copy, or pass to a kernel. Dropping the buffer frees it after all work that uses
+/// it. The drop does not wait for that work.
 ///
-/// A copy on another stream than its own is put behind all earlier uses, and before later ones.
-/// Where cudarc tracks no events, or on the per-thread default stream, such a copy blocks the host.
+/// A copy on a stream other than the buffer's own is ordered after all earlier uses, and before later ones.
+/// Such a copy blocks the host if cudarc tracks no events, or if it runs on the per-thread default stream.
 ///
-/// **Permit it to `arg` only in a launch on its own stream:** cudarc does not tell an argument which
-/// stream it is for. On any other, pass the address from [`DevicePtrMut::device_ptr_mut`] or
+/// **Pass the buffer to `arg` only in a launch on its own stream**, since cudarc does not tell an argument
+/// which stream it is for. On any other stream, pass the address from [`DevicePtrMut::device_ptr_mut`] or
 /// [`DevicePtr::device_ptr`], and keep the guard until after the launch.
 pub struct CudaBuffer<T, B: AllocatorBackend = AnyBackend> {
     /// Taken by the drop, while the stream is still alive.
     block: Option<Allocation<B>>,
-    /// A launch borrows its arguments.
+    /// The block's address, stored here because a launch borrows its arguments.
     address: CUdeviceptr,
     len: usize,
     stream: Arc<CudaStream>,
-    visits: Visits,
+    uses: OtherUses,
     elements: PhantomData<T>,
 }
 
 impl<T, B: AllocatorBackend> CudaBuffer<T, B> {
     pub(super) fn new(block: Allocation<B>, len: usize, stream: &Arc<CudaStream>) -> Self {
-        let (address, stream, visits) = (block.address().0, Arc::clone(stream), Visits::default());
-        Self { block: Some(block), address, len, stream, visits, elements: PhantomData }
+        let (address, stream, uses) = (block.address().0, Arc::clone(stream), OtherUses::default());
+        Self { block: Some(block), address, len, stream, uses, elements: PhantomData }
     }
 }
 
@@ -53,14 +53,14 @@ impl<T, B: AllocatorBackend> DeviceSlice<T> for CudaBuffer<T, B> {
 
 impl<T, B: AllocatorBackend> DevicePtr<T> for CudaBuffer<T, B> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        (self.address, self.visits.begin(&self.stream, stream))
+        (self.address, self.uses.begin(&self.stream, stream))
     }
 }
 
 impl<T, B: AllocatorBackend> DevicePtrMut<T> for CudaBuffer<T, B> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        // No guard is left, so this is the time to let go of their events.
-        self.visits.settle(&self.stream);
+        // `&mut self` proves that no guard borrows an event, so the events can be dropped.
+        self.uses.join_into(&self.stream);
         self.device_ptr(stream)
     }
 }
@@ -70,8 +70,8 @@ unsafe impl<'a, 'b: 'a, T, B: AllocatorBackend> PushKernelArg<&'b CudaBuffer<T, 
     for LaunchArgs<'a>
 {
     fn arg(&mut self, buffer: &'b CudaBuffer<T, B>) -> &mut Self {
-        // On its own stream the guard does nothing.
-        drop(buffer.visits.begin(&buffer.stream, &buffer.stream));
+        // Wait for the uses on other streams. On the buffer's own stream, the guard has nothing to record.
+        drop(buffer.uses.begin(&buffer.stream, &buffer.stream));
         self.arg(&buffer.address)
     }
 }
@@ -81,7 +81,7 @@ unsafe impl<'a, 'b: 'a, T, B: AllocatorBackend> PushKernelArg<&'b mut CudaBuffer
     for LaunchArgs<'a>
 {
     fn arg(&mut self, buffer: &'b mut CudaBuffer<T, B>) -> &mut Self {
-        buffer.visits.settle(&buffer.stream);
+        buffer.uses.join_into(&buffer.stream);
         self.arg(&buffer.address)
     }
 }
@@ -90,9 +90,9 @@ impl<T, B: AllocatorBackend> Drop for CudaBuffer<T, B> {
     fn drop(&mut self) {
         let Some(block) = self.block.take() else { return };
         if block.stream().device().process().check().is_err() {
-            // The driver must not be called, and dropping an event would.
-            std::mem::forget(std::mem::take(&mut self.visits));
-        } else if !self.visits.settle(&self.stream) {
+            // Dropping an event would call the driver, which is forbidden in a forked child and during exit.
+            std::mem::forget(std::mem::take(&mut self.uses));
+        } else if !self.uses.join_into(&self.stream) {
             tracing::warn!(?block, "a buffer was leaked: a use on another stream is not ordered");
             // A live block needs its stream.
             std::mem::forget((block, Arc::clone(&self.stream)));

@@ -15,7 +15,7 @@
 //! ```
 
 mod buffer;
-mod visits;
+mod uses;
 
 use std::sync::Arc;
 
@@ -45,8 +45,8 @@ impl<B: AllocatorBackend> CudaAllocator<B> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`] unless the resource's device is CUDA's and works in the
-    /// stream's context, or if this is the per-thread default stream: a buffer can change threads.
+    /// [`ErrorKind::InvalidArgument`] unless the resource's device is a CUDA device in the stream's context.
+    /// The per-thread default stream is refused too, since a buffer can move to another thread.
     pub fn new(resource: impl MemoryResource<B>, stream: &Arc<CudaStream>) -> Result<Self> {
         let (resource, handle) = (Resource::new(resource), stream.cu_stream() as usize);
         if handle == PER_THREAD {
@@ -67,8 +67,8 @@ impl<B: AllocatorBackend> CudaAllocator<B> {
     ///
     /// # Safety
     ///
-    /// Any bits are a valid `T`, or else no element is read while it has other bits. An element has
-    /// those before it is written, and after a write through an import or another mapping.
+    /// Either every bit pattern is a valid `T`, or no element is read while its bits are invalid. An element
+    /// can have any bits before its first write, and after a write through an import or another mapping.
     pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<CudaBuffer<T, B>> {
         let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| {
             let message = format!("cannot allocate {len} elements of {} bytes", size_of::<T>());
@@ -99,8 +99,8 @@ impl<B: AllocatorBackend> CudaAllocator<B> {
     }
 }
 
-/// The device's fences must work on the stream. An event can be recorded only in its own context,
-/// which tells contexts apart whether they are primary or adopted.
+/// Checks that `stream` is in the device's context, so that the device's fences work on it. An event can be
+/// recorded only in its own context, so recording one tests this for primary and adopted contexts alike.
 fn check_context<B: AllocatorBackend>(device: &Device<B>, stream: &CudaStream) -> Result<()> {
     if device.backend().name() != "cuda" {
         return Err(Error::invalid(format!("cudarc cannot use the memory of {device}")));
@@ -115,7 +115,7 @@ fn check_context<B: AllocatorBackend>(device: &Device<B>, stream: &CudaStream) -
     })
 }
 
-/// Only the code is kept: formatting a `DriverError` calls the driver, and can panic.
+/// Keeps only the error's code, since formatting a `DriverError` calls the driver and can panic.
 fn failure(call: &'static str) -> impl Fn(DriverError) -> Error {
     move |error| Error::driver(ErrorKind::Other, call, error.0 as i64, "reported by cudarc")
 }

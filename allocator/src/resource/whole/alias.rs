@@ -13,16 +13,17 @@ impl<B: AllocatorBackend> WholeResource<B> {
     /// `reservation`, for work on `stream`. Returns the alias's address. From now on the block
     /// counts as used on `stream`, as after [`record_stream`](crate::Allocation::record_stream).
     ///
-    /// An alias keeps the block of a dropped [`Allocation`](crate::Allocation) live until it is
-    /// removed, and the block's streams must live until then.
+    /// If the block's [`Allocation`](crate::Allocation) is dropped, the block stays live until the alias is
+    /// removed. The block's streams must live until then.
     ///
-    /// If a freed block or a removed alias is pending there and cannot be revived, it waits for that,
-    /// as [`allocate_at`](Self::allocate_at) does.
+    /// If a freed block or a removed alias is still mapped there and cannot be reused, the call waits for its
+    /// work, as [`allocate_at`](Self::allocate_at) does.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Unsupported`] if the device has no aliasing; [`allocate_at`](Self::allocate_at)
-    /// works even there. Otherwise as for `allocate_at`, or if no live block starts at `block`.
+    /// [`ErrorKind::Unsupported`] if the device has no aliasing, which [`allocate_at`](Self::allocate_at)
+    /// does not need. [`ErrorKind::InvalidArgument`] if no live block starts at `block`. Otherwise as for
+    /// `allocate_at`.
     pub fn add_alias(
         &self,
         block: Address,
@@ -30,7 +31,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         offset: usize,
         stream: &Stream<B>,
     ) -> Result<Address> {
-        let (device, own_memory) = (self.device(), self.0.accounts.own_memory());
+        let (device, own_memory) = (self.device(), self.0.allocator.own_memory());
         check_other_stream(device, stream)?;
         if !device.capabilities().aliasing {
             let message = format!("{device} lacks the capability `aliasing`, to map memory twice");
@@ -46,7 +47,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
             let table = &mut *guard;
             let record = table.records.get_mut(&block).ok_or_else(|| no_such_block(block))?;
             let memory = record.home.mapping.memory();
-            // The streams that used it before are among the block's, so it needs no fence.
+            // Reusing a removed alias of this block needs no fence: its streams are among the block's.
             let is_same = |freed: &Freed<B>| {
                 matches!(&freed.memory, Memory::Alias(OwnMapping { mapping, .. })
                     if (mapping.address(), mapping.memory().handle()) == (address, memory.handle()))
@@ -72,13 +73,13 @@ impl<B: AllocatorBackend> WholeResource<B> {
         }
     }
 
-    /// Removes the alias of `len` bytes at `alias`, behind the work that is queued on `stream` and
-    /// on the block's other streams. It does not wait for that work.
+    /// Removes the alias of `len` bytes at `alias`, and does not wait. The alias stays mapped until the work
+    /// that is queued on `stream` and on the block's other streams has finished.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidArgument`] unless that is exactly a live alias: `len` is its block's
-    /// length, or the size of its mapping. Nothing has changed then.
+    /// [`ErrorKind::InvalidArgument`] unless a live alias starts at `alias`, and `len` is its block's length
+    /// or the size of its mapping. Nothing has changed then.
     pub fn remove_alias(&self, alias: Address, len: usize, stream: &Stream<B>) -> Result<()> {
         check_other_stream(self.device(), stream)?;
         let table = &mut *self.table()?;
@@ -93,7 +94,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         owners::remove_block(alias);
         record.users.add(stream);
         for old in record.aliases.extract_if(.., |old| old.mapping.address() == alias) {
-            record.users.free(vec![Memory::Alias(old)], self.0.id, &self.0.accounts);
+            record.users.free(vec![Memory::Alias(old)], self.0.id, &self.0.allocator);
         }
         let block = record.home.mapping.address();
         self.end_if_unreachable(table, block);

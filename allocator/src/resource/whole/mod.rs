@@ -30,20 +30,19 @@ use crate::stream::is_being_dropped;
 /// that see only one mapping. Sizes are rounded up to the device's granularity.
 ///
 /// ```text
-///  allocate --> live --deallocate--> pending --streams have passed--> given back
+///  allocate --> live --deallocate--> deferred --streams have finished--> released
 ///                ^                      |
-///                +--a request fits it---+     no driver call
+///                +--a request reuses it-+     no driver call
 /// ```
 ///
-/// An alias has the same three states. What is pending counts against a
-/// [budget](Self::set_max_pending_bytes).
+/// An alias has the same three states. The deferred bytes have a [limit](Self::set_max_pending_bytes).
 pub struct WholeResource<B: AllocatorBackend = AnyBackend>(Arc<Inner<B>>);
 
 struct Inner<B: AllocatorBackend> {
     id: ResourceId,
-    /// Has the cap, the statistics and the queue of frees.
-    accounts: Allocator<B>,
-    /// Other processes may have seen its memory, so no block gets that of another.
+    /// Provides the cap, the statistics and the queue of deferred frees.
+    allocator: Allocator<B>,
+    /// If set, other processes may have mapped a block's memory, so no later block reuses that memory.
     exportable: bool,
     max_pending_bytes: AtomicUsize,
     table: Mutex<Table<B>>,
@@ -61,12 +60,12 @@ struct Record<B: AllocatorBackend> {
     home: OwnMapping<B>,
     aliases: Vec<OwnMapping<B>>,
     users: Users<B>,
-    /// Its owner has let go of it, and only its aliases keep it live.
+    /// The block's owner has dropped it, and only its aliases keep it live.
     is_freed: bool,
 }
 
 impl<B: AllocatorBackend> WholeResource<B> {
-    /// A resource that counts against the cap of `allocator`, whose idle pages make way for it.
+    /// A resource that counts against the cap of `allocator`, whose idle pages are released to make room.
     pub fn under(allocator: &Allocator<B>) -> Self {
         Self::with_export(allocator, false)
     }
@@ -74,26 +73,27 @@ impl<B: AllocatorBackend> WholeResource<B> {
     pub(crate) fn with_export(allocator: &Allocator<B>, exportable: bool) -> Self {
         Self(Arc::new(Inner {
             id: ResourceId::unique(),
-            accounts: allocator.clone(),
+            allocator: allocator.clone(),
             exportable,
             max_pending_bytes: AtomicUsize::new(allocator.device().total_bytes() / 16),
             table: Mutex::new(Table { records: BTreeMap::new(), aliases: BTreeMap::new() }),
         }))
     }
 
-    /// Sets how many freed bytes may be pending. Above that, a free gives back what is ready, and
-    /// an allocation also waits for just enough of the rest. The default is 1/16 of the device.
+    /// Limits the deferred bytes. Above the limit, a free releases the blocks that no work uses. An
+    /// allocation does so too, and then waits for the oldest blocks until the limit is met. The default is
+    /// 1/16 of the device.
     pub fn set_max_pending_bytes(&self, bytes: usize) {
         self.0.max_pending_bytes.store(bytes, Ordering::Relaxed);
     }
 
-    /// The bytes of freed blocks that were not given back yet.
+    /// The deferred bytes: those of blocks that were freed, and not yet released.
     pub fn pending_bytes(&self) -> usize {
-        self.0.accounts.own_memory().deferred_bytes(|freed| freed.owner == self.0.id)
+        self.0.allocator.own_memory().deferred_bytes(|freed| freed.owner == self.0.id)
     }
 
-    /// The physical memory behind any address in a live block or alias. For as long as the caller
-    /// keeps it, it counts against the cap and no other block gets it.
+    /// The physical memory behind any address in a live block or alias. While the caller keeps the result,
+    /// the memory counts against the cap and no other block gets it.
     pub fn memory_of(&self, address: Address) -> Option<PhysicalMemory<B>> {
         let table = &mut *self.table().ok()?;
         let start = table.placement(address)?.mapping.address();
@@ -126,7 +126,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         owners::add_block(owner.at(address.0 as usize, len));
     }
 
-    /// Makes `block` pending, if it was freed and has no alias left.
+    /// Defers `block`, if it was freed and has no alias left.
     fn end_if_unreachable(&self, table: &mut Table<B>, block: Address) {
         if let Entry::Occupied(found) = table.records.entry(block)
             && found.get().is_freed
@@ -134,16 +134,16 @@ impl<B: AllocatorBackend> WholeResource<B> {
         {
             owners::remove_block(block);
             let Record { home, users, .. } = found.remove();
-            users.free(vec![Memory::Whole(home)], self.0.id, &self.0.accounts);
+            users.free(vec![Memory::Whole(home)], self.0.id, &self.0.allocator);
         }
     }
 
-    /// Gives back the freed blocks that neither a stream nor a caller holds any more.
+    /// Releases the freed blocks that no work uses and no caller holds.
     pub(crate) fn release_complete(&self) -> Result<bool> {
-        self.0.accounts.own_memory().release_complete(|freed| freed.owner == self.0.id)
+        self.0.allocator.own_memory().release_complete(|freed| freed.owner == self.0.id)
     }
 
-    fn is_over_budget(&self) -> bool {
+    fn defers_too_much(&self) -> bool {
         self.pending_bytes() > self.0.max_pending_bytes.load(Ordering::Relaxed)
     }
 }
@@ -159,15 +159,15 @@ impl<B: AllocatorBackend> Table<B> {
     }
 }
 
-// SAFETY: each block has memory and a mapping of its own. Both are kept until its streams have
-// passed the free, or are handed to a request on the one stream that used them.
+// SAFETY: each block has memory and a mapping of its own. Both are kept until the block's streams have
+// finished with them, or are reused by a request on the only stream that used them.
 unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
     fn id(&self) -> ResourceId {
         self.0.id
     }
 
     fn device(&self) -> &Device<B> {
-        self.0.accounts.device()
+        self.0.allocator.device()
     }
 
     fn kind(&self) -> MemoryKind {
@@ -179,8 +179,8 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
         self.add_record(home, len, stream)
     }
 
-    /// It also refuses a block that has a live alias. The block of a dropped
-    /// [`Allocation`](crate::Allocation) is freed with its last alias instead.
+    /// This also refuses a block that has a live alias. If the free comes from a dropped
+    /// [`Allocation`](crate::Allocation), it succeeds, and the block ends with its last alias.
     unsafe fn deallocate_raw(
         &self,
         address: Address,
@@ -191,7 +191,9 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
         check_other_stream(self.device(), stream)?;
         let mut table = self.table()?;
         let record = table.records.get_mut(&address).ok_or_else(|| no_such_block(address))?;
-        if let Some(alias) = record.aliases.first().filter(|_| !is_being_dropped(address)) {
+        if let Some(alias) = record.aliases.first()
+            && !is_being_dropped(address)
+        {
             let alias = alias.mapping.address();
             let message =
                 format!("cannot free the block at {address}: it has a live alias at {alias}");
@@ -201,7 +203,7 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
         record.is_freed = true;
         self.end_if_unreachable(&mut table, address);
         drop(table);
-        if self.is_over_budget()
+        if self.defers_too_much()
             && let Err(error) = self.release_complete()
         {
             // This free has happened, and must not be reported as refused.
@@ -210,24 +212,26 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for WholeResource<B> {
         Ok(())
     }
 
-    /// Afterwards nothing that was freed or removed before is mapped in a caller's reservation.
-    /// It refuses to wait during a capture.
+    /// Unmaps every freed block and removed alias, also from a caller's reservation. This fails if it would
+    /// have to wait during a capture.
     fn drain(&self) -> Result<()> {
-        self.0.accounts.own_memory().asked().drain_for("drain", |freed| freed.owner == self.0.id)
+        self.0.allocator.own_memory().asked().drain_for("drain", |freed| freed.owner == self.0.id)
     }
 }
 
 impl<B: AllocatorBackend> Inner<B> {
-    /// Ends a freed block and its aliases behind all work, since its streams may be gone by now.
+    /// Defers a freed block and its aliases until all queued work has finished, as their streams may be gone.
     fn end_with_aliases(&self, Record { home, aliases, .. }: Record<B>) {
-        // It fails only in a forked child and during exit, where all is leaked.
-        let Ok(points) = self.accounts.engine().points_of_devices() else {
+        // This fails only in a forked child and during exit, where everything is leaked.
+        let Ok(points) = self.allocator.engine().points_of_devices() else {
             return std::mem::forget((home, aliases));
         };
-        aliases.iter().chain([&home]).for_each(|each| owners::remove_block(each.mapping.address()));
+        for each in aliases.iter().chain([&home]) {
+            owners::remove_block(each.mapping.address());
+        }
         for memory in aliases.into_iter().map(Memory::Alias).chain([Memory::Whole(home)]) {
             let freed = Freed { memory, owner: self.id, stream: None };
-            self.accounts.own_memory().free(freed, points.clone());
+            self.allocator.own_memory().free(freed, points.clone());
         }
     }
 }
@@ -237,13 +241,15 @@ impl<B: AllocatorBackend> Drop for Inner<B> {
         let table = self.table.get_mut().unwrap_or_else(PoisonError::into_inner);
         let records = std::mem::take(&mut table.records).into_values();
         let (freed, raw): (Vec<_>, Vec<_>) = records.partition(|record| record.is_freed);
-        freed.into_iter().for_each(|record| self.end_with_aliases(record));
+        for record in freed {
+            self.end_with_aliases(record);
+        }
         if !raw.is_empty() {
             tracing::warn!("a resource was dropped before its raw blocks, which are leaked");
             std::mem::forget(raw);
         }
-        // What cannot be given back now stays in the allocator's queue.
-        let _ = self.accounts.own_memory().drain(|freed| freed.owner == self.id);
+        // Blocks that cannot be released yet stay in the allocator's queue.
+        let _ = self.allocator.own_memory().drain(|freed| freed.owner == self.id);
     }
 }
 

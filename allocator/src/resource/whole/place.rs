@@ -15,8 +15,9 @@ impl<B: AllocatorBackend> WholeResource<B> {
     /// Allocates `len` bytes at `offset` in the caller's `reservation`. Free the block with
     /// [`deallocate_raw`](MemoryResource::deallocate_raw), with any alignment.
     ///
-    /// If a freed block or a removed alias is pending there and cannot be revived, it waits for that,
-    /// or refuses where waits are [forbidden](crate::AllocatorBuilder::waits) or during a capture.
+    /// If a freed block or a removed alias is still mapped there and cannot be reused, the call waits for its
+    /// work. It fails instead during a capture, or where waits are
+    /// [forbidden](crate::AllocatorBuilder::waits).
     ///
     /// # Errors
     ///
@@ -63,7 +64,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
     }
 
     fn size_for(&self, len: usize, stream: &Stream<B>) -> Result<usize> {
-        self.0.accounts.check_stream(stream)?;
+        self.0.allocator.check_stream(stream)?;
         let (device, unit) = (self.device(), self.device().granularity().recommended);
         if len > device.total_bytes() {
             let (len, total) = (Bytes(len), Bytes(device.total_bytes()));
@@ -97,7 +98,8 @@ impl<B: AllocatorBackend> WholeResource<B> {
         )))
     }
 
-    /// Makes a slice vacant, if all that is mapped there is pending.
+    /// Waits for the deferred mappings in a slice, and unmaps them. Fails if a live mapping overlaps the
+    /// slice.
     pub(super) fn vacate(
         &self,
         reservation: &Reservation<B>,
@@ -115,7 +117,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         drop(table);
         if !is_live {
             let is_there = |freed: &Freed<B>| freed.mapping().is_some_and(overlaps);
-            self.0.accounts.own_memory().drain_for("map over a freed block", is_there)?;
+            self.0.allocator.own_memory().drain_for("map over a freed block", is_there)?;
         }
         if reservation.is_vacant(offset..offset + size) {
             return Ok(());
@@ -132,16 +134,16 @@ impl<B: AllocatorBackend> WholeResource<B> {
         stream: &Stream<B>,
         fits: impl Fn(&OwnMapping<B>) -> bool,
     ) -> Result<Option<OwnMapping<B>>> {
-        let accounts = &self.0.accounts;
+        let allocator = &self.0.allocator;
         let fits = |freed: &Freed<B>| {
             freed.owner == self.0.id
                 && !self.0.exportable
                 && matches!(&freed.memory, Memory::Whole(old) if fits(old) && old.is_private())
         };
-        let Some(Memory::Whole(mut home)) = accounts.own_memory().reuse(stream.id(), fits)? else {
+        let Some(Memory::Whole(mut home)) = allocator.own_memory().reuse(stream.id(), fits)? else {
             return Ok(None);
         };
-        if let Err(error) = accounts.own_memory().count_live(home.mapping.size()) {
+        if let Err(error) = allocator.own_memory().count_live(home.mapping.size()) {
             // Work may still use it.
             std::mem::forget(home);
             return Err(error);
@@ -158,7 +160,7 @@ impl<B: AllocatorBackend> WholeResource<B> {
         memory: &PhysicalMemory<B>,
     ) -> Result<Mapping<B>> {
         let mut mapping = reservation.map(offset, memory, Access::ReadWrite)?;
-        mapping.join(&self.0.accounts.engine().peers).map(|()| mapping)
+        mapping.join(&self.0.allocator.engine().peers).map(|()| mapping)
     }
 
     fn map_new(
@@ -168,23 +170,23 @@ impl<B: AllocatorBackend> WholeResource<B> {
         size: usize,
         is_own: bool,
     ) -> Result<OwnMapping<B>> {
-        let (accounts, is_ours) = (&self.0.accounts, |freed: &Freed<B>| freed.owner == self.0.id);
+        let (allocator, is_ours) = (&self.0.allocator, |freed: &Freed<B>| freed.owner == self.0.id);
         let is_a_block = |freed: &Freed<B>| is_ours(freed) && freed.size() > 0;
-        if self.is_over_budget() {
-            accounts.own_memory().release_complete(is_ours)?;
+        if self.defers_too_much() {
+            allocator.own_memory().release_complete(is_ours)?;
         }
-        while self.is_over_budget() && accounts.own_memory().release_oldest(is_a_block)? {
-            // A removed alias holds that block's memory too.
-            accounts.own_memory().release_complete(is_ours)?;
+        while self.defers_too_much() && allocator.own_memory().release_oldest(is_a_block)? {
+            // A removed alias can still hold that block's memory, so release the aliases too.
+            allocator.own_memory().release_complete(is_ours)?;
         }
 
-        // A network library shares a block by the same means as an export.
+        // A network library registers a block by the mechanism of an export, so it needs that capability.
         let options = MemoryOptions::default().registrable(self.device().capabilities().export);
-        // Intel's driver runs out of memory at the map, so that is tried again too.
-        let mapping = accounts.own_memory().create(size, |ledger| {
+        // Intel's driver reports a lack of memory only at the map, so the retries include the map.
+        let mapping = allocator.own_memory().create(size, |ledger| {
             let memory = ledger.create(size, options.exportable(self.0.exportable))?;
             let mapped = self.map(&reservation, offset, &memory);
-            // The first error is the one to report. Memory that is not released stays counted.
+            // Report the map's error. Memory that is not released still counts as held.
             mapped.inspect_err(|_| drop(ledger.give_back(memory)))
         })?;
         Ok(OwnMapping::new(mapping, reservation, is_own))

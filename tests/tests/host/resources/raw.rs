@@ -27,8 +27,8 @@ fn only_the_start_of_a_live_raw_block_can_be_freed() -> Result<()> {
         let recorded = allocator.record_stream_raw(wrong, &stream);
         assert_refused(recorded, InvalidArgument, "no live block");
     }
-    assert_refused(free(&allocator, fixeds, 2000, &stream), InvalidArgument, "another's");
-    assert_refused(free(&fixed, raw, 2000, &stream), InvalidArgument, "another's");
+    assert_refused(free(&allocator, fixeds, 2000, &stream), InvalidArgument, "another pool's");
+    assert_refused(free(&fixed, raw, 2000, &stream), InvalidArgument, "another pool's");
     assert_eq!(allocator.stats(), before);
 
     for (allocator, address) in [(&allocator, raw), (&allocator, fixeds), (&other, others)] {

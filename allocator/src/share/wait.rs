@@ -1,4 +1,4 @@
-//! An importer's waits for an exporter, which may be stopped.
+//! An importer's waits for an exporter, whose process may be suspended.
 
 use std::time::{Duration, Instant};
 
@@ -8,21 +8,21 @@ use rustix::io::Errno;
 
 use super::socket::failed;
 
-/// A running exporter answers well within this time. So a profiler's signals fail no import.
+/// A running exporter answers well within a second, so a profiler's signals do not fail an import.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// One wait. It has no time limit, but a signal ends it once it has lasted for `GRACE`.
-pub(super) struct Patience {
+/// A wait with no time limit. It fails once a signal has come and the wait has lasted for `GRACE`.
+pub(super) struct InterruptibleWait {
     start: Instant,
     was_signalled: bool,
 }
 
-impl Patience {
+impl InterruptibleWait {
     pub(super) fn new() -> Self {
         Self { start: Instant::now(), was_signalled: false }
     }
 
-    /// Sleeps until one of `files` is ready or a signal comes, and for at most `step`.
+    /// Sleeps until one of `files` is ready, a signal comes, or `step` has elapsed.
     pub(super) fn sleep(&mut self, files: &mut [PollFd], step: Duration) -> Result<()> {
         if self.was_signalled && self.start.elapsed() >= GRACE {
             let message = "a signal has ended the wait for the exporter, which does not answer and may \

@@ -1,7 +1,7 @@
 //! Orders the uses of a buffer on streams that are not its own.
 //!
-//! cudarc lends such a stream for one call only, and it may be destroyed before the buffer. So the
-//! end of each use is kept as an event, and the stream itself is never touched again.
+//! cudarc lends such a stream for one call only, and the stream may be destroyed before the buffer. So an
+//! event marks the end of each use, and the stream itself is never touched again.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -10,24 +10,24 @@ use cudarc::driver::{CudaEvent, CudaStream, DriverError, SyncOnDrop};
 use super::PER_THREAD;
 
 #[derive(Default)]
-pub(super) struct Visits(Mutex<State>);
+pub(super) struct OtherUses(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// The end of the last use on each stream, by its handle. Guards borrow the events, so they
-    /// are removed only through `&mut Visits`.
+    /// The event after the last use on each stream, by the stream's handle. Guards borrow the events, so an
+    /// event is removed only through `&mut OtherUses`.
     ends: Vec<(usize, Arc<CudaEvent>)>,
-    /// A use could not be ordered, so nothing tells when the block is idle.
-    is_lost: bool,
+    /// A use could not be ordered, so there is no way to tell when the block is unused.
+    has_unordered_use: bool,
 }
 
 fn is_same(a: &CudaStream, b: &CudaStream) -> bool {
     (a.cu_stream(), a.context().cu_ctx()) == (b.cu_stream(), b.context().cu_ctx())
 }
 
-impl Visits {
-    /// Puts `stream` behind every earlier use. The guard marks the end of this one. A failure is
-    /// left in the stream's context, and cudarc's next call returns it.
+impl OtherUses {
+    /// Orders `stream` after every earlier use, and returns a guard that marks the end of this use. An error
+    /// is stored in the stream's context, and cudarc's next call returns it.
     pub(super) fn begin<'a>(&'a self, own: &CudaStream, stream: &'a CudaStream) -> SyncOnDrop<'a> {
         let mut state = self.state();
         match state.begin(own, stream) {
@@ -37,25 +37,25 @@ impl Visits {
             }
             Ok(None) => SyncOnDrop::Sync(Some(stream).filter(|stream| !is_same(own, stream))),
             Err(error) => {
-                state.is_lost = true;
+                state.has_unordered_use = true;
                 stream.context().record_err::<()>(Err(error));
                 SyncOnDrop::Record(None)
             }
         }
     }
 
-    /// Puts `own` behind every use so far, and forgets them. Says whether it covers them all.
-    pub(super) fn settle(&mut self, own: &CudaStream) -> bool {
+    /// Orders `own` after every use so far, and drops their events. Returns whether every use was ordered.
+    pub(super) fn join_into(&mut self, own: &CudaStream) -> bool {
         let state = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
         if !state.ends.is_empty() {
             // An error that an unrelated drop left in the context would fail the waits.
             let (context, earlier) = (own.context(), own.context().check_err());
             let waited = state.ends.drain(..).try_for_each(|(_, end)| own.wait(&end));
-            state.is_lost |= waited.is_err();
-            // Dropping an event makes its context current.
+            state.has_unordered_use |= waited.is_err();
+            // Dropping an event makes the event's context current, so bind the buffer's context again.
             context.record_err(earlier.and(waited).and(context.bind_to_thread()));
         }
-        !state.is_lost
+        !state.has_unordered_use
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -70,7 +70,9 @@ impl State {
         own: &CudaStream,
         stream: &CudaStream,
     ) -> Result<Option<Arc<CudaEvent>>, DriverError> {
-        self.ends.iter().try_for_each(|(_, end)| stream.wait(end))?;
+        for (_, end) in &self.ends {
+            stream.wait(end)?;
+        }
         if is_same(own, stream) {
             return Ok(None);
         }
