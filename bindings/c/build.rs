@@ -1,4 +1,4 @@
-//! Gives the library the name by which each copy in a process finds the first.
+//! Sets the `SONAME`, by which each copy of the library in a process finds the first copy.
 
 fn main() {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libpageloom.so");

@@ -29,7 +29,7 @@ int main(void) {
     expect(pageloom_last_status() == PAGELOOM_OUT_OF_MEMORY);
     printf("%s\n", pageloom_last_error());
 
-    // The two gaps are apart, and their pages serve one block.
+    // The two freed blocks are not adjacent, but their pages can still serve one block.
     pageloom_free(low, 100 * MIB, 0, stream);
     pageloom_free(high, 100 * MIB, 0, stream);
     void *both = pageloom_malloc(180 * MIB, 0, stream);

@@ -11,66 +11,71 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// A flag of `pageloom_allocate`: the request runs out of memory rather than spill. It is a first try,
-// so its failure is left out of a recorded trace.
+// A flag of `pageloom_allocate`: the request fails as out of memory instead of spilling to the host. The
+// flag marks a first attempt, so a recorded trace leaves the failure out.
 #define PAGELOOM_NO_SPILL 1028
 
-// A flag of `pageloom_allocate`: this thread works only while another thread waits for it, as
-// autograd's threads do. So it does not keep that thread from moving a tag, or bringing blocks home.
+// A flag of `pageloom_allocate`: the calling thread works only while another thread waits for it, as
+// autograd's threads do. So `pageloom_move_tag` and `pageloom_bring_home` do not count the calling
+// thread as one that may be using the memory.
 #define PAGELOOM_FOR_ANOTHER_THREAD 8388608
 
-// A flag of a custom pool: its chunks count in the device's statistics, and against a cap that is
-// below the device's size. Idle pages make way for them. Those that are in use when the pool is
-// destroyed go back only in a later trim.
+// A flag of a custom pool: its chunks count in the device's statistics. They also count against the cap,
+// if the cap is below the device's size. Idle pages are released to make room for them. A chunk that is
+// still in use when the pool is destroyed is released only by a later trim.
 #define PAGELOOM_UNDER_CAP 1048577
 
 // A flag of a custom pool: each block has a chunk to itself.
 #define PAGELOOM_NO_SPLIT 2097154
 
-// A flag of a custom pool: its blocks keep no tag awake. They do not sleep either.
+// A flag of a custom pool: its blocks do not prevent a tag from sleeping, and never sleep themselves.
 #define PAGELOOM_OUTSIDE_TAGS 4194308
 
-// A flag of an owner: `pageloom_export` takes the block.
+// A flag of `pageloom_owner`: `pageloom_export` accepts the block without `PAGELOOM_EXPORT_IN_PLACE`.
 #define PAGELOOM_EXPORTABLE 1
 
-// In place of a device, where a function says so: each device that the process has used.
+// Stands for every device that the process has used. Only functions that mention it accept it.
 #define PAGELOOM_OPEN_DEVICES -2
 
-// A flag: the importer can only read.
+// A flag of `pageloom_export` and `pageloom_import`: the importer can only read.
 #define PAGELOOM_READ_ONLY 131073
 
-// A flag of `pageloom_export`: the ticket is for one importer, and keeps the memory until it is
-// opened or withdrawn, after the free too. That suits a block that is sent through a queue.
+// A flag of `pageloom_export`: the ticket is for one importer. It keeps the memory alive until it is
+// imported or withdrawn, even if the block is freed first. Use it for a block that is sent through a
+// queue.
 #define PAGELOOM_EXPORT_ONCE 262146
 
-// A flag of `pageloom_export`: the block may be any in the allocator's pages, a tag's or a fixed
-// pool's too. An importer maps whole pages, so it can reach the block's neighbours. The call waits
-// for nothing. The ticket is good for any number of importers while the block is live or one of
-// them has it, and with `PAGELOOM_EXPORT_ONCE` it also keeps the block until it is first used.
-// A block that has other memory gives `PAGELOOM_UNSUPPORTED`, unless it is shareable.
+// A flag of `pageloom_export`: exports any block in the allocator's pages, including a block of a tag or
+// of a fixed pool. A block of a shareable pool is accepted too, and any other gives
+// `PAGELOOM_UNSUPPORTED`. An importer maps whole pages, so it can reach the block's neighbours. The
+// export does not wait.
+//
+// Any number of importers can use the ticket, for as long as the block is live or an importer maps it.
+// With `PAGELOOM_EXPORT_ONCE`, the ticket also keeps the block alive until its first import.
 #define PAGELOOM_EXPORT_IN_PLACE 524292
 
-// Every ticket fits into so many bytes, with its closing zero.
+// The size of a buffer that holds any ticket, including its terminating zero.
 #define PAGELOOM_TICKET_SIZE 256
 
-// A flag: the stream is never destroyed. That spares a fence and a question to the driver
-// whenever it has no live block.
+// A flag: the stream is never destroyed. Without this flag, Pageloom records a fence when the stream's
+// last live block is freed, and later asks the driver whether the handle still names the same stream.
 #define PAGELOOM_LASTING_STREAM 257
 
-// A flag: the stream may be destroyed before its blocks are freed, so it is touched only by a call
-// that passes it in, and by an export. Other streams get its freed memory only behind all work
+// A flag: the stream may be destroyed before its blocks are freed. So Pageloom uses the stream only in a
+// call that passes it in, and in an export. Other streams reuse its freed memory only after all work
 // that is queued on the device.
 #define PAGELOOM_TRANSIENT_STREAM 514
 
-// A flag of `pageloom_choose_tag`: the choice is the process's, and holds for each thread that has
-// made none of its own.
+// A flag of `pageloom_choose_tag`: sets the process's tag, which applies to each thread that has not
+// chosen a tag of its own.
 #define PAGELOOM_ALL_THREADS 2049
 
 // A flag of `pageloom_choose_tag`: a fixed pool that is made under the tag sleeps with it.
 #define PAGELOOM_WITH_FIXED_POOLS 4098
 
-// A flag of `pageloom_choose_tag` and `pageloom_move_tag`: the tag lives on the host. Its blocks stand
-// on host pages, at device addresses. Work on them is exact, and many times slower.
+// A flag of `pageloom_choose_tag` and `pageloom_move_tag`: the tag lives on the host. Its blocks have
+// device addresses, and are backed by host pages. Work on them gives the same results, but is many times
+// slower.
 #define PAGELOOM_ON_HOST 8196
 
 // A flag of `pageloom_sleep`: the contents are not saved, and are unspecified after the wake.
@@ -79,7 +84,8 @@
 // A flag of `pageloom_sleep`: a tag that holds nothing is not reported on standard error.
 #define PAGELOOM_MAY_BE_EMPTY 32770
 
-// A flag of `pageloom_wake`: the host memory that was saved to is freed, not kept for next time.
+// A flag of `pageloom_wake`: frees the host memory that held the saved contents. By default that memory
+// is kept for the next sleep.
 #define PAGELOOM_FREE_SAVED 65537
 
 // A flag of `pageloom_move_tag` and `pageloom_bring_home_with`: the caller has made sure that no other
@@ -95,13 +101,14 @@ typedef int32_t pageloom_status;
 // Names a pool. No number is used twice.
 typedef uint64_t pageloom_pool;
 
-// Gives `size` bytes of device memory that any stream can use at once, at a multiple of 512, or null.
+// Returns `size` bytes of device memory, aligned to 512, or null. Any stream must be able to use the
+// memory at once.
 typedef void *(*pageloom_allocate_fn)(void *context, size_t size);
 
-// Takes back memory that no work uses.
+// Frees memory that came from the pool's `pageloom_allocate_fn`. No work uses the memory any more.
 typedef void (*pageloom_deallocate_fn)(void *context, void *ptr, size_t size);
 
-// A growable buffer's figures. Later releases may add fields at the end.
+// A growable buffer's sizes. Later releases may add fields at the end.
 typedef struct pageloom_growable_info {
   // The size that it was last resized to.
   size_t size;
@@ -109,41 +116,41 @@ typedef struct pageloom_growable_info {
   size_t page_size;
   // The bytes of all pages that are committed.
   size_t committed_bytes;
-  // The part of those that a fork has shared, and that must not be written.
+  // The part of `committed_bytes` that a fork has shared. These bytes must not be written.
   size_t shared_bytes;
 } pageloom_growable_info;
 
-// An allocator's figures at one moment. Later releases may add fields at the end.
+// An allocator's statistics at one moment. Later releases may add fields at the end.
 typedef struct pageloom_stats {
-  // The bytes asked for by blocks that were not freed.
+  // The requested bytes of the live blocks, which are those that have not been freed.
   uint64_t live_bytes;
-  // The most that `live_bytes` has been.
+  // The peak of `live_bytes`.
   uint64_t peak_live_bytes;
-  // How many blocks were not freed.
+  // The number of live blocks.
   uint64_t live_block_count;
-  // The bytes of freed blocks that wait for a stream, or a graph, that used them.
+  // The bytes of freed blocks that a stream or a graph may still use.
   uint64_t deferred_bytes;
   // The part of `live_bytes` that is asleep, and so is not held.
   uint64_t sleeping_bytes;
   // All physical memory: live, deferred or idle.
   uint64_t held_bytes;
-  // The most that `held_bytes` has been.
+  // The peak of `held_bytes`.
   uint64_t peak_held_bytes;
-  // The most that `held_bytes` may be.
+  // The limit on `held_bytes`.
   uint64_t cap_bytes;
   // The size of the device's memory.
   uint64_t device_bytes;
   // How many pages make up `held_bytes`.
   uint64_t page_count;
-  // How often memory was obtained.
+  // How often memory was obtained, from the driver or from an upstream pool.
   uint64_t created_count;
   // All bytes that were ever obtained.
   uint64_t created_bytes;
-  // The addresses that are reserved.
+  // The size of all reserved address ranges.
   uint64_t reserved_bytes;
-  // How many mappings there are besides each page's own.
+  // The number of mappings in aliases, which map pages at a second address.
   uint64_t spare_mapping_count;
-  // How many requests no free block of their stream fitted.
+  // The number of misses: requests that did not fit any free block of their stream.
   uint64_t miss_count;
   // How often a page was mapped at a new address.
   uint64_t moved_page_count;
@@ -155,11 +162,11 @@ typedef struct pageloom_stats {
   uint64_t live_host_bytes;
   // The part of `live_host_bytes` that was spilled.
   uint64_t spilled_bytes;
-  // The most that `spilled_bytes` has been.
+  // The peak of `spilled_bytes`.
   uint64_t peak_spilled_bytes;
   // How many blocks were spilled, wholly or in part.
   uint64_t spill_count;
-  // All host pages: live, idle, or made ahead. They are no part of `held_bytes`.
+  // The bytes of all host pages: live, idle, or created in advance. They are not part of `held_bytes`.
   uint64_t held_host_bytes;
   // The part of `held_bytes` that was created for requests of up to 1 MiB.
   uint64_t held_small_bytes;
@@ -169,7 +176,7 @@ typedef struct pageloom_stats {
   uint64_t driver_nanoseconds;
 } pageloom_stats;
 
-// Who can use a block.
+// The kind of memory that a block is in.
 typedef int32_t pageloom_memory_kind;
 
 // A live block, and where it came from. Later releases may add fields at the end.
@@ -182,7 +189,7 @@ typedef struct pageloom_owner {
   pageloom_pool pool;
   // Its device.
   int device;
-  // Who can use it.
+  // Its kind of memory.
   pageloom_memory_kind kind;
   // `PAGELOOM_EXPORTABLE`, or 0.
   uint64_t flags;
@@ -196,28 +203,28 @@ typedef struct pageloom_block {
   size_t size;
 } pageloom_block;
 
-// A run of addresses that memory stands behind. Later releases may add fields at the end.
+// A range of addresses that is backed by memory. Later releases may add fields at the end.
 typedef struct pageloom_extent {
   // Its first address.
   void *ptr;
   // Its size in bytes.
   size_t size;
-  // The pool that has it now, or `PAGELOOM_ALLOCATOR`.
+  // The pool that it currently belongs to, or `PAGELOOM_ALLOCATOR`.
   pageloom_pool pool;
-  // The stream that has it now.
+  // The stream that it currently belongs to.
   void *stream;
-  // Its live blocks, in order.
+  // Its live blocks, in order of address.
   const struct pageloom_block *blocks;
-  // How many those are.
+  // The length of `blocks`.
   size_t block_count;
   // Whether it serves the requests of up to 1 MiB.
   bool is_for_small_blocks;
 } pageloom_extent;
 
-// Is shown one extent, which lasts until it returns.
+// The callback of `pageloom_walk`. `extent` is valid until the callback returns.
 typedef void (*pageloom_visit_fn)(void *context, const struct pageloom_extent *extent);
 
-// What a pool's blocks are.
+// The kind of a pool.
 typedef int32_t pageloom_pool_kind;
 
 // Chooses the calling thread's tag.
@@ -225,17 +232,18 @@ typedef void (*pageloom_choose_fn)(void);
 
 // The bytes of one pool or tag on one device. Later releases may add fields at the end.
 typedef struct pageloom_usage {
-  // Its number, or `PAGELOOM_ALLOCATOR` for the ordinary blocks.
+  // The pool's number, or `PAGELOOM_ALLOCATOR` for the ordinary blocks.
   pageloom_pool pool;
-  // The name of the tag that it is or sleeps with, or null.
+  // The name of the tag, or of the tag that the pool sleeps with, or null.
   const char *tag;
   // Its device.
   int device;
   // `PAGELOOM_POOL_FIXED`, `PAGELOOM_POOL_CUSTOM`, or 0 for the ordinary blocks and for a tag's.
   pageloom_pool_kind kind;
-  // The bytes asked for by blocks that were not freed.
+  // The requested bytes of its live blocks.
   uint64_t live_bytes;
-  // Its memory on the device. Any pool may take the idle pages of a tag or of the ordinary blocks.
+  // Its physical memory on the device. Idle pages of a tag or of the ordinary blocks count here,
+  // though any pool may take them.
   uint64_t held_bytes;
   // The part of `live_bytes` that is asleep.
   uint64_t sleeping_bytes;
@@ -243,7 +251,7 @@ typedef struct pageloom_usage {
   uint64_t live_host_bytes;
 } pageloom_usage;
 
-// Is shown one pool's bytes, which last until it returns.
+// The callback of `pageloom_walk_pools`. `usage` is valid until the callback returns.
 typedef void (*pageloom_usage_fn)(void *context, const struct pageloom_usage *usage);
 
 // The device's own memory.
@@ -255,28 +263,28 @@ typedef void (*pageloom_usage_fn)(void *context, const struct pageloom_usage *us
 // Shared memory, which CUDA calls managed.
 #define PAGELOOM_MEMORY_SHARED 2
 
-// Their pages stay where they are, idle or not, as a captured graph needs.
+// The pool's pages stay at their addresses, even when idle, as a captured graph needs.
 #define PAGELOOM_POOL_FIXED 1
 
-// Each has physical memory of its own, in one mapping.
+// Each block has physical memory of its own, in one mapping.
 #define PAGELOOM_POOL_WHOLE 2
 
-// Each is an ordinary allocation of the driver's.
+// Each block is an ordinary driver allocation.
 #define PAGELOOM_POOL_PLAIN 3
 
-// Each is an allocation of pinned host memory. It does not count against the device's cap.
+// Each block is an allocation of pinned host memory, and does not count against the device's cap.
 #define PAGELOOM_POOL_PLAIN_HOST 4
 
-// Each is an allocation of shared (managed) memory. It does not count against the device's cap.
+// Each block is an allocation of shared (managed) memory, and does not count against the device's cap.
 #define PAGELOOM_POOL_PLAIN_SHARED 5
 
-// Each starts as zeros, and can be exported to another process.
+// Each block starts as zeros, and can be exported to another process.
 #define PAGELOOM_POOL_SHAREABLE 6
 
-// As `PAGELOOM_POOL_FIXED`, but the pool sleeps with no tag, even if it is made under one.
+// As `PAGELOOM_POOL_FIXED`, but the pool never sleeps, even if it is created under a tag.
 #define PAGELOOM_POOL_FIXED_AWAKE 8
 
-// The call did what it says.
+// The call succeeded.
 #define PAGELOOM_OK 0
 
 // The device, or the cap, has no room.
@@ -285,7 +293,7 @@ typedef void (*pageloom_usage_fn)(void *context, const struct pageloom_usage *us
 // The driver has no more addresses to reserve.
 #define PAGELOOM_OUT_OF_ADDRESS_SPACE 2
 
-// The call breaks its contract.
+// An argument is invalid, or the call is not allowed at this point.
 #define PAGELOOM_INVALID_ARGUMENT 3
 
 // The device or its driver cannot do this.
@@ -300,7 +308,7 @@ typedef void (*pageloom_usage_fn)(void *context, const struct pageloom_usage *us
 // Any other failure.
 #define PAGELOOM_FAILED 7
 
-// A signal has ended a wait for another process. Nothing has changed, so the call can be repeated.
+// A signal interrupted a wait for another process. Nothing has changed, so the call can be repeated.
 #define PAGELOOM_INTERRUPTED 8
 
 // In a `pageloom_usage`: a pool from `pageloom_pool_create_custom`.
@@ -313,29 +321,32 @@ typedef void (*pageloom_usage_fn)(void *context, const struct pageloom_usage *us
 extern "C" {
 #endif // __cplusplus
 
-// Allocates `size` bytes, aligned to 512, for work that is queued on `stream` from now on. It
-// returns null if it fails: see `pageloom_last_error`. This is PyTorch's hook signature.
+// Allocates `size` bytes, aligned to 512, for work that is queued on `stream` from now on. Returns null
+// on failure: see `pageloom_last_error`. The signature is that of PyTorch's allocation hook.
 //
 // # Safety
 //
-// `stream` is null or a stream of `device`, and is not destroyed before the block is freed. On the
-// host backend any value names a stream that has no work.
+// `stream` is null or a stream of `device`, and is not destroyed before the block is freed. On the host
+// backend, any value is accepted as a stream with no work.
 void *pageloom_malloc(size_t size, int device, void *stream);
 
-// Frees a block behind the work on `stream` and on the stream that it was allocated on, and waits
-// for neither. Null is ignored, and `size` may be 0. This is PyTorch's hook signature.
+// Frees a block without waiting. The block's reuse is ordered after the work on `stream`, and after the
+// work on the stream that it was allocated on. A null `ptr` is ignored, and `size` may be 0. The
+// signature is that of PyTorch's free hook.
 //
-// A second free, or one of an unknown pointer, changes nothing. It is reported on standard error
-// and by `pageloom_last_error`. In a forked child and during exit, a free does nothing.
+// A double free, or a free of an unknown pointer, changes nothing. The error is reported on standard
+// error and by `pageloom_last_error`. In a forked child and during exit, a free does nothing.
 //
 // # Safety
 //
 // `stream` is null or a stream of `device`. No work on the block is queued afterwards.
 void pageloom_free(void *ptr, size_t size, int device, void *stream);
 
-// As `pageloom_malloc`, from a `pool` of `device`, at a multiple of `alignment`, which is 0 or a
-// power of two up to 1 GiB. `flags` can have `PAGELOOM_LASTING_STREAM` or
-// `PAGELOOM_TRANSIENT_STREAM`, and `PAGELOOM_NO_SPILL` and `PAGELOOM_FOR_ANOTHER_THREAD`.
+// As `pageloom_malloc`, but allocates from `pool`, which must be a pool of `device`, and writes the
+// address to `ptr`. `alignment` is a power of two up to 1 GiB, or 0 for the default of 512.
+//
+// The flags are `PAGELOOM_NO_SPILL`, `PAGELOOM_FOR_ANOTHER_THREAD`, and at most one of
+// `PAGELOOM_LASTING_STREAM` and `PAGELOOM_TRANSIENT_STREAM`.
 //
 // # Safety
 //
@@ -348,19 +359,17 @@ pageloom_status pageloom_allocate(pageloom_pool pool,
                                   uint32_t flags,
                                   void **ptr);
 
-// As `pageloom_malloc`, for a caller that names no stream, as with the driver's own allocation. Any
-// stream can use the block at once, for which the call may wait. After its free, the block is not reused
-// until all work that was queued on the device by then has finished.
+// As `pageloom_malloc`, for a caller that names no stream, like a caller of `cudaMalloc`. Any stream can
+// use the block at once, so the call may wait for earlier work on that memory. A freed block is not
+// reused until all work that was queued on the device at the free has finished.
 //
 // # Safety
 //
 // `ptr` can be written.
-pageloom_status pageloom_allocate_for_any_stream(size_t size,
-                                                 int device,
-                                                 void **ptr);
+pageloom_status pageloom_allocate_for_any_stream(size_t size, int device, void **ptr);
 
-// Makes a block of a fixed or custom `pool` live again where one of `stream` has been, to restore an earlier
-// state. It fails unless all of it is free there.
+// Allocates a block of a fixed or custom `pool` at the address `ptr`, to restore an earlier state. A
+// block of `stream` must have been there before. The call fails unless all `size` bytes are free.
 //
 // # Safety
 //
@@ -372,45 +381,47 @@ pageloom_status pageloom_allocate_at(pageloom_pool pool,
                                      void *stream,
                                      uint32_t flags);
 
-// Frees a block of any pool and device, in the order of the stream that it was allocated on, or a
-// growable buffer, or an import.
-// Unless they are null, `size` and `device` get the block's.
+// Frees a block of any pool and device, in the order of the stream that it was allocated on. It also
+// frees growable buffers and imports. `size` and `device`, unless null, receive the block's size and
+// device.
 //
-// `keeper` is `PAGELOOM_ALLOCATOR`, or a fixed or custom pool, of any device, whose graphs use the
-// block. The block is then not reused outside that pool while the pool lives.
+// For an ordinary free, `keeper` is `PAGELOOM_ALLOCATOR`. If captured graphs still use the block,
+// `keeper` is the fixed or custom pool of those graphs, on any device. The block is then not reused
+// outside that pool until the pool is destroyed.
 //
 // # Safety
 //
-// No work on the block is queued afterwards, but by the graphs of `keeper`. `size` and `device`
-// are null or can be written. If `keeper` gets a block of a whole, plain, shareable or cutting pool,
-// or a growable buffer, its streams live until `keeper` is destroyed outside any capture.
-pageloom_status pageloom_deallocate(void *ptr,
-                                    pageloom_pool keeper,
-                                    size_t *size,
-                                    int *device);
+// - After the call, only the graphs of `keeper` queue work on the block.
+// - `size` and `device` are null or can be written.
+// - If `keeper` is a pool, some blocks need their streams to live until `keeper` is destroyed outside
+//   any capture. These are growable buffers, the blocks of a whole, plain or shareable pool, and the
+//   blocks of a pool over another pool.
+pageloom_status pageloom_deallocate(void *ptr, pageloom_pool keeper, size_t *size, int *device);
 
-// Says that a block is also used on `stream`, which is one of `device`. After the free, the block
-// is not reused until that stream has passed the point of the free. With `PAGELOOM_TRANSIENT_STREAM`,
-// `stream` is not looked at, and the block is not reused until all work that `device` has queued
-// at the free has finished.
+// Records that a block is also used on `stream`, which is a stream of `device`. A freed block is not
+// reused until `stream` has finished the work that it had at the free.
+//
+// With `PAGELOOM_TRANSIENT_STREAM`, `stream` is ignored. A freed block is then not reused until all work
+// that was queued on `device` at the free has finished.
 //
 // # Safety
 //
 // `stream` is null or a stream of `device`, and is not destroyed before the block is freed.
-pageloom_status pageloom_record_stream(void *ptr,
-                                       int device,
-                                       void *stream,
-                                       uint32_t flags);
+pageloom_status pageloom_record_stream(void *ptr, int device, void *stream, uint32_t flags);
 
-// Makes a fixed pool that cuts its blocks from chunks of the application's memory, outside the cap.
-// It asks for the sizes that PyTorch's allocator would. When it is destroyed it gives back the empty
-// chunks, and the others in a later trim or after its last block. The functions may use this library:
-// no other call can free what they have given the pool.
+// Creates a custom pool: a fixed pool whose blocks lie in chunks that `allocate` returns. The chunks
+// have the sizes that PyTorch's allocator would request, and do not count against the cap.
+//
+// Destroying the pool releases its empty chunks. The other chunks are released by a later trim, or after
+// the pool's last block is freed.
+//
+// `allocate` and `deallocate` may call this library. A block that serves as a chunk cannot be freed by
+// any other call.
 //
 // # Safety
 //
-// `pool` can be written. Until the memory is back, any thread can call both functions with
-// `context`. They do not unwind.
+// `pool` can be written. Until all chunks are released, any thread can call `allocate` and `deallocate`
+// with `context`. Neither function unwinds.
 pageloom_status pageloom_pool_create_custom(pageloom_allocate_fn allocate,
                                             pageloom_deallocate_fn deallocate,
                                             void *context,
@@ -430,8 +441,9 @@ pageloom_status pageloom_pool_create_custom_with(pageloom_allocate_fn allocate,
                                                  uint32_t flags,
                                                  pageloom_pool *pool);
 
-// Reserves an empty buffer that can grow to `capacity` bytes at one address, for work on `stream`.
-// A `page_size` of 0 chooses one. It is freed, and recorded on other streams, as a block is.
+// Creates an empty buffer for work on `stream`. It can grow to `capacity` bytes without changing its
+// address. A `page_size` of 0 selects the default. Free the buffer, and record it on other streams, as
+// you would a block.
 //
 // # Safety
 //
@@ -442,40 +454,40 @@ pageloom_status pageloom_growable_create(size_t capacity,
                                          void *stream,
                                          void **ptr);
 
-// Makes a new buffer for work on `stream`, which starts with the first `size` bytes of the one at
-// `ptr`, as the work that is queued on that one's streams leaves them. It has the same device,
-// capacity and page size. Either can be resized, forked or freed without the other.
+// Creates a buffer for work on `stream` that starts with the first `size` bytes of the buffer at `ptr`,
+// its parent. The fork sees what the work already queued on the parent's streams writes. It has the
+// parent's device, capacity and page size. Each buffer can be resized, forked or freed independently.
 //
-// The pages that lie wholly within `size` are shared, and the rest is copied. Neither buffer may
-// write a shared page, nor be resized to end inside one. A device without aliasing copies all, and
-// `shared_bytes` stays 0.
+// The pages that lie wholly within `size` are shared, and the rest is copied. Neither buffer may write
+// to a shared page, or be resized to end inside one. On a device without aliasing all bytes are copied,
+// and `shared_bytes` stays 0.
 //
 // # Safety
 //
 // `stream` is as for `pageloom_malloc`, and `forked` can be written.
 pageloom_status pageloom_growable_fork(void *ptr, size_t size, void *stream, void **forked);
 
-// Commits the bytes from the buffer's size up to `size`, or gives back every page beyond `size`.
+// Resizes a buffer. Growing commits the bytes from the old size up to `size`. Otherwise every page
+// beyond `size` is decommitted.
 pageloom_status pageloom_growable_resize(void *ptr, size_t size);
 
-// Puts a page behind each of `size` bytes at `offset`. Committed pages keep their contents.
+// Commits the pages that cover `size` bytes at `offset`. Pages that are already committed keep their
+// contents.
 pageloom_status pageloom_growable_commit(void *ptr, size_t offset, size_t size);
 
-// Gives back each page that lies wholly within `size` bytes at `offset`, behind the work that is
-// queued on the buffer's streams now.
+// Decommits each page that lies wholly within `size` bytes at `offset`. Work that is already queued on
+// the buffer's streams can still use those pages.
 pageloom_status pageloom_growable_decommit(void *ptr, size_t offset, size_t size);
 
-// Gives a buffer's figures. Pass `sizeof *info` as `info_size`.
+// Writes a buffer's sizes to `info`. Pass `sizeof *info` as `info_size`.
 //
 // # Safety
 //
 // `info_size` bytes can be written at `info`.
-pageloom_status pageloom_growable_get_info(void *ptr,
-                                           struct pageloom_growable_info *info,
-                                           size_t info_size);
+pageloom_status pageloom_growable_get_info(void *ptr, struct pageloom_growable_info *info, size_t info_size);
 
-// Gives the figures of the allocator of `device`, or of a pool from `pageloom_pool_create_over`.
-// Pass `sizeof *stats` as `stats_size`.
+// Writes the statistics of `pool` to `stats`. `pool` is `PAGELOOM_ALLOCATOR`, for the allocator of
+// `device`, or a pool from `pageloom_pool_create_over`. Pass `sizeof *stats` as `stats_size`.
 //
 // # Safety
 //
@@ -485,7 +497,7 @@ pageloom_status pageloom_get_stats(pageloom_pool pool,
                                    struct pageloom_stats *stats,
                                    size_t stats_size);
 
-// Starts the peaks of `device` again from the present figures.
+// Resets the peak statistics of `device` to the current values.
 pageloom_status pageloom_reset_peaks(int device);
 
 // Finds the live block that `ptr` lies in. If there is none, `base` is null. Pass `sizeof *owner`
@@ -496,30 +508,33 @@ pageloom_status pageloom_reset_peaks(int device);
 // `owner_size` bytes can be written at `owner`.
 pageloom_status pageloom_owner_of(const void *ptr, struct pageloom_owner *owner, size_t owner_size);
 
-// Calls `visit`, with no lock held, for each extent of the allocator of `device` and of its fixed
-// pools, and for each chunk of a custom pool, empty or not. Each live block of any other pool is
-// shown as an extent of its own.
+// Calls `visit` for each extent of `device`, with no lock held. The extents are:
+//
+// - the backed ranges of the allocator and of its fixed pools;
+// - each chunk of a custom pool, even an empty one;
+// - each live block of any other pool.
 //
 // # Safety
 //
 // `visit` can be called with `context`, and does not unwind.
 pageloom_status pageloom_walk(int device, pageloom_visit_fn visit, void *context);
 
-// The cause of this thread's latest failure, or an empty text. It lasts until the next failure.
+// The message of this thread's latest failure, or an empty string. It is valid until the next failure.
 const char *pageloom_last_error(void);
 
 // The code of this thread's latest failure, or `PAGELOOM_OK` if it has had none.
 pageloom_status pageloom_last_status(void);
 
-// Makes an empty pool on `device`. Its device memory counts against the allocator's cap.
+// Creates an empty pool on `device`. Its device memory counts against the allocator's cap.
 //
 // # Safety
 //
 // `pool` can be written.
 pageloom_status pageloom_pool_create(pageloom_pool_kind kind, int device, pageloom_pool *pool);
 
-// Makes a pool that cuts its blocks from large blocks of `upstream`, which it keeps alive. It takes
-// `initial_bytes` at once, and never more than `max_bytes`, which may be `SIZE_MAX`.
+// Creates a pool over another pool, `upstream`, and keeps `upstream` alive. The new pool allocates large
+// chunks from `upstream`, and divides them into blocks. It takes `initial_bytes` at once, and never
+// holds more than `max_bytes`, which may be `SIZE_MAX`.
 //
 // # Safety
 //
@@ -530,42 +545,42 @@ pageloom_status pageloom_pool_create_over(pageloom_pool upstream,
                                           int device,
                                           pageloom_pool *pool);
 
-// Gives the pool to allocate from on `stream`, for a library that announces no capture. That is
-// `PAGELOOM_ALLOCATOR` unless the stream is capturing. Each capture gets a fixed pool of its own, which
-// this library destroys some time after the graph is gone.
+// Finds the pool to allocate from on `stream`, for a library that does not announce its graph captures.
+// The result is `PAGELOOM_ALLOCATOR` unless the stream is capturing. Each capture gets a fixed pool of
+// its own, which Pageloom destroys some time after the graph is destroyed.
 //
-// From this call until the capture ends, nothing is done that would break the capture.
+// From this call until the capture ends, Pageloom makes no driver call that would break the capture.
 //
 // # Safety
 //
 // `stream` is null or a stream of `device`, and `pool` can be written.
-pageloom_status pageloom_pool_for_stream(int device,
-                                         void *stream,
-                                         pageloom_pool *pool);
+pageloom_status pageloom_pool_for_stream(int device, void *stream, pageloom_pool *pool);
 
-// Waits until the pool's frees have taken effect, and gives back what it then need not hold.
+// Waits until the pool's earlier frees have taken effect, and releases the memory that it need not hold.
 pageloom_status pageloom_pool_drain(pageloom_pool pool);
 
-// Makes the pages of the destroyed fixed pools of `device` idle, which may take a wait for the device.
-// Without this call, they become idle once a later request finds that the device has finished its work.
+// Turns the pages of the destroyed fixed pools of `device` into idle pages, and may wait for the device
+// to do so. Without this call, they become idle when a later request finds that the device has finished
+// its work.
 pageloom_status pageloom_reclaim(int device);
 
-// Gives up a pool. Its live blocks stay valid, and can be freed as before.
+// Destroys a pool. Its live blocks stay valid, and can be freed as before.
 pageloom_status pageloom_pool_destroy(pageloom_pool pool);
 
 // The library's version, such as `0.1.0`.
 const char *pageloom_version(void);
 
-// Adds settings such as `cap=20GiB,slack=2%` to those in `PAGELOOM_CONF`, and checks both. It
-// loads no driver. Call it before the first use of a device; afterwards only `""` is accepted.
+// Adds settings such as `cap=20GiB,slack=2%` to those in `PAGELOOM_CONF`, and checks both. It loads no
+// driver. Call it before the first use of a device. After that, it accepts only `""` or a repeat of the
+// latest settings.
 //
 // # Safety
 //
 // `settings` is a C string.
 pageloom_status pageloom_configure(const char *settings);
 
-// Insists on the backend `name`, as a framework's adapter must. It loads no driver, and fails if
-// another backend is in use or is named by `PAGELOOM_BACKEND`.
+// Requires the backend `name`, as a framework's adapter must. It loads no driver. It fails if another
+// backend is in use, or if `PAGELOOM_BACKEND` names another.
 //
 // # Safety
 //
@@ -573,140 +588,144 @@ pageloom_status pageloom_configure(const char *settings);
 pageloom_status pageloom_require_backend(const char *name);
 
 // Turns the setting `device_order` on, as a framework's adapter must. It loads no driver, and can be
-// called at any time. From then on a freed block stays mapped, and serves only its own stream, until
-// all work that was queued on its device at the free has finished.
+// called at any time. From then on, a freed block stays mapped until all work that was queued on its
+// device at the free has finished. Until then, only the block's own stream can reuse it.
 pageloom_status pageloom_require_device_order(void);
 
-// Loads the backend, and gives its name and how many devices it has. The name lasts for ever.
+// Loads the backend, and writes its name and its number of devices. The name is a static string.
 //
 // # Safety
 //
 // `name` and `device_count` can be written.
 pageloom_status pageloom_backend(const char **name, int *device_count);
 
-// Sets the most physical memory that may be held on `device`. Live blocks stay, whatever the cap.
+// Sets the cap: the most physical memory that may be held on `device`. Live blocks stay valid, even if
+// they exceed the cap.
 pageloom_status pageloom_set_cap(int device, size_t bytes);
 
-// Waits for the work before each free, and gives the idle pages of `device` back to the driver.
-// Destroyed custom pools give back their empty chunks too. `device` can be `PAGELOOM_OPEN_DEVICES`.
+// Waits for the work that may still use freed blocks, and releases the idle pages of `device` to the
+// driver. It also releases the empty chunks of destroyed custom pools. `device` can be
+// `PAGELOOM_OPEN_DEVICES`.
 pageloom_status pageloom_trim(int device);
 
-// Lets the device `peer` read and write the blocks, growable buffers and imports of `device`, old
-// and new, but for plain allocations. On CUDA it creates no context on `peer`.
+// Lets the device `peer` read and write all existing and future blocks, growable buffers and imports of
+// `device`. Plain allocations are not covered. On CUDA it creates no context on `peer`.
 pageloom_status pageloom_add_peer(int device, int peer);
 
-// Until the matching `pageloom_end_capture`, nothing is done that would break a graph's capture.
+// Announces a graph capture on `device`. Until the matching `pageloom_end_capture`, Pageloom makes no
+// driver call that would break the capture.
 pageloom_status pageloom_begin_capture(int device);
 
-// Ends what `pageloom_begin_capture` began.
+// Announces the end of the capture that `pageloom_begin_capture` announced.
 pageloom_status pageloom_end_capture(int device);
 
-// Waits for the work on the stream of a block of a shareable pool, and writes a text by which any
-// process of the same user can import it, until it is freed. For other blocks, see
-// `PAGELOOM_EXPORT_IN_PLACE`.
+// Exports a block of a shareable pool, after waiting for the work on the block's stream. It writes a
+// ticket: a C string with which any process of the same user can import the block, until the block is
+// freed. For other blocks, see `PAGELOOM_EXPORT_IN_PLACE`.
 //
 // # Safety
 //
 // `PAGELOOM_TICKET_SIZE` bytes can be written at `ticket`.
 pageloom_status pageloom_export(void *ptr, uint32_t flags, char *ticket);
 
-// Says that nobody will open a ticket that was made with `PAGELOOM_EXPORT_ONCE`, so that it stops
-// keeping its block. The exporter or any other process can say so, and it waits for nothing.
+// Withdraws a ticket that was made with `PAGELOOM_EXPORT_ONCE` and that nobody will import, so that it
+// stops keeping its block alive. Any process can withdraw a ticket. The call does not wait.
 //
 // # Safety
 //
 // `ticket` is a C string.
 pageloom_status pageloom_withdraw(const char *ticket);
 
-// Gives this process's number for the device that a ticket's block is on, which need not be the
-// exporter's. It is -1 if the driver gives the device no UUID. It fails if this process cannot
-// see that device.
+// Writes this process's number for the device that a ticket's block is on. The exporter may use another
+// number for that device. The result is -1 if the driver gives the device no UUID. The call fails if
+// this process cannot see the device.
 //
 // # Safety
 //
 // `ticket` is a C string, and `device` can be written.
 pageloom_status pageloom_ticket_device(const char *ticket, int *device);
 
-// Maps another process's block on `device`, which `pageloom_ticket_device` gives. `flags` is
-// 0 or `PAGELOOM_READ_ONLY`, which a read-only ticket needs. Each import is ended by a free, which
-// waits for the device. A signal ends the wait for an exporter that does not answer, with
-// `PAGELOOM_INTERRUPTED`. After any failure the ticket is as good as before.
+// Maps another process's block on `device`. Get `device` from `pageloom_ticket_device`. `flags` is 0 or
+// `PAGELOOM_READ_ONLY`, and a read-only ticket needs that flag. Free each import like a block. That free
+// waits for the device.
+//
+// The call waits for the exporter to answer. A signal ends the wait with `PAGELOOM_INTERRUPTED`. A
+// failed import does not use up the ticket.
 //
 // # Safety
 //
 // `ticket` is a C string, and `ptr` and `size` can be written.
-pageloom_status pageloom_import(const char *ticket,
-                                int device,
-                                uint32_t flags,
-                                void **ptr,
-                                size_t *size);
+pageloom_status pageloom_import(const char *ticket, int device, uint32_t flags, void **ptr, size_t *size);
 
-// Waits for the device, and copies an ordinary block into a new one that can be exported, and whose
-// free waits for the device. The copy of a tag's block keeps the tag awake.
+// Waits for the device, and copies an ordinary block, or a tag's, into a new block that can be exported.
+// Freeing the copy waits for the device. If the original is under a tag, that tag cannot sleep while the
+// copy is live.
 //
 // # Safety
 //
 // The block stays live during the call, and `shareable` can be written.
 pageloom_status pageloom_copy_to_shareable(void *ptr, void **shareable);
 
-// Until the matching `pageloom_end_no_spill`, the requests of all threads run out of memory rather
-// than spill. That suits a search for the largest batch.
+// Turns spilling off for all threads, until the matching `pageloom_end_no_spill`. A request that would
+// spill fails as out of memory instead. Use it around a search for the largest batch size.
 pageloom_status pageloom_begin_no_spill(void);
 
 // Ends what `pageloom_begin_no_spill` began.
 pageloom_status pageloom_end_no_spill(void);
 
-// Waits for all work on `device`, and moves its live spilled blocks to it, as far as there is room.
-// They keep their addresses and their bytes. Unless it is null, `still_spilled` gets the bytes that
-// are left on the host. With none spilled it returns at once, and it opens no device.
+// Waits for all work on `device`, and moves its live spilled blocks from the host to the device, as far
+// as there is room. The blocks keep their addresses and contents. `still_spilled`, unless null, receives
+// the bytes that are left on the host. If nothing is spilled, the call returns at once. It never opens a
+// device that the process has not used.
 //
-// A write that comes during the move would be lost. So while another thread that has allocated on the
-// device is running, it moves nothing, and says so once on standard error.
+// A write during the move would be lost. So the call moves nothing while another thread that has
+// allocated on the device is running. It reports that once on standard error.
 //
-// After a driver's error no byte is lost, and the call can be repeated. If the error says that a page
-// has no mapping, it must be.
+// A driver error loses no data, and the call can be repeated. If the error says that a page has no
+// mapping, the call must be repeated.
 //
 // # Safety
 //
 // No other thread queues work on the device, or on its peers, during the call. `still_spilled` is null
 // or can be written.
-pageloom_status pageloom_bring_home(int device,
-                                    size_t *still_spilled);
+pageloom_status pageloom_bring_home(int device, size_t *still_spilled);
 
-// As `pageloom_bring_home`. With the flag `PAGELOOM_OTHER_THREADS_IDLE`, it moves the blocks whatever
+// As `pageloom_bring_home`. With the flag `PAGELOOM_OTHER_THREADS_IDLE`, it moves the blocks even while
 // other threads are running.
 //
 // # Safety
 //
 // As for `pageloom_bring_home`.
-pageloom_status pageloom_bring_home_with(int device,
-                                         uint32_t flags,
-                                         size_t *still_spilled);
+pageloom_status pageloom_bring_home_with(int device, uint32_t flags, size_t *still_spilled);
 
-// Makes later work on the stream `then` wait, on the device, for the work that is on `first` now.
+// Makes later work on the stream `then` wait for the work that is already queued on `first`. The wait
+// happens on the device.
 //
 // # Safety
 //
 // Both are null or streams of `device`.
 pageloom_status pageloom_order_streams(int device, void *first, void *then);
 
-// Blocks until all work on `device` has finished. It refuses to during a capture that it knows of.
+// Blocks until all work on `device` has finished. It fails during a capture that Pageloom knows of.
 pageloom_status pageloom_synchronize(int device);
 
-// Gives a stream handle for the application's in-order `sycl::queue`. `queue` points to what
-// `pageloom::native_queue` of `pageloom_sycl.hpp` returns. Call it once for each queue.
+// Writes a stream handle for the application's in-order `sycl::queue`. `queue` points to the result of
+// `pageloom::native_queue`, from `pageloom_sycl.hpp`. Call it once for each queue.
 //
-// The first call for a `device` makes that number name the queue's device, in the queue's context.
-// It must come before any other use of the number.
+// The first call for a `device` binds that number to the queue's device and context. That call must come
+// before any other use of the number.
 //
 // # Safety
 //
-// `queue` can be read and `stream` written. What `native_queue` returned is kept for good.
+// `queue` can be read and `stream` written. The result of `native_queue` is never destroyed.
 pageloom_status pageloom_adopt_sycl_queue(int device, const void *queue, void **stream);
 
-// From now on, what this thread allocates from a device's own allocator is under the tag `name`,
-// or, if that is null, under the process's tag or none. A block of any other pool but a fixed one
-// keeps the tag awake.
+// Sets this thread's tag. From now on, the blocks that the thread allocates from `PAGELOOM_ALLOCATOR`
+// are under the tag `name`. If `name` is null, the thread uses the process's tag, if there is one.
+//
+// Blocks that the thread allocates from other pools are not under the tag. Unless such a pool is a
+// `PAGELOOM_POOL_FIXED` or `PAGELOOM_POOL_FIXED_AWAKE`, or has `PAGELOOM_OUTSIDE_TAGS`, a live block of
+// its device memory prevents the tag from sleeping.
 //
 // # Safety
 //
@@ -714,17 +733,18 @@ pageloom_status pageloom_adopt_sycl_queue(int device, const void *queue, void **
 pageloom_status pageloom_set_tag(const char *name);
 
 // As `pageloom_set_tag`, with the flags `PAGELOOM_ALL_THREADS`, `PAGELOOM_WITH_FIXED_POOLS` and
-// `PAGELOOM_ON_HOST`. The last makes a new tag live on the host until it is moved, and is refused for a
-// tag that began on the device and lives there. A null `name` means no tag, for this thread even while the process has one.
+// `PAGELOOM_ON_HOST`. Here a null `name` means no tag: the thread does not use the process's tag either.
+//
+// With `PAGELOOM_ON_HOST`, a new tag lives on the host until it is moved. That flag is refused for a tag
+// that began on the device and currently lives there.
 //
 // # Safety
 //
 // `name` is null or a C string.
-pageloom_status pageloom_choose_tag(const char *name,
-                                    uint32_t flags);
+pageloom_status pageloom_choose_tag(const char *name, uint32_t flags);
 
-// Has `choose` called before each use of this thread's tag, so that it can choose the tag of whichever
-// task is running on the thread. Null ends that.
+// Sets a callback that runs before each use of this thread's tag. `choose` can then select the tag of
+// the task that is running on the thread. Null removes the callback.
 //
 // # Safety
 //
@@ -732,25 +752,24 @@ pageloom_status pageloom_choose_tag(const char *name,
 // `pageloom_set_tag` and `pageloom_choose_tag`.
 pageloom_status pageloom_set_tag_chooser(pageloom_choose_fn choose);
 
-// Gives the flags that bear on this thread's next block or pool: `PAGELOOM_TAGGED` if a tag is in force,
-// and `PAGELOOM_WITH_FIXED_POOLS` if a new fixed pool would sleep with it.
+// Writes the flags that apply to this thread's next block or pool: `PAGELOOM_TAGGED` if a tag is in
+// force, and `PAGELOOM_WITH_FIXED_POOLS` if a new fixed pool would sleep with that tag.
 //
 // # Safety
 //
 // `flags` can be written.
 pageloom_status pageloom_tag_flags(uint32_t *flags);
 
-// Gives the bytes of a tag's pages in all devices' memory: what a sleep gives back or, while it is asleep,
-// the most that a wake takes.
+// Writes the size of a tag's device pages, summed over all devices. For a tag that is awake, this is
+// what a sleep releases. For a tag that is asleep, this is the most that a wake allocates.
 //
 // # Safety
 //
 // `name` is a C string, and `bytes` can be written.
-pageloom_status pageloom_tag_bytes(const char *name,
-                                   size_t *bytes);
+pageloom_status pageloom_tag_bytes(const char *name, size_t *bytes);
 
-// Waits for the devices' work, and gives the pages of a tag back to the driver. Its blocks keep
-// their addresses and can be freed. Their contents are saved to host memory. The flags are
+// Puts a tag to sleep: waits for the work on its devices, saves its contents to host memory, and
+// releases its pages to the driver. Its blocks keep their addresses and can be freed. The flags are
 // `PAGELOOM_DROP_CONTENTS` and `PAGELOOM_MAY_BE_EMPTY`.
 //
 // # Safety
@@ -758,8 +777,8 @@ pageloom_status pageloom_tag_bytes(const char *name,
 // `name` is a C string. Nothing touches the tag's blocks until a wake has succeeded.
 pageloom_status pageloom_sleep(const char *name, uint32_t flags);
 
-// As `pageloom_sleep`, but the blocks that start at the `count` pointers in `discarded` are not
-// saved. A pointer that starts no block of the tag has no effect.
+// As `pageloom_sleep`, but does not save the blocks whose addresses are in `discarded`, an array of
+// `count` pointers. A pointer that is not the start of one of the tag's blocks is ignored.
 //
 // # Safety
 //
@@ -769,29 +788,29 @@ pageloom_status pageloom_sleep_discarding(const char *name,
                                           void *const *discarded,
                                           size_t count);
 
-// Puts pages behind the blocks of a tag again, and restores what was saved. If it fails, the tag
-// is asleep and has what it saved. `flags` is 0 or `PAGELOOM_FREE_SAVED`.
+// Wakes a tag: maps pages for its blocks again, and restores the saved contents. After a failure the tag
+// is still asleep, and keeps its saved contents. `flags` is 0 or `PAGELOOM_FREE_SAVED`.
 //
 // # Safety
 //
 // `name` is a C string.
 pageloom_status pageloom_wake(const char *name, uint32_t flags);
 
-// Waits for the devices' work, and moves a tag to them or, with `PAGELOOM_ON_HOST`, to the host. Its
-// blocks keep their addresses and their bytes, and its later blocks lie there too. Its fixed pools stay
-// on the device. If a device has no room for all of its part, none of that part moves.
+// Waits for the work on a tag's devices, and moves the tag to device memory or, with `PAGELOOM_ON_HOST`,
+// to host memory. Its blocks keep their addresses and contents, and its later blocks are allocated in
+// the new location. Its fixed pools stay on the device. If a device lacks room for all of the tag's
+// blocks on it, none of those blocks moves.
 //
-// A write that comes during the move would be lost. So it refuses while another thread that has
-// allocated under the tag is running, unless `flags` has `PAGELOOM_OTHER_THREADS_IDLE`.
+// A write during the move would be lost. So the call fails while another thread that has allocated under
+// the tag is running, unless `flags` has `PAGELOOM_OTHER_THREADS_IDLE`.
 //
-// After a driver's error no byte is lost, and the call can be repeated. If the error says that a page
-// has no mapping, it must be.
+// A driver error loses no data, and the call can be repeated. If the error says that a page has no
+// mapping, the call must be repeated.
 //
 // # Safety
 //
 // `name` is a C string. During the call nothing allocates under the tag, or queues work on its blocks.
-pageloom_status pageloom_move_tag(const char *name,
-                                  uint32_t flags);
+pageloom_status pageloom_move_tag(const char *name, uint32_t flags);
 
 // Calls `visit`, with no lock held, for the ordinary blocks of `device`, and for each tag, fixed pool
 // and custom pool that has memory there. `device` can be `PAGELOOM_OPEN_DEVICES`.
@@ -799,9 +818,7 @@ pageloom_status pageloom_move_tag(const char *name,
 // # Safety
 //
 // `visit` can be called with `context`, and does not unwind.
-pageloom_status pageloom_walk_pools(int device,
-                                    pageloom_usage_fn visit,
-                                    void *context);
+pageloom_status pageloom_walk_pools(int device, pageloom_usage_fn visit, void *context);
 
 #ifdef __cplusplus
 }  // extern "C"

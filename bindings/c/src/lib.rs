@@ -1,4 +1,4 @@
-//! Packs the C functions into `libpageloom`. They are in a crate of their own, since the Python
-//! extension has them too.
+//! Builds `libpageloom`. The C functions are in a separate crate, `pageloom-abi`, since the Python
+//! extension exports them too.
 
 pub use pageloom_abi::*;

@@ -36,7 +36,7 @@ from ._tags import move_tag, sleep, tag, tag_bytes, wake
 
 __version__ = _native.version()
 
-# Without the libraries' modules, which a star import would put in place of the real ones.
+# `torch`, `cupy` and the like are left out: a star import would shadow the real packages.
 __all__ = [
     "Allocator",
     "Buffer",

@@ -17,8 +17,8 @@ Usage: pageloom run [OPTIONS] SCRIPT [ARGUMENTS...]
 
 Runs Python with Pageloom as the allocator of PyTorch, CuPy, RMM and Numba, in its child processes
 too.
-  --without LIBRARIES  leave some of torch,cupy,rmm,numba with their own
-  --report HTML        write the job's report there when it ends, by an out-of-memory too
+  --without LIBRARIES  let some of torch,cupy,rmm,numba keep their own allocator
+  --report HTML        write the job's report to HTML when it ends, even if it runs out of memory
 A COMMAND, such as vllm or torchrun, is looked for in this Python's environment, then on the PATH.
 Settings come from PAGELOOM_CONF, and PAGELOOM_TRACE names a file to record in."""
 
@@ -29,7 +29,7 @@ def main() -> int:
         _run(arguments[1:])
     if arguments in ([], ["-h"], ["--help"], ["help"]):
         print(RUN_USAGE, end="\n\n", flush=True)
-    # Python's own handlers would wait for the command to return.
+    # Python's own handler would not act on Ctrl-C until the native command had returned.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     return _native.command(["pageloom", *arguments])
 
@@ -41,7 +41,7 @@ def _run(arguments: list[str]) -> NoReturn:
     try:
         without, page, arguments = _options(arguments)
         if arguments[0].startswith("-") and arguments[0] not in ("-", "-m", "-c"):
-            # Some of Python's own flags would skip the hook.
+            # Some of Python's own flags, such as -I, would skip Pageloom's `sitecustomize`.
             raise Error(f"unknown option {arguments[0]}: expected a script, a command, -m or -c")
         if page is not None:
             _report.check(page, arguments)
@@ -51,7 +51,7 @@ def _run(arguments: list[str]) -> NoReturn:
         sys.exit(2)
     command = _command(arguments[0])
     words = [command, *arguments[1:]] if command else [sys.executable, *arguments]
-    # Python ignores this signal, and a command would inherit that.
+    # Python ignores SIGPIPE, and the command would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     variables = {**os.environ, **_startup.variables(), _startup.WITHOUT: without}
     try:
@@ -65,7 +65,7 @@ def _run(arguments: list[str]) -> NoReturn:
 
 
 def _options(arguments: list[str]) -> tuple[str, str | None, list[str]]:
-    """The libraries of each leading --without, the page of --report, and the other arguments."""
+    """Returns the libraries named by --without, the path given to --report, and the rest."""
     given: dict[str, list[str]] = {"--without": [], "--report": []}
     while arguments and arguments[0].partition("=")[0] in given:
         option, *rest = [*arguments[0].split("=", 1), *arguments[1:]]
@@ -83,7 +83,11 @@ def _options(arguments: list[str]) -> tuple[str, str | None, list[str]]:
 
 
 def _command(name: str) -> str | None:
-    """What Python can run by that name comes first. A checkout's folder `vllm` is no such thing."""
+    """The path of the command `name`, or None if there is none or Python should run `name`.
+
+    A script or a folder with `__main__.py` wins over a command. Any other folder, such as `vllm` in
+    a checkout, does not.
+    """
     if name.startswith("-") or os.sep in name:
         return None
     if Path(name).is_file() or Path(name, "__main__.py").is_file():

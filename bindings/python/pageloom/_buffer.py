@@ -1,4 +1,4 @@
-"""A block of memory that speaks DLPack."""
+"""A block of memory that frameworks can use through DLPack."""
 
 import math
 import operator
@@ -9,7 +9,7 @@ from ._errors import InvalidArgumentError
 from ._process import Kind, backend
 from ._streams import LEGACY, Stream, classify, devices_of
 
-# DLPack's type code, and the bits.
+# For each dtype, DLPack's type code and the size in bits.
 _DTYPES = {
     **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
@@ -31,10 +31,10 @@ def byte_count(name: str, value: int) -> int:
 
 
 class Buffer:
-    """A contiguous array in a block, which `Resource.allocate` makes. Its contents are unspecified.
+    """A contiguous array in a block, from `Resource.allocate`. Its first contents are unspecified.
 
-    Pass it to the `from_dlpack` of PyTorch, CuPy or NumPy. The block is freed, in the order of its
-    stream, when the buffer, its views and those arrays are all gone.
+    Pass it to `from_dlpack` of PyTorch, CuPy or NumPy. The block is freed, in the order of its
+    stream, once the buffer, its views and all arrays made from them are gone.
     """
 
     __slots__ = (
@@ -79,7 +79,7 @@ class Buffer:
 
     @property
     def kind(self) -> Kind:
-        """Who can use it."""
+        """Its kind of memory: "device", "host" (pinned) or "shared" (managed)."""
         return self._kind
 
     @property
@@ -93,7 +93,10 @@ class Buffer:
         return self._shape
 
     def view(self, dtype: object, shape: Sequence[int] | None = None) -> "Buffer":
-        """Its first bytes as an array. `dtype` is a name such as `"float32"`, or a framework's."""
+        """Views the start of the buffer as an array of `dtype`, without a copy.
+
+        `dtype` is a name such as `"float32"`, or a framework's dtype.
+        """
         name = getattr(dtype, "__name__", str(dtype)).rpartition(".")[2]
         if name not in _DTYPES:
             raise InvalidArgumentError(f"unknown dtype {name!r}: choose {', '.join(_DTYPES)}")
@@ -107,20 +110,24 @@ class Buffer:
         return view
 
     def record_stream(self, stream: object) -> None:
-        """Says that the block is also used on `stream`, so that its reuse waits for that too.
+        """Records that the block is also used on `stream`, so its reuse waits for that stream too.
 
-        A framework's stream may be another device's. `None` and a bare handle are of the buffer's.
+        A framework's stream may belong to another device. `None` and a bare handle count as streams
+        of the buffer's device.
         """
         known = classify(stream)
         for device in devices_of(stream, self._device):
             self._block.record_stream(device, known.handle, known.flags, stream)
 
     def export(self, *, read_only: bool = False, in_place: bool = False) -> str:
-        """A ticket for `import_buffer` in another process, good until the block is freed.
+        """Returns a ticket for `import_buffer` in another process, valid until the block is freed.
 
-        The block must be of a `ShareableResource`, and this waits for the work on its stream. With
-        `in_place` it may be of an allocator, a tag or a `FixedPool` too, and this waits for the
-        device. An importer then maps whole pages, so it can reach the block's neighbours.
+        By default the block must come from a `ShareableResource`, and the call waits for the work
+        on the block's stream.
+
+        With `in_place`, the block may also come from an allocator, a tag or a `FixedPool`, and the
+        call waits for the device. An importer then maps whole pages, so it can reach the block's
+        neighbours.
         """
         if in_place:
             _native.synchronize(self._device)
@@ -174,7 +181,7 @@ class Buffer:
             if theirs.handle == 0:
                 self._block.record_stream(self._device, 0, 0, None)
                 return
-        # The consumer may destroy its stream, or end its thread, before it lets go of the block.
+        # The consumer may destroy its stream, or end its thread, before it releases the block.
         self._block.wait_for_device_at_free()
 
     def __repr__(self) -> str:
@@ -182,10 +189,11 @@ class Buffer:
 
 
 def import_buffer(ticket: str, device: int | None = None, *, read_only: bool = False) -> Buffer:
-    """Maps the block that another process of the same user has exported. It outlives that process.
+    """Maps a block that another process of the same user has exported.
 
-    The ticket names the block's device, whatever its number is here, and any other `device` is an
-    error. A read-only ticket needs `read_only`.
+    The buffer stays valid after the exporter exits. The ticket identifies the block's device, even
+    if this process numbers its devices differently. Passing any other `device` is an error. A
+    read-only ticket needs `read_only`.
     """
     if device is None:
         device = _native.ticket_device(ticket) or 0

@@ -1,6 +1,6 @@
-"""Loads the adapter for the installed PyTorch: the wheel's own, or one that it builds, once.
+"""Loads the C++ adapter for the installed PyTorch: a prebuilt one, or one compiled at first use.
 
-PyTorch's C++ interface changes with each minor release, so no one binary can serve them all.
+PyTorch's C++ interface changes with each minor release, so each release needs its own binary.
 """
 
 import ctypes
@@ -31,7 +31,7 @@ KNOWN_RELEASES = "PyTorch {}.{} to {}.{}".format(*OLDEST_TORCH, *NEWEST_TORCH)
 
 @contextmanager
 def naming_the_known_releases(torch: Any) -> Iterator[None]:
-    """A newer release gets a try. Whatever then fails, an older one is a way out."""
+    """If PyTorch is newer than any known release, adds the known releases to an error's message."""
     try:
         yield
     except Error as error:
@@ -58,9 +58,11 @@ def load_cuda_adapter(torch: Any) -> ctypes.CDLL:
 
 
 def _prebuilt_cuda_adapter(torch: Any) -> Path | None:
-    """Another interface's adapter may load with no error, and then have the wrong methods called.
+    """The wheel's adapter for this PyTorch, if there is one.
 
-    So only a final release gets one: a nightly or a build from source can have any interface.
+    An adapter built for another C++ interface may load without an error, and PyTorch would then
+    call the wrong methods. So only a final release gets a prebuilt adapter: a nightly or a build
+    from source can have any interface.
     """
     release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+cu\d+)?", str(torch.__version__))
     if release is None or not torch.compiled_with_cxx11_abi():
@@ -138,7 +140,7 @@ def _build(arguments: list[str], adapter: Path, framework: str) -> None:
             f"{', '.join(names)}). Install g++, or set CXX"
         )
     adapter.parent.mkdir(parents=True, exist_ok=True)
-    # Several ranks may build at once, so the adapter appears under its name only when it is whole.
+    # Several ranks may build at once, so each builds in its own folder and renames the result.
     with tempfile.TemporaryDirectory(dir=adapter.parent) as folder:
         command = [*compilers[0], *arguments, "-o", os.path.join(folder, adapter.name)]
         done = subprocess.run(

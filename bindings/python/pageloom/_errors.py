@@ -10,7 +10,7 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class InvalidArgumentError(Error, ValueError):
-    """The call breaks its contract."""
+    """An argument is invalid, or the call is not allowed at this point."""
 
 
 class UnsupportedError(Error):

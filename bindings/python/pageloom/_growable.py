@@ -9,16 +9,19 @@ from ._streams import Stream, classify_on
 
 
 def _lasting(stream: Stream) -> int:
-    """The default stream stands in for a transient one. The buffer then waits for the device."""
+    """The handle to use: the default stream replaces a transient stream.
+
+    Such a buffer waits for the whole device before it gives up pages.
+    """
     return 0 if stream.is_transient else stream.handle
 
 
 class GrowableBuffer:
-    """Reserves `capacity` bytes, and has pages only where it is used. Its address never changes.
+    """Reserves `capacity` bytes of addresses, and has pages only where it is committed.
 
-    Pages go back in the order of `stream`. Work that touches a byte with no page faults, so an
-    array must not be used beyond what is committed. By default a page is about 1/512 of the
-    capacity, from 2 to 64 MiB.
+    Its address never changes. Decommitted pages are freed in the order of `stream`. Work that
+    touches an uncommitted byte faults, so use only the committed part of an array. By default a
+    page is about 1/512 of the capacity, from 2 to 64 MiB.
     """
 
     def __init__(
@@ -27,9 +30,9 @@ class GrowableBuffer:
         capacity, known = byte_count("capacity", capacity), classify_on(device, stream)
         page_size = byte_count("page_size", page_size or 0)
         block = _native.Block.growable(capacity, page_size, device, _lasting(known), stream)
-        self._stand_on(block, capacity, device, known)
+        self._set_block(block, capacity, device, known)
 
-    def _stand_on(self, block: _native.Block, capacity: int, device: int, stream: Stream) -> None:
+    def _set_block(self, block: _native.Block, capacity: int, device: int, stream: Stream) -> None:
         self._block, self._all = block, Buffer(block, capacity, device, "device", stream)
         if stream.is_transient:
             block.wait_for_device_at_free()
@@ -46,7 +49,7 @@ class GrowableBuffer:
 
     @property
     def size(self) -> int:
-        """The bytes that it was last resized to."""
+        """The size in bytes that it was last resized to."""
         return _native.growable_info(self.address)[0]
 
     @property
@@ -61,54 +64,57 @@ class GrowableBuffer:
 
     @property
     def shared_bytes(self) -> int:
-        """The part of those bytes that a fork has shared, and that must not be written."""
+        """The committed bytes that a fork has shared. They must not be written."""
         return _native.growable_info(self.address)[3]
 
     def fork(self, size: int | None = None, stream: object = None) -> "GrowableBuffer":
         """A new buffer for work on `stream`, which starts with the first `size` bytes of this one.
 
-        By default that is all of them. The pages that lie wholly within `size` are shared, and the
-        rest is copied. A write to a shared page faults, in either buffer. So the fork that first
-        shares a page waits for this buffer's work. Neither buffer can be resized to end inside a
-        shared page. A device that cannot share pages copies all, and `shared_bytes` stays 0.
+        `size` defaults to this buffer's size. The pages that lie wholly within `size` are shared,
+        and the rest is copied. On a device that cannot share pages all bytes are copied, and
+        `shared_bytes` stays 0.
+
+        A write to a shared page faults, in either buffer. So the first fork that shares a page
+        waits for this buffer's queued work. Neither buffer can be resized to end inside a shared
+        page.
         """
         size = self.size if size is None else byte_count("size", size)
         device, fork = self._all.device, GrowableBuffer.__new__(GrowableBuffer)
         known = classify_on(device, stream)
-        # No fence orders the streams of some arrays, so the host waits before the copy and after.
+        # No fence covers an unrecorded stream, so the host waits before and after the copy.
         self._block.wait_for_unknown_streams()
         block = self._block.fork(size, _lasting(known), stream)
-        fork._stand_on(block, self.capacity, device, known)
+        fork._set_block(block, self.capacity, device, known)
         self._block.wait_for_unknown_streams()
         block.wait_for_unknown_streams()
         return fork
 
     def resize(self, size: int) -> None:
-        """Commits the bytes from its size up to `size`, or gives back every page beyond `size`."""
+        """Grows by committing the bytes up to `size`, or decommits every page beyond `size`."""
         if byte_count("size", size) <= self.size:
             self._block.wait_for_unknown_streams()
         _native.growable_resize(self.address, size)
 
     def commit(self, offset: int, size: int) -> None:
-        """Puts a page behind each of `size` bytes at `offset`. Those that have one keep it."""
+        """Commits the pages that cover `size` bytes at `offset`. Committed pages are kept."""
         _native.growable_commit(
             self.address, byte_count("offset", offset), byte_count("size", size)
         )
 
     def decommit(self, offset: int, size: int) -> None:
-        """Gives back each page that lies wholly within `size` bytes at `offset`."""
+        """Decommits each page that lies wholly within `size` bytes at `offset`."""
         offset, size = byte_count("offset", offset), byte_count("size", size)
         self._block.wait_for_unknown_streams()
         _native.growable_decommit(self.address, offset, size)
 
     def view(self, dtype: object, shape: Sequence[int] | None = None) -> Buffer:
-        """An array of its present size or, with a `shape`, of anything up to its capacity."""
+        """Views the buffer as an array of its current size. A `shape` may span its capacity."""
         return (self._all.view("uint8", [self.size]) if shape is None else self._all).view(
             dtype, shape
         )
 
     def record_stream(self, stream: object) -> None:
-        """Says that it is also used on `stream`, so that its pages wait for that too."""
+        """Records that the buffer is also used on `stream`, so its freed pages wait for it too."""
         self._all.record_stream(stream)
 
     def __dlpack_device__(self) -> tuple[int, int]:

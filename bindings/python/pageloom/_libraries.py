@@ -1,4 +1,4 @@
-"""What the libraries that Pageloom serves from Python have in common."""
+"""Code that the adapters for CuPy, RMM, Numba and cuda.core share."""
 
 import functools
 import gc
@@ -26,7 +26,7 @@ def import_library(module: str, name: str, package: str) -> Any:
 
 
 def live_on_device(stats: Stats) -> int:
-    """The live bytes that stand on the device's own pages."""
+    """The live bytes that are in device memory: neither asleep nor on the host."""
     return stats.live_bytes - stats.sleeping_bytes - stats.live_host_bytes
 
 
@@ -35,7 +35,8 @@ class Tenant:
 
     def __init__(self, device: int) -> None:
         self.device, self.account = device, Account()
-        # These libraries enable a peer unseen, even one that they have never allocated on.
+        # These libraries enable peer access without telling Pageloom, even for a device that they
+        # have never allocated on.
         add_all_peers(device)
 
     @staticmethod
@@ -44,7 +45,7 @@ class Tenant:
         return TENANTS.get(key) or TENANTS.setdefault(key, Tenant(device))
 
     def again(self, allocate: Callable[[], Block]) -> Block:
-        """Arrays that only a reference cycle holds may make the room."""
+        """Collects garbage first, since arrays in reference cycles may be holding the memory."""
         gc.collect()
         return allocate()
 
@@ -57,7 +58,7 @@ class Tenant:
 
 
 class Addresses:
-    """Blocks for a library that knows them by address alone, and names a stream at the free."""
+    """Blocks for a library that refers to them by address, and names a stream at each free."""
 
     def __init__(self, library: str, device: int) -> None:
         self._library, self._device = library, device
@@ -74,10 +75,10 @@ class Addresses:
         return block.address
 
     def free(self, address: int, stream: int) -> None:
-        """The block is reused behind the work on `stream`, and on the one it was allocated on."""
+        """Frees a block. Its reuse waits for the work on `stream` and on its own stream."""
         if address not in self._live:
             raise Error(f"no live block of {self._library} starts at {address:#x}")
         block, own_stream = self._live.pop(address)
-        # A per-thread default stream has one handle on all threads.
+        # Each thread's per-thread default stream has the same handle, so it may be another stream.
         if stream != own_stream or stream == PER_THREAD:
             block.record_stream(self._device, stream, 0, None)

@@ -1,4 +1,4 @@
-"""What holds for the whole process."""
+"""Process-wide settings and queries."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ from ._errors import DriverMissingError, InvalidArgumentError, UnsupportedError
 Kind = Literal["device", "host", "shared"]
 Setting = str | int | float | bool | None
 
-# In the order of the C header's numbers.
+# Indexed by the C header's `pageloom_memory_kind`.
 KINDS: tuple[Kind, ...] = ("device", "host", "shared")
 _DRIVERS = {"cuda": ("NVIDIA", "libcuda.so.1"), "sycl": ("Intel", "libze_loader.so.1")}
 
@@ -66,9 +66,10 @@ def owner_of(address: int) -> Owner | None:
 
 @functools.cache
 def add_all_peers(device: int) -> None:
-    """Lets each device that can reach `device` do so, for a framework that enables peers unseen.
+    """Grants access to `device` to every device that can reach it.
 
-    `cudaDeviceEnablePeerAccess` covers no mapping.
+    This is for frameworks that enable peer access without telling Pageloom. Their call to
+    `cudaDeviceEnablePeerAccess` does not cover virtual memory mappings.
     """
     for peer in range(device_count()):
         with contextlib.suppress(UnsupportedError):
@@ -95,6 +96,6 @@ def prepare(framework: str, name: str, settings: dict[str, Setting]) -> None:
     _native.require_backend(name)
     configure(**settings)
     _native.require_device_order()
-    # NCCL would register the pages under each captured collective, and find them again by their
-    # address. That goes wrong once a sleep or a move has put other pages there.
+    # By default NCCL registers the pages of each captured collective, and caches them by address.
+    # That cache is stale once a sleep or a move has mapped other pages at the address.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")

@@ -1,4 +1,4 @@
-"""`pageloom run --report`: records a job from outside it, so that a crash has a report too."""
+"""`pageloom run --report`: runs a job as a child process, so that even a crash gets a report."""
 
 import os
 import re
@@ -21,11 +21,14 @@ PASSED_ON = {
 
 
 def check(page: str, arguments: list[str]) -> None:
-    """A job may run for a day, so what would stop its report stops it at once."""
+    """Fails before the job starts if its report could not be written. A job may run for a day."""
     if os.environ.get("PAGELOOM_TRACE"):
-        raise Error("--report records a trace of its own: unset PAGELOOM_TRACE, or report on that")
+        raise Error(
+            "--report records a trace of its own: unset PAGELOOM_TRACE, or run `pageloom report` "
+            "on that trace"
+        )
     path = Path(page)
-    # Who forgets the page's name gives the script's in its place.
+    # A user who forgets the report's name passes the script's name in its place.
     is_given = path.is_file() and any(map(path.samefile, filter(os.path.exists, arguments)))
     if path.suffix == ".py" or is_given:
         raise Error(f"--report would overwrite {page}: give it the page's name, such as job.html")
@@ -35,7 +38,7 @@ def check(page: str, arguments: list[str]) -> None:
 
 
 def run(page: str, name: str, words: list[str], variables: dict[str, str]) -> int:
-    """Runs the job, writes its page, and returns its status as a shell would."""
+    """Runs the job, writes its report to `page`, and returns its status as a shell would."""
     with tempfile.TemporaryDirectory(prefix="pageloom-") as folder:
         trace = Path(folder, re.sub(r"\W", "_", Path(name).stem)[:100] + ".csv")
         status = _wait_for(
@@ -45,17 +48,18 @@ def run(page: str, name: str, words: list[str], variables: dict[str, str]) -> in
     return 128 - status if status < 0 else status or (0 if has_page else 2)
 
 
-class _Bystander:
-    """A third process in the job's group. A signal that it gets too has reached the job by itself.
+class _GroupSignalDetector:
+    """An extra process in the job's process group, which detects signals sent to the whole group.
 
-    A terminal, `timeout` and batch schedulers signal a whole group, and the signal does not say so.
-    Make it while the signals are blocked.
+    A terminal, `timeout` and batch schedulers signal a whole group, and a receiver cannot tell that
+    from the signal. If this process gets a signal too, the job already has it, so the signal must
+    not be forwarded. Create this process while the signals are blocked.
     """
 
-    # A scheduler that signals one process after another needs a moment for all.
+    # How long to wait for the signal. A scheduler may signal the processes one after another.
     _SECONDS = 0.1
 
-    def __enter__(self) -> "_Bystander":
+    def __enter__(self) -> "_GroupSignalDetector":
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = os.fork()
@@ -83,15 +87,15 @@ class _Bystander:
 
 def _wait_for(words: list[str], variables: dict[str, str]) -> int:
     watched = PASSED_ON | {signal.SIGCHLD}
-    # A parent that ignores its children's ends passes that on, and their status would be lost.
+    # If this process inherited an ignored SIGCHLD, the job's exit status would be lost.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     try:
-        with _Bystander() as bystander:
+        with _GroupSignalDetector() as detector:
             job = os.posix_spawn(words[0], words, variables, setsigmask=before)
             while not (ending := os.waitpid(job, os.WNOHANG))[0]:
                 number = signal.sigwait(watched)
-                if number != signal.SIGCHLD and not bystander.has_got(number):
+                if number != signal.SIGCHLD and not detector.has_got(number):
                     os.kill(job, number)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -113,15 +117,18 @@ def _write(page: str, folder: Path, has_failed: bool) -> bool:
     memory = [f"--memory={room.read_text()}"] if room.exists() and room.stat().st_size else []
     if memory and not has_failed:
         _drop_failures(trace)
-    # Standard output is the job's.
+    # Standard output belongs to the job, so the report command prints to standard error.
     os.dup2(2, 1)
-    # Python's own handler would wait for the command to return.
+    # Python's own handler would not act on Ctrl-C until the native command had returned.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     return _native.command(["pageloom", "report", str(trace), f"--output={page}", *memory]) == 0
 
 
 def _drop_failures(trace: Path) -> None:
-    """A job that has ended well did not need what it was refused, as in a batch size search."""
+    """Removes the failed requests from the trace of a job that succeeded.
+
+    Such a job did not need that memory, as in a search for the largest batch size.
+    """
     whole = trace.rename(trace.with_suffix(".whole"))
     with whole.open("rb") as rows, trace.open("wb") as kept:
         kept.writelines(row for row in rows if b"allocate failure" not in row)

@@ -12,7 +12,10 @@ from ._streams import classify_on
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Figures at one moment. Bytes are *live* when asked for, and *held* when they are physical."""
+    """Statistics at one moment.
+
+    *Live* bytes were requested and not freed. *Held* bytes are physically allocated.
+    """
 
     live_bytes: int
     peak_live_bytes: int
@@ -43,7 +46,7 @@ class Stats:
 
 
 class Resource:
-    """A source of buffers. Its blocks outlive it."""
+    """A source of buffers. Its blocks stay valid after it is gone."""
 
     def __init__(self, pool: int, device: int, kind: Kind = "device") -> None:
         self._pool, self._device, self._kind = pool, device, kind
@@ -62,14 +65,15 @@ class Resource:
 
     @property
     def kind(self) -> Kind:
-        """Who can use its blocks."""
+        """The kind of its memory: "device", "host" (pinned) or "shared" (managed)."""
         return self._kind
 
     def allocate(self, size: int, stream: object = None, *, alignment: int = 512) -> Buffer:
         """Allocates `size` bytes for work that is queued on `stream` from now on.
 
         `stream` is `None` for the default stream, a framework's stream, or a driver's handle. It
-        must be one of this device. The caller keeps a bare handle alive until the block is freed.
+        must belong to this resource's device. If you pass a bare handle, keep its stream alive
+        until the block is freed.
         """
         size, alignment = byte_count("size", size), byte_count("alignment", alignment)
         device, known = self._device, classify_on(self._device, stream)
@@ -79,7 +83,7 @@ class Resource:
         return Buffer(block, size, device, self._kind, known)
 
     def drain(self) -> None:
-        """Waits for the work before each free, and gives back what it then need not hold."""
+        """Waits for the work on freed blocks, and releases the memory that it need not hold."""
         if self._pool == _native.ALLOCATOR:
             _native.trim(self._device)
         else:
@@ -102,34 +106,34 @@ class Resource:
 
 
 class Allocator(Resource):
-    """The process's one allocator of a device, which PyTorch, CuPy and C share."""
+    """A device's allocator. The process has one for each device, shared by PyTorch, CuPy and C."""
 
     def __init__(self, device: int = 0) -> None:
         super().__init__(_native.ALLOCATOR, device)
 
     def trim(self) -> None:
-        """Waits for the work before each free, and gives the idle pages back to the driver."""
+        """Waits for the work on freed blocks, and releases the idle pages to the driver."""
         self.drain()
 
     def stats(self) -> Stats:
-        """Its figures now, with those of all pools under its cap."""
+        """Its current statistics, which include all pools under its cap."""
         return Stats(**_native.stats(self.id, self.device))
 
     def reset_peaks(self) -> None:
-        """Starts the peaks again from the present figures."""
+        """Resets the peak statistics to the current values."""
         _native.reset_peaks(self.device)
 
     def set_cap(self, size: int) -> None:
-        """Sets the most bytes that it may hold. Live blocks stay, whatever the cap."""
+        """Sets the most bytes that it may hold. Live blocks stay valid even above the cap."""
         _native.set_cap(self.device, byte_count("size", size))
 
     def add_peer(self, peer: int) -> None:
-        """Lets the device `peer` read and write its blocks, old and new."""
+        """Lets the device `peer` read and write its existing and future blocks."""
         _native.add_peer(self.device, peer)
 
 
 class FixedPool(Resource):
-    """Its pages stay where they are while it lives, idle or not, as a captured graph needs."""
+    """A pool whose pages stay at their addresses, even when idle, as a captured graph needs."""
 
     def __init__(self, device: int = 0) -> None:
         super().__init__(_native.pool_create(_native.POOL_FIXED, device), device)
@@ -161,7 +165,7 @@ class PlainResource(Resource):
 
 
 class PoolResource(Resource):
-    """Cuts its blocks from large blocks of `upstream`."""
+    """A pool over another resource. It divides large chunks from `upstream` into blocks."""
 
     def __init__(
         self, upstream: Resource, initial_bytes: int = 0, max_bytes: int | None = None
@@ -174,7 +178,7 @@ class PoolResource(Resource):
 
     @property
     def upstream(self) -> Resource:
-        """The resource that it draws on."""
+        """The resource that its chunks come from."""
         return self._upstream
 
     @property
@@ -183,5 +187,5 @@ class PoolResource(Resource):
         return self.stats().held_bytes
 
     def stats(self) -> Stats:
-        """Its figures now."""
+        """Its current statistics."""
         return Stats(**_native.stats(self.id, self.device))

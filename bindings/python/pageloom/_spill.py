@@ -8,13 +8,15 @@ from ._process import device_count
 
 
 def bring_home(device: int | None = None, *, other_threads_idle: bool = False) -> int:
-    """Waits for the device, and moves live spilled tensors to it, as far as there is room.
+    """Waits for the device, and moves live spilled tensors back to it, as far as there is room.
 
-    They keep their addresses and their contents. It returns the bytes that are still spilled, at
-    once if none were. By default it does so for every device. Call it between two steps.
+    The tensors keep their addresses and contents. Returns the bytes that are still spilled. If
+    nothing is spilled, it returns at once. By default it covers every device. Call it between two
+    steps.
 
-    No other thread may use the device during the move. So it moves nothing while another thread
-    that has allocated there is running, unless you promise that with `other_threads_idle`.
+    No other thread may use the device during the move. So nothing moves while another thread that
+    has allocated on the device is running. Pass `other_threads_idle` to promise that all such
+    threads are idle.
     """
     flags = _native.OTHER_THREADS_IDLE if other_threads_idle else 0
     devices = range(device_count()) if device is None else [device]
@@ -23,9 +25,9 @@ def bring_home(device: int | None = None, *, other_threads_idle: bool = False) -
 
 @contextmanager
 def no_spill() -> Iterator[None]:
-    """Within it, the requests of all threads run out of memory rather than spill.
+    """Turns spilling off for all threads. A request that would spill runs out of memory instead.
 
-    Put a batch-size finder in it, or that will choose a batch that spills at every step.
+    Use it around a batch-size finder, which would otherwise choose a batch that always spills.
     """
     _native.begin_no_spill()
     try:

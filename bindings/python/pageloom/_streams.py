@@ -8,7 +8,7 @@ from . import _native
 from ._errors import InvalidArgumentError
 
 LEGACY = 1
-# This handle names another stream on each thread. It is the last handle of a default stream.
+# This handle names a different stream on each thread. Any higher handle is a created stream.
 PER_THREAD = 2
 # CuPy's `device_id` of a stream whose device it does not know.
 _UNKNOWN = -1
@@ -18,9 +18,9 @@ class Stream(NamedTuple):
     """What Pageloom knows of a caller's stream."""
 
     handle: int
-    # To hold the caller's object does not keep the stream alive.
+    # True if the stream can be destroyed even while Pageloom holds the caller's object.
     is_transient: bool = False
-    # The one thread on which the handle names this stream, if there is only one.
+    # For a per-thread default stream, the thread that it belongs to.
     thread: threading.Thread | None = None
 
     @property
@@ -48,7 +48,7 @@ def classify(stream: object) -> Stream:
 def is_kept_alive(stream: object) -> bool:
     """Whether a created stream lives for as long as Pageloom holds this object."""
     if isinstance(stream, int):
-        # The caller answers for a bare handle.
+        # The caller must keep the stream of a bare handle alive.
         return True
     if (number := getattr(stream, "stream_id", None)) is not None:
         # PyTorch never destroys its own streams, and gives them odd numbers.
@@ -77,7 +77,7 @@ def classify_on(device: int, stream: object) -> Stream:
 
 
 def devices_of(stream: object, usual: int) -> set[int]:
-    """The devices whose work `stream` may stand for. One that does not tell is of `usual`."""
+    """The devices that `stream` may belong to. If it names none, `usual` is assumed."""
     stated = _stated_device(stream)
     if stated == _UNKNOWN and classify(stream).handle <= PER_THREAD and "cupy" in sys.modules:
         return {usual, sys.modules["cupy"].cuda.runtime.getDevice()}

@@ -1,4 +1,4 @@
-"""Who holds what."""
+"""`pageloom.summary()`: memory use by device, library, tag and pool."""
 
 import html
 import sys
@@ -10,14 +10,17 @@ from . import _native, torch
 from ._libraries import TENANTS
 from ._resources import Allocator
 
-# By the C header's kinds of pool.
+# The keys are the C header's `pageloom_pool_kind` values.
 _POOLS = {0: "ordinary blocks", 1: "graphs and fixed pools", 7: "pools with their own allocator"}
 _HEADINGS = "", "live", "held", ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SummaryRow:
-    """`group` is "device", "library", "tag" or "pool". Libraries share pages, so none holds any."""
+    """One row of a `Summary`. `group` is "device", "library", "tag" or "pool".
+
+    Libraries share pages, so a library's `held_bytes` is `None`.
+    """
 
     device: int
     group: str
@@ -28,7 +31,7 @@ class SummaryRow:
     live_host_bytes: int = 0
 
     def _cells(self) -> tuple[str, str, str, str]:
-        # A tag's name is any text, and must not steer a terminal.
+        # A tag's name can be any text, so `repr` escapes terminal control characters.
         name = f"tag {self.name!r}" if self.group == "tag" else self.name
         parts = (self.sleeping_bytes, "asleep"), (self.live_host_bytes, "on the host")
         remark = ", ".join(f"{_size(count)} {where}" for count, where in parts if count)
@@ -38,12 +41,12 @@ class SummaryRow:
 
 @dataclass(frozen=True)
 class Summary:
-    """It shows as a table, in a terminal and in a notebook."""
+    """The result of `summary()`. It prints as a table, in a terminal and in a notebook."""
 
     rows: tuple[SummaryRow, ...]
 
     def _lines(self) -> Iterator[tuple[bool, tuple[str, ...]]]:
-        """Each line's cells, with whether it starts a device."""
+        """For each line, whether it is a device's first line, and its cells."""
         heading = ""
         for row in self.rows:
             name, *figures = row._cells()
@@ -100,7 +103,8 @@ def _rows(device: int, sums: dict[tuple[str, str], list[int]]) -> Iterator[Summa
         framework = sys.modules["torch"]
         stats = (framework.cuda if framework.version.cuda else framework.xpu).memory_stats(device)
         live = {"PyTorch": stats.get("requested_bytes.all.current", 0), **live}
-    # A pool with its own allocator counts whole chunks as live, and PyTorch only its tensors.
+    # The rest includes the free part of custom pools, since Pageloom counts their whole chunks as
+    # live.
     if (others := now.live_bytes - sum(live.values())) > 0:
         live["others"] = others
     yield from (row("library", name, [count]) for name, count in live.items())

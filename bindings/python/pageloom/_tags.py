@@ -22,16 +22,20 @@ _of_the_process: dict[object, tuple[str | None, int]] = {}
 def tag(
     name: str | None, *, all_threads: bool = False, graphs: bool = False, on_host: bool = False
 ) -> Iterator[None]:
-    """What this thread allocates within it, in any framework, sleeps and wakes as `name`.
+    """Puts what this thread allocates in the `with` block, in any framework, under the tag `name`.
 
-    In an `asyncio` task it holds for that task and for those that it starts, and for no other.
+    A tag's tensors sleep, wake and move together. The name `None` means no tag. In an `asyncio`
+    task, the tag applies only to that task and to the tasks that it starts.
 
-    With `all_threads`, so does what any thread with no tag of its own allocates, such as a loader's
-    or autograd's. With `graphs`, so do the pools that are first made within it: a graph's, a
-    `MemPool()` or a `FixedPool`. The name `None` means no tag.
+    With `all_threads`, the tag also applies to every thread that has no tag of its own, such as a
+    loader's or autograd's threads.
 
-    With `on_host`, a new tag lives on the host until it is moved. Its tensors stay usable, and work
-    on them is many times slower, so it suits what each step touches once: an optimizer's state.
+    With `graphs`, pools that are created in the block sleep with the tag too: a graph's pool, a
+    `MemPool()` or a `FixedPool`.
+
+    With `on_host`, a new tag lives on the host until it is moved. Its tensors stay usable, but work
+    on them is many times slower. That suits data that each step touches once, such as an
+    optimizer's state.
     """
     flags = _native.WITH_FIXED_POOLS if graphs else 0
     with ExitStack() as scopes:
@@ -72,16 +76,16 @@ def _for_the_process(name: str | None, flags: int) -> Iterator[None]:
 
 
 def tag_bytes(name: str) -> int:
-    """A tag's bytes on the device: what a sleep gives back, or the most that a wake takes."""
+    """A tag's bytes on the device: what a sleep releases, or the most that a wake allocates."""
     return _native.tag_bytes(name)
 
 
 def sleep(name: str, *, save: bool = True, discard: Iterable[int] = ()) -> None:
-    """Waits for the device, and gives the pages of a tag back to the driver.
+    """Waits for the device, and releases the pages of a tag to the driver.
 
-    Its tensors keep their addresses and can be deleted, but must not be used until the wake. Their
-    contents are saved to pinned host memory or, without `save`, dropped. Those of the blocks that
-    start at the addresses in `discard` are dropped either way.
+    The tag's tensors keep their addresses and can be deleted, but must not be used until the wake.
+    Their contents are saved to pinned host memory, or dropped if `save` is false. The contents of
+    the blocks that start at the addresses in `discard` are always dropped.
     """
     is_empty = tag_bytes(name) == 0
     _native.sleep(
@@ -97,10 +101,10 @@ def sleep(name: str, *, save: bool = True, discard: Iterable[int] = ()) -> None:
 
 
 def wake(name: str, *, free_saved: bool = False) -> None:
-    """Puts pages behind a tag's tensors again, and restores what was saved.
+    """Maps pages for a tag's tensors again, and restores their saved contents.
 
-    If it raises, the tag is still asleep and has what it saved. The host memory is kept, which
-    makes the next sleep faster, unless `free_saved` is set.
+    If it raises, the tag is still asleep and keeps its saved contents. By default the host memory
+    is kept, which makes the next sleep faster. `free_saved` frees that memory.
     """
     _native.wake(name, _native.FREE_SAVED if free_saved else 0)
 
@@ -108,11 +112,12 @@ def wake(name: str, *, free_saved: bool = False) -> None:
 def move_tag(name: str, to: Literal["device", "host"], *, other_threads_idle: bool = False) -> None:
     """Waits for the device, and moves a tag to the host or back.
 
-    Its tensors keep their addresses and their contents, and stay usable. Without room for all, it
-    raises and moves none.
+    The tag's tensors keep their addresses and contents, and stay usable. If they do not all fit,
+    the call raises and moves none.
 
-    No other thread may use the tensors during the move. So it raises while another thread that has
-    allocated under the tag is running, unless you promise that with `other_threads_idle`.
+    No other thread may use the tensors during the move. So the call raises while another thread
+    that has allocated under the tag is running. Pass `other_threads_idle` to promise that all such
+    threads are idle.
     """
     if to not in ("device", "host"):
         raise InvalidArgumentError(f"a tag moves to 'device' or 'host', not {to!r}")

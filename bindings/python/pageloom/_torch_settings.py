@@ -1,4 +1,4 @@
-"""PyTorch's settings for its own allocator, and its ways to empty the cache."""
+"""Adapts PyTorch's allocator settings, and its `empty_cache` functions, to Pageloom."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ _BACKEND = re.compile(r"\s*backend\s*:")
 
 
 def install(torch: Any, adapter: ctypes.CDLL) -> None:
-    # PyTorch for XPU has no such key.
+    # PyTorch for XPU has no `per_process_memory_fraction`.
     gpu, served = (torch.cuda, {_FRACTION}) if torch.version.cuda else (torch.xpu, set())
     for variable in _VARIABLES:
         _name_keys_without_effect(os.environ.get(variable, ""), served)
@@ -41,7 +41,10 @@ def _without_backend(settings: str) -> str:
 
 
 def _hide_the_backend_key(torch: Any, adapter: ctypes.CDLL) -> None:
-    """PyTorch reads its variables once, and fails unless `backend` names the allocator in use."""
+    """Hides the key `backend` while PyTorch reads its environment variables, which it does once.
+
+    PyTorch fails unless that key names the allocator in use.
+    """
 
     def read_the_variables() -> None:
         given = {name: os.environ.get(name, "") for name in _VARIABLES}
@@ -76,13 +79,16 @@ def _name_keys_without_effect(settings: str, served: set[str]) -> None:
 
 
 def _for_all(usual: Callable[[], None], has_started: Callable[[], bool]) -> Callable[[], None]:
-    """PyTorch calls no allocator before it has started, and other libraries may have idle pages."""
+    """Makes `empty_cache` trim even before PyTorch has started on the GPU.
+
+    PyTorch's own function does nothing until then, but other libraries may have left idle pages.
+    """
 
     @functools.wraps(usual)
     def empty_cache() -> None:
         usual()
         if not has_started():
-            # A forked child has no pages of its own, and PyTorch's call does nothing there.
+            # The trim fails in a forked child, where PyTorch's own call silently does nothing.
             with contextlib.suppress(Error):
                 _native.trim(_native.OPEN_DEVICES)
 

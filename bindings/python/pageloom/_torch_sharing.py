@@ -1,7 +1,7 @@
-"""What Pageloom adds to PyTorch's protocol for CUDA tensors between processes.
+"""What Pageloom adds to PyTorch's protocol for sending CUDA tensors between processes.
 
-The adapter serves that protocol. This lets a dead receiver's memory come back, and lets
-`torch.multiprocessing` reach a receiver that has another allocator.
+The C++ adapter implements the protocol itself. This module reclaims memory that was sent to a
+receiver that died, and lets `torch.multiprocessing` send to a receiver with another allocator.
 """
 
 import ctypes
@@ -38,12 +38,15 @@ def install(torch: Any, adapter: ctypes.CDLL) -> None:
 def _keep_by_tickets_alone(
     torch: Any, adapter: ctypes.CDLL, is_kept_by_a_ticket: Callable[[Any], bool]
 ) -> None:
-    """PyTorch holds a sent storage until a counter is zero, which a killed receiver never lowers.
+    """Lets the ticket, and not PyTorch, keep a sent storage's memory alive.
 
-    So PyTorch is given an alias of the storage, which owns no memory. The alias lives as long as
-    the storage, since PyTorch searches all sent storages that have ended whenever another ends.
-    PyTorch frees the alias once its counters are zero. That withdraws the tickets of receivers that
-    have declined the tensor.
+    PyTorch holds a sent storage until its receivers have lowered a counter to zero, which a killed
+    receiver never does. So PyTorch is given an alias: a second storage with the same address, which
+    owns no memory.
+
+    The alias lives as long as the real storage, because PyTorch searches all dropped sent storages
+    whenever another one is dropped. PyTorch frees the alias once its counters are zero. That
+    withdraws the tickets of receivers that have declined the tensor.
     """
     adapter.pageloom_torch_make_alias.argtypes = [ctypes.c_void_p]
     adapter.pageloom_torch_make_alias.restype = ctypes.c_void_p
@@ -69,17 +72,20 @@ def _keep_by_tickets_alone(
 
 
 def _give_views_one_storage(torch: Any) -> None:
-    """PyTorch knows a storage again by its handle, and each ticket is another handle."""
+    """Makes received views of one tensor share one storage.
+
+    PyTorch recognises a storage by its handle, but each send has a different ticket as its handle.
+    """
     usual = torch.UntypedStorage._new_shared_cuda
 
     @functools.wraps(usual)
     def open_shared(*arguments: Any, **options: Any) -> Any:
-        return _first_of_its_kind(torch, usual(*arguments, **options))
+        return _deduplicate(torch, usual(*arguments, **options))
 
     torch.UntypedStorage._new_shared_cuda = staticmethod(open_shared)
 
 
-def _first_of_its_kind(torch: Any, storage: Any) -> Any:
+def _deduplicate(torch: Any, storage: Any) -> Any:
     """The storage that this process already has for the same received bytes, or else `storage`."""
     reductions = torch.multiprocessing.reductions
     key = "pageloom", storage.data_ptr(), storage.nbytes()
@@ -99,7 +105,7 @@ def _reach_any_receiver(torch: Any, is_kept_by_a_ticket: Callable[[Any], bool]) 
         return
 
     def in_parts(reduce: Any) -> Any:
-        """A copy of PyTorch's function that gives the dense parts to our `reduce_tensor`."""
+        """A copy of PyTorch's function `reduce` that calls our `reduce_tensor` for each part."""
         return FunctionType(reduce.__code__, {**reduce.__globals__, "reduce_tensor": reduce_tensor})
 
     def reduce_tensor(tensor: Any) -> Any:
@@ -135,7 +141,7 @@ def _reach_any_receiver(torch: Any, is_kept_by_a_ticket: Callable[[Any], bool]) 
 
 
 def _is_a_queues_thread() -> bool:
-    """That thread drops its item on an error, and the receiver would wait for ever."""
+    """A queue's feeder thread drops its item on an error, so the receiver would wait for ever."""
     return threading.current_thread().name == "QueueFeederThread"
 
 
@@ -145,7 +151,7 @@ def raise_error(cause: str) -> None:
 
 
 def _wait_for(device: int) -> None:
-    """Waits for the device. A queue's thread first waits for the end of a graph's capture."""
+    """Waits for the device. That fails during a graph capture, so a queue's thread retries."""
     while True:
         try:
             return _native.synchronize(device)
@@ -160,15 +166,15 @@ def rebuild_tensor(kind: type, ticket: str, device: Any, dtype: Any, layout: Any
     import torch
 
     _native.require_backend("cuda")
-    # The sender's number is another GPU's here if CUDA_VISIBLE_DEVICES differs.
+    # If CUDA_VISIBLE_DEVICES differs, the sender's device number names another GPU here.
     named = _native.ticket_device(ticket)
     index = device.index if named is None else named
-    # Only Pageloom's adapter tells when PyTorch enables a peer.
+    # Without the adapter, Pageloom is not told when PyTorch enables peer access.
     if not _is_installed:
         add_all_peers(index)
-    # The end of an import waits for the device by itself, so the default stream will do.
+    # Freeing an import waits for the whole device anyway, so the default stream is enough.
     memory = torch.from_dlpack(import_buffer(ticket, index).__dlpack__()).untyped_storage()
     storage = torch.TypedStorage(
-        wrap_storage=_first_of_its_kind(torch, memory), dtype=dtype, _internal=True
+        wrap_storage=_deduplicate(torch, memory), dtype=dtype, _internal=True
     )
     return torch.multiprocessing.reductions.rebuild_tensor(kind, storage, layout)

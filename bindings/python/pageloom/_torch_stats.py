@@ -1,4 +1,4 @@
-"""The figures of spill in PyTorch's `memory_stats`, whose C++ struct has no field for them."""
+"""Adds the spill statistics to PyTorch's `memory_stats`, whose C++ struct has no field for them."""
 
 import ctypes
 import functools

@@ -20,7 +20,7 @@ def load_adapter(torch: Any) -> ctypes.CDLL:
 
 
 def _loaded_runtime() -> Path:
-    """PyTorch's own libsycl. Its queues cannot be passed to any other version."""
+    """The libsycl that PyTorch has loaded. PyTorch's queues work with no other version."""
     for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
         path = Path(line.split(maxsplit=5)[-1])
         if path.name.startswith("libsycl.so"):
@@ -29,7 +29,7 @@ def _loaded_runtime() -> Path:
 
 
 def _headers_of(runtime: Path) -> Path:
-    """pip, conda and oneAPI all put them beside the library's folder."""
+    """The SYCL headers. pip, conda and oneAPI all put `include` beside the library's folder."""
     folder = runtime.parents[1] / "include"
     if not (folder / "sycl/sycl.hpp").is_file():
         raise Error(

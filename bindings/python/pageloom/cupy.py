@@ -20,7 +20,7 @@ _GRANULE = 2 << 20
 def install(**settings: Setting) -> None:
     """Makes CuPy allocate from Pageloom from now on. The settings are `pageloom.configure`'s.
 
-    `cupy.get_default_memory_pool()` then stands for Pageloom, and its limit holds.
+    `cupy.get_default_memory_pool()` then represents Pageloom, and the pool's limit still applies.
     """
     prepare("CuPy", "cuda", settings)
     cupy = import_library("cupy", "CuPy", "cupy-cuda13x, or cupy-cuda12x")
@@ -32,7 +32,7 @@ def install(**settings: Setting) -> None:
 
 
 def _announce_captures(cuda: Any) -> None:
-    """Lets Pageloom know of a capture from its start, even if it allocates nothing."""
+    """Tells Pageloom of each capture as it starts, even if the capture allocates nothing."""
     base = cuda.stream._BaseStream
     usual = base.begin_capture
 
@@ -42,7 +42,7 @@ def _announce_captures(cuda: Any) -> None:
         _native.begin_capture(device)
         try:
             usual(stream, *arguments, **options)
-            # From here on, Pageloom sees for itself when the capture ends.
+            # After this call, Pageloom itself detects the end of the capture.
             _native.pool_for_stream(device, stream.ptr)
         finally:
             _native.end_capture(device)
@@ -57,8 +57,10 @@ def _uninstall(cupy: Any) -> None:
 
 
 def _default_pool(cuda: Any, own: Any) -> Any:
-    """CuPy's `own` pool keeps its earlier arrays. It also keeps the limit, since it reads
-    CUPY_GPU_MEMORY_LIMIT, and since a program may have taken it before the installation.
+    """Builds the pool that replaces `own`, CuPy's original default pool.
+
+    Earlier arrays stay in `own`. The limit stays there too: `own` reads CUPY_GPU_MEMORY_LIMIT, and
+    a program may still use a reference to `own` from before the installation.
     """
 
     def tenant() -> Tenant:
@@ -69,7 +71,7 @@ def _default_pool(cuda: Any, own: Any) -> Any:
         return max(0, now.held_bytes - live_on_device(now)) // _GRANULE * _GRANULE
 
     class MemoryPool(cuda.MemoryPool):  # type: ignore[misc]
-        """Pageloom, as CuPy's pool. Its free bytes are all that any library has left idle."""
+        """Pageloom, as CuPy's pool. Its free bytes are the idle bytes of all libraries."""
 
         _own = own
         malloc = staticmethod(_CupyAllocator(cuda, own).malloc)
@@ -107,14 +109,17 @@ class _Device:
 
 
 def _pointer_without_peers(cuda: Any) -> type:
-    """CuPy copies with `cudaMemcpyAsync`, which fails for mappings of GPUs that are no peers."""
+    """A pointer type that copies between GPUs with `cudaMemcpyPeer`.
+
+    CuPy uses `cudaMemcpyAsync`, which fails for virtual memory on GPUs that are not peers.
+    """
 
     class MemoryPointer(cuda.MemoryPointer):  # type: ignore[misc]
         def __add__(self, offset: int) -> "MemoryPointer":
             return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
 
         def copy_from_device(self, src: Any, size: int) -> None:
-            # During a capture CuPy raises an error.
+            # During a capture, let CuPy's own method raise its error.
             if src.device_id == self.device_id or cuda.get_current_stream().is_capturing():
                 super().copy_from_device(src, size)
             elif size:
@@ -135,7 +140,7 @@ class _CupyAllocator:
     def __init__(self, cuda: Any, own_pool: Any) -> None:
         self._cuda, self._own_pool, self._limit = cuda, own_pool, own_pool.get_limit
         self._devices: dict[int, _Device] = {}
-        # Each array comes through `malloc`, where even a look-up in a module shows.
+        # `malloc` runs for every array, and even a look-up in a module slows it measurably.
         self._current_stream, self._memory = cuda.get_current_stream, cuda.UnownedMemory
         self._current_device = cuda.runtime.getDevice
         self._only_device: _Device | None = None
@@ -168,7 +173,7 @@ class _CupyAllocator:
 
     def _check(self, tenant: Tenant, size: int, limit: int) -> None:
         if 0 < limit < self._used_bytes(tenant) + size:
-            raise OutOfMemoryError(f"CuPy's arrays would pass its limit of {limit:,} bytes")
+            raise OutOfMemoryError(f"CuPy's arrays would exceed its limit of {limit:,} bytes")
 
     def _retry(self, device: _Device, request: tuple[int, int, int, int, int, object]) -> Block:
         size, limit = request[1], self._limit()

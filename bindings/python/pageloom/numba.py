@@ -74,7 +74,8 @@ def _manager() -> type:
             def free() -> None:
                 allocations.pop(address, None)
                 owner.clear()
-                # Numba's queue runs as often as its own frees would, and not in `defer_cleanup`.
+                # Numba flushes this queue as often as for its own frees, but not in
+                # `defer_cleanup`.
                 queue.add_item(_make_freed_blocks_available, device, size)
 
             context, pointer = weakref.proxy(self.context), ctypes.c_void_p(address)
@@ -98,6 +99,6 @@ def _manager() -> type:
 
 
 def _make_freed_blocks_available(device: int) -> None:
-    # It is refused during a capture and at exit. The blocks then wait for a later one.
+    # The wait is refused during a capture and at exit. A later wait then frees the blocks.
     with contextlib.suppress(Error):
         _native.synchronize(device)

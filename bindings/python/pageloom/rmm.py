@@ -8,7 +8,8 @@ from ._process import Setting, prepare, say_once
 
 __all__ = ["install", "memory_resource"]
 
-# The C library's limit. To count the devices would start the driver, after which no fork works.
+# The C library's limit. Counting the devices would start the driver, and a forked child could then
+# not use it.
 _MOST_DEVICES = 64
 
 
@@ -30,7 +31,7 @@ def memory_resource(device: int = 0) -> Any:
     return _resource(device)
 
 
-# RMM keeps bare pointers to the two functions, so no resource may ever go.
+# RMM keeps raw pointers to the two callbacks, so the cache keeps each resource alive for ever.
 @functools.cache
 def _resource(device: int) -> Any:
     blocks = Addresses("RMM", device)

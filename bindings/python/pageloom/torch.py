@@ -21,10 +21,10 @@ def install(*, plain_graph_pools: bool | None = None, **settings: Setting) -> No
     """Makes PyTorch allocate from Pageloom. The settings are those of `pageloom.configure`.
 
     Call it before PyTorch first uses the GPU. Unless the wheel has an adapter for this release of
-    PyTorch, the first call compiles one. If it raises, PyTorch keeps its own allocator.
+    PyTorch, the first call compiles one. If the call raises, PyTorch keeps its own allocator.
 
-    With `plain_graph_pools`, the pools made from then on for graphs and for `MemPool()` take
-    their memory from `cudaMalloc`, so that `cudaIpcGetMemHandle` accepts their tensors.
+    With `plain_graph_pools`, later pools for graphs and for `MemPool()` take their memory from
+    `cudaMalloc`, so that `cudaIpcGetMemHandle` accepts their tensors.
     """
     global _adapter
     if plain_graph_pools is not None and not isinstance(plain_graph_pools, bool):
@@ -48,9 +48,9 @@ def is_installed() -> bool:
 def mem_pool(resource: Resource) -> Any:
     """A `torch.cuda.MemPool` whose tensors are blocks of `resource`, for `torch.cuda.use_mem_pool`.
 
-    Those of a `WholeResource` suit NCCL and network cards. Those of a `PlainResource` suit CUDA's
-    old IPC, and reach a process without Pageloom. Those of a `ShareableResource` show a receiver
-    no other bytes.
+    - A `WholeResource` suits NCCL and network cards.
+    - A `PlainResource` suits CUDA's old IPC, so a process without Pageloom can receive the tensors.
+    - A `ShareableResource` lets a receiver reach no bytes but the tensor's own.
     """
     bind = getattr(_adapter, "pageloom_torch_bind_pool", None)
     if bind is None:
@@ -109,7 +109,10 @@ def _install(settings: dict[str, Setting]) -> ctypes.CDLL:
 
 
 def _keep_the_generator_awake(torch: Any) -> None:
-    """At a first capture, this release allocates a state that all later graphs share."""
+    """Keeps the random generator's graph state out of every tag, so that it never sleeps.
+
+    PyTorch 2.11 allocates that state at the first capture, and all later graphs share it.
+    """
     usual = torch.cuda.CUDAGraph.capture_begin
 
     @functools.wraps(usual)

@@ -1,4 +1,4 @@
-//! A block that is freed with its last reference, and the account that it may count in.
+//! `Block`, which is freed with its last reference, and `Account`, which counts one library's blocks.
 
 use std::ffi::{CString, c_void};
 use std::ptr;
@@ -18,7 +18,7 @@ pub struct Block(pub(crate) Arc<Memory>);
 #[derive(Default)]
 pub struct Account {
     live_bytes: AtomicUsize,
-    /// The same, with each block rounded up as the allocator does.
+    /// `live_bytes`, with each block rounded up to 512 bytes, as the allocator rounds it.
     block_bytes: AtomicUsize,
 }
 
@@ -39,10 +39,10 @@ impl Account {
         self.block_bytes.load(Ordering::Relaxed)
     }
 
-    /// A block that counts here until it is freed.
+    /// Allocates a block that counts in this account until it is freed.
     #[expect(
         clippy::too_many_arguments,
-        reason = "each array comes through here, where a tuple shows"
+        reason = "this runs for every array, and a tuple is measurably slower"
     )]
     fn allocate(
         this: Py<Self>,
@@ -54,7 +54,7 @@ impl Account {
         flags: u32,
         stream_owner: Py<PyAny>,
     ) -> PyResult<Block> {
-        // SAFETY: the Python caller answers for the stream, and the result can be written.
+        // SAFETY: the Python caller passes a valid stream, and the result can be written.
         let address = call_for(py, |ptr| unsafe {
             pageloom_allocate(pool, size, 0, device, stream as *mut c_void, flags, ptr)
         })?;
@@ -81,15 +81,15 @@ impl Account {
     }
 }
 
-/// A DLPack consumer shares it, and may let go of it without the GIL.
+/// A block's memory. DLPack consumers share it, and may drop their reference without the GIL.
 pub(crate) struct Memory {
     pub address: usize,
     pub device: i32,
-    /// The objects that own its streams, which must outlive the free.
+    /// The Python objects that own the block's streams. The streams must outlive the free.
     stream_owners: Mutex<Vec<Py<PyAny>>>,
-    /// The block was used on a stream that may be gone, so only a wait for the device covers its use.
+    /// The block was used on a stream that may be destroyed, so its free must wait for the whole device.
     waits_for_device: AtomicBool,
-    /// Where it counts, and with how many bytes.
+    /// The account that the block counts in, and the block's size.
     account: Option<(Py<Account>, usize)>,
 }
 
@@ -104,7 +104,9 @@ impl Block {
         stream_owners: Vec<Py<PyAny>>,
         account: Option<(Py<Account>, usize)>,
     ) -> Self {
-        account.iter().for_each(|(it, size)| it.get().change(*size, AtomicUsize::fetch_add));
+        if let Some((account, size)) = &account {
+            account.get().change(*size, AtomicUsize::fetch_add);
+        }
         let (stream_owners, waits_for_device) = (Mutex::new(stream_owners), false.into());
         let address = address as usize;
         Self(Arc::new(Memory { address, device, stream_owners, waits_for_device, account }))
@@ -126,7 +128,7 @@ impl Block {
         stream_owner: Py<PyAny>,
     ) -> PyResult<Self> {
         let address = call_for(py, |ptr| {
-            // SAFETY: the Python caller answers for the stream, and the result can be written.
+            // SAFETY: the Python caller passes a valid stream, and the result can be written.
             unsafe {
                 pageloom_allocate(pool, size, alignment, device, stream as *mut c_void, flags, ptr)
             }
@@ -143,7 +145,7 @@ impl Block {
         stream: usize,
         stream_owner: Py<PyAny>,
     ) -> PyResult<Self> {
-        // SAFETY: the Python caller answers for the stream, and the result can be written.
+        // SAFETY: the Python caller passes a valid stream, and the result can be written.
         let address = call_for(py, |ptr| unsafe {
             pageloom_growable_create(capacity, page_size, device, stream as *mut c_void, ptr)
         })?;
@@ -159,14 +161,14 @@ impl Block {
         stream_owner: Py<PyAny>,
     ) -> PyResult<Self> {
         let Memory { address, device, .. } = *self.0;
-        // SAFETY: the Python caller answers for the stream, and the result can be written.
+        // SAFETY: the Python caller passes a valid stream, and the result can be written.
         let address = call_for(py, |ptr| unsafe {
             pageloom_growable_fork(address as *mut c_void, size, stream as *mut c_void, ptr)
         })?;
         Ok(Self::at(address, device, vec![stream_owner]))
     }
 
-    /// Also returns its size.
+    /// Imports the block of `ticket`. Returns the block and its size.
     #[staticmethod]
     fn imported(
         py: Python<'_>,
@@ -180,7 +182,8 @@ impl Block {
             let import =
                 |ptr| unsafe { pageloom_import(ticket.as_ptr(), device, flags, ptr, &mut size) };
             match call_for(py, import) {
-                // The wait goes on unless the signal's handler raises, as that of Ctrl-C does.
+                // Try again, unless the signal's handler raises an exception, as the handler of Ctrl-C
+                // does.
                 Err(_) if pageloom_last_status() == PAGELOOM_INTERRUPTED => py.check_signals()?,
                 result => break result?,
             }
@@ -202,7 +205,7 @@ impl Block {
         stream_owner: Py<PyAny>,
     ) -> PyResult<()> {
         let Memory { address, stream_owners, .. } = &*self.0;
-        // SAFETY: the Python caller answers for the stream.
+        // SAFETY: the Python caller passes a valid stream.
         call(py, || unsafe {
             pageloom_record_stream(*address as *mut c_void, device, stream as *mut c_void, flags)
         })?;
@@ -217,7 +220,7 @@ impl Block {
         self.0.waits_for_device.store(true, Ordering::Relaxed);
     }
 
-    /// Waits for the device if the block was used on a stream that it does not know.
+    /// Waits for the device if the block was used on a stream that was not recorded.
     fn wait_for_unknown_streams(&self, py: Python<'_>) -> PyResult<()> {
         let (waits, device) = (self.0.waits_for_device.load(Ordering::Relaxed), self.0.device);
         if waits { call(py, || pageloom_synchronize(device)) } else { Ok(()) }
@@ -225,12 +228,12 @@ impl Block {
 }
 
 impl Memory {
-    /// Each call fails only where the block must be left alone, in a forked child and during exit,
-    /// or during a capture: a later wait for the device then makes the block available.
+    /// Ignores failures. In a forked child and during exit, the block must be left alone. During a
+    /// capture the wait fails, and a later wait for the device makes the block available.
     fn free(&self) {
         let (ptr, waits) =
             (self.address as *mut c_void, self.waits_for_device.load(Ordering::Relaxed));
-        // SAFETY: nothing else owns the block, and a transient stream is not looked at.
+        // SAFETY: nothing else owns the block, and with this flag the stream argument is ignored.
         unsafe {
             let flags = PAGELOOM_TRANSIENT_STREAM;
             if waits
@@ -248,8 +251,11 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        self.account.iter().for_each(|(it, size)| it.get().change(*size, AtomicUsize::fetch_sub));
-        // Some frees wait for the device, and a guarded one for the driver too.
+        if let Some((account, size)) = &self.account {
+            account.get().change(*size, AtomicUsize::fetch_sub);
+        }
+        // Release the GIL: some frees wait for the device, and with `guard=true` a free also calls the
+        // driver.
         if Python::try_attach(|py| py.detach(|| self.free())).is_none() {
             self.free();
         }

@@ -52,7 +52,7 @@ impl Managed for Unversioned {
     const NAME: &CStr = c"dltensor";
 }
 
-/// What the consumer sees comes first, so its address is that of the whole.
+/// `managed` is the first field, so the pointer that the consumer gets is also a pointer to the `Export`.
 #[repr(C)]
 struct Export<M> {
     managed: M,
@@ -66,7 +66,7 @@ unsafe extern "C" fn delete<M>(managed: *mut M) {
 }
 
 unsafe extern "C" fn delete_unless_taken<M: Managed>(capsule: *mut ffi::PyObject) {
-    // SAFETY: Python passes the capsule, with the GIL. A consumer renames one that it takes.
+    // SAFETY: Python passes the capsule, and holds the GIL. A consumer that takes a capsule renames it.
     unsafe {
         if ffi::PyCapsule_IsValid(capsule, M::NAME.as_ptr()) == 1 {
             delete::<M>(ffi::PyCapsule_GetPointer(capsule, M::NAME.as_ptr()).cast());
@@ -84,7 +84,7 @@ fn capsule<M: Managed>(py: Python<'_>, export: Export<M>) -> PyResult<Bound<'_, 
     }
 }
 
-/// A capsule of a contiguous array. The caller has checked that it lies within the block.
+/// Makes a capsule for a contiguous array. The caller has checked that the array lies within the block.
 #[pyfunction]
 pub fn dlpack_capsule<'py>(
     block: &Bound<'py, Block>,
@@ -114,7 +114,7 @@ pub fn dlpack_capsule<'py>(
     };
     let context = ptr::null_mut();
     if versioned {
-        // Bit 0 of the flags says that it is read-only.
+        // Bit 0 of the flags marks the array as read-only.
         let flags = read_only.into();
         let managed = Versioned { version: [1, 0], context, deleter: delete, flags, tensor };
         return capsule(py, Export { managed, memory, shape_and_strides });

@@ -1,4 +1,4 @@
-//! Statuses as exceptions.
+//! Turns the C functions' statuses into Python exceptions.
 
 use std::ffi::CStr;
 
@@ -29,7 +29,8 @@ pub(crate) fn call(py: Python<'_>, call: impl FnOnce() -> pageloom_status + Send
     Err(raise(unsafe { CStr::from_ptr(pageloom_last_error()) }.to_string_lossy().into_owned()))
 }
 
-/// As `call`, for one that writes a result. `T` is plain data, whose pointers are only addresses.
+/// As `call`, for a C function that writes a result. `T` is plain data, and owns nothing through
+/// pointers.
 pub(crate) fn call_for<T: Copy>(
     py: Python<'_>,
     write: impl FnOnce(*mut T) -> pageloom_status + Send,

@@ -1,4 +1,4 @@
-//! The functions that are no more than a C call.
+//! Thin wrappers of the C functions.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, OsString, c_char, c_void};
@@ -8,14 +8,14 @@ use pyo3::prelude::*;
 
 use crate::error::{call, call_for};
 
-fn lasting_text(text: *const c_char) -> String {
-    // SAFETY: both callers pass a C string that lasts for ever.
+fn static_text(text: *const c_char) -> String {
+    // SAFETY: both callers pass a static C string.
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
 
 #[pyfunction]
 pub fn version() -> String {
-    lasting_text(pageloom_version())
+    static_text(pageloom_version())
 }
 
 #[pyfunction]
@@ -40,7 +40,7 @@ pub fn backend(py: Python<'_>) -> PyResult<(String, i32)> {
     let mut device_count = 0;
     // SAFETY: both can be written.
     let name = call_for(py, |name| unsafe { pageloom_backend(name, &mut device_count) })?;
-    Ok((lasting_text(name), device_count))
+    Ok((static_text(name), device_count))
 }
 
 #[pyfunction]
@@ -70,7 +70,7 @@ pub fn synchronize(py: Python<'_>, device: i32) -> PyResult<()> {
 
 #[pyfunction]
 pub fn order_streams(py: Python<'_>, device: i32, first: usize, then: usize) -> PyResult<()> {
-    // SAFETY: the Python caller answers for its stream handles.
+    // SAFETY: the Python caller passes valid stream handles.
     call(py, || unsafe {
         pageloom_order_streams(device, first as *mut c_void, then as *mut c_void)
     })
@@ -103,11 +103,14 @@ type Usage = (i32, i32, Option<String>, [u64; 4]);
 #[pyfunction]
 pub fn usage(py: Python<'_>) -> PyResult<Vec<Usage>> {
     unsafe extern "C" fn add(all: *mut c_void, usage: *const pageloom_usage) {
-        // SAFETY: the context is the list below, and the usage and its name last during this call.
+        // SAFETY: `all` is the vector below, and `usage` and its tag's name are valid during this call.
         unsafe {
             let it = &*usage;
-            let tag =
-                (!it.tag.is_null()).then(|| CStr::from_ptr(it.tag).to_string_lossy().into_owned());
+            let tag = if it.tag.is_null() {
+                None
+            } else {
+                Some(CStr::from_ptr(it.tag).to_string_lossy().into_owned())
+            };
             let bytes = [it.live_bytes, it.held_bytes, it.sleeping_bytes, it.live_host_bytes];
             (*all.cast::<Vec<Usage>>()).push((it.device, it.kind, tag, bytes));
         }
@@ -156,7 +159,7 @@ pub fn pool_drain(py: Python<'_>, pool: u64) -> PyResult<()> {
     call(py, || pageloom_pool_drain(pool))
 }
 
-/// It runs in finalizers, in a forked child too, so it raises nothing.
+/// Raises nothing, since it runs in finalizers, even in a forked child.
 #[pyfunction]
 pub fn pool_destroy(py: Python<'_>, pool: u64) {
     py.detach(|| pageloom_pool_destroy(pool));
@@ -213,7 +216,7 @@ pub fn end_capture(py: Python<'_>, device: i32) -> PyResult<()> {
 
 #[pyfunction]
 pub fn pool_for_stream(py: Python<'_>, device: i32, stream: usize) -> PyResult<u64> {
-    // SAFETY: the Python caller answers for the stream, and the result can be written.
+    // SAFETY: the Python caller passes a valid stream, and the result can be written.
     call_for(py, |pool| unsafe { pageloom_pool_for_stream(device, stream as *mut c_void, pool) })
 }
 
@@ -267,7 +270,7 @@ pub fn end_no_spill(py: Python<'_>) -> PyResult<()> {
     call(py, || pageloom_end_no_spill())
 }
 
-/// It is `None` if the ticket names no device.
+/// Returns `None` if the ticket names no device.
 #[pyfunction]
 pub fn ticket_device(py: Python<'_>, ticket: CString) -> PyResult<Option<i32>> {
     // SAFETY: the ticket is a C string, and the result can be written.

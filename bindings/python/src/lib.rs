@@ -1,7 +1,7 @@
 //! `pageloom._native`: the C functions, for the typed Python package around it.
 //!
-//! It calls only those functions, never the allocator itself, since another copy of the library
-//! may be the one that has the process's allocators. No call that can wait holds the GIL.
+//! This module never calls the allocator directly, since another copy of the library may own the
+//! process's allocators. No call that can wait holds the GIL.
 
 mod block;
 mod dlpack;
@@ -27,7 +27,7 @@ mod _native {
     #[pymodule_export]
     use crate::tag_scope::TagScope;
 
-    /// Adds the C header's numbers, without their prefix.
+    /// Adds the C header's constants, without the prefix `PAGELOOM_`.
     #[pymodule_init]
     fn add_constants(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
         use pyo3::types::PyModuleMethods;

@@ -1,8 +1,8 @@
-//! The `with pageloom.tag(...)` blocks that are open on each thread.
+//! The `with pageloom.tag(...)` scopes that are open on each thread.
 //!
-//! The tasks of an event loop share a thread, and enter and leave their blocks in any order. So a block
-//! that a task has opened holds only in that task's context, and the tag is chosen at each allocation.
-//! The choice runs no Python code, which a signal could interrupt.
+//! The tasks of an event loop share a thread, and enter and leave their scopes in any order. So a scope
+//! that a task has opened applies only in that task's context, and the tag is chosen again at each
+//! allocation. The choice is made in Rust, since a signal could interrupt Python code.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString};
@@ -17,7 +17,7 @@ use crate::error::call;
 pub struct TagScope {
     name: Option<CString>,
     flags: u32,
-    /// For a block of a task: the `ContextVar` whose tuple has the scopes that hold in a context.
+    /// Set if a task opened the scope: the `ContextVar` that lists the scopes of the current context.
     variable: Option<Py<PyAny>>,
 }
 
@@ -57,7 +57,7 @@ impl TagScope {
 fn after_a_change(py: Python<'_>) -> PyResult<()> {
     let has_tasks = OPEN.with_borrow(|open| open.iter().any(|it| it.get().variable.is_some()));
     choose_the_innermost(py);
-    // SAFETY: the function lasts for ever, and only chooses a tag.
+    // SAFETY: the callback is a static function, and only chooses a tag.
     call(py, || unsafe { pageloom_set_tag_chooser(has_tasks.then_some(choose_for_this_task)) })
 }
 
@@ -65,7 +65,8 @@ extern "C" fn choose_for_this_task() {
     Python::try_attach(choose_the_innermost);
 }
 
-/// Each tag was chosen once when its scope opened, so this cannot fail for its name.
+/// Chooses the tag of the innermost scope that applies. The name cannot be refused, since it was accepted
+/// when the scope opened.
 fn choose_the_innermost(py: Python<'_>) {
     let holds = |scope: &&Py<TagScope>| match &scope.get().variable {
         None => true,
@@ -74,7 +75,8 @@ fn choose_the_innermost(py: Python<'_>) {
             scopes.and_then(|scopes| scopes.contains(scope)).unwrap_or(false)
         }
     };
-    // A collection during `get` can close a scope, so no borrow lasts that long.
+    // A garbage collection during `get` can close a scope, so copy the list instead of keeping it
+    // borrowed.
     let copy =
         |open: &RefCell<Vec<Py<_>>>| open.borrow().iter().map(|it| it.clone_ref(py)).collect();
     let open: Vec<Py<TagScope>> = OPEN.try_with(copy).unwrap_or_default();

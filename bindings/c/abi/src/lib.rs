@@ -1,8 +1,8 @@
-//! Pageloom's C functions. `include/pageloom.h` is made from this crate, and is its interface:
-//! Rust programs use the `pageloom` crate.
+//! Pageloom's C functions. Their interface is `include/pageloom.h`, which is generated from this crate.
+//! Rust programs use the `pageloom` crate instead.
 //!
-//! Each function goes to the first copy of the library in the process, so that Python, C and every
-//! framework share one allocator for each device.
+//! Each function forwards its call to the first copy of the library that the process has loaded. So
+//! Python, C and every framework share one allocator for each device.
 
 #![expect(non_camel_case_types, reason = "the names are those of the C header")]
 

@@ -1,8 +1,8 @@
 """The entry points of the plugins for vLLM and SGLang.
 
-A server calls every plugin that is installed, so these do nothing unless the user has asked: by
-`pageloom run`, or by naming them in the server's own list of plugins. A variable of Pageloom's own
-would be ignored in silence whenever such a list left the plugin out.
+A server calls every installed plugin, so these do nothing unless the user opts in: with
+`pageloom run`, or by naming Pageloom in the server's own list of plugins. Pageloom has no variable
+of its own for this, since it would be silently ignored if that list left the plugin out.
 """
 
 import importlib
@@ -31,12 +31,12 @@ def _load(module: str, server: str) -> None:
         _install()
         importlib.import_module(f"{__name__}.{module}").plug_in()
     except Exception as error:
-        # SGLang logs a plugin's Exception, and would go on without it.
+        # SGLang would only log an ordinary exception, and go on without the plugin.
         raise SystemExit(f"pageloom: cannot serve {server}: {error}") from error
 
 
 def _listed(module: str) -> list[str] | None:
-    """The plugins that a server may load, or None for all. Each reads its variable its own way."""
+    """The plugins that a server may load, or None for all. The two servers parse differently."""
     if module == "vllm":
         names = os.environ.get("VLLM_PLUGINS")
         return None if names is None else names.split(",")
@@ -52,9 +52,11 @@ def require_allowed(module: str) -> None:
 
 
 def _install() -> None:
-    """A worker can start CUDA in its imports, before it loads plugins, so it inherits the hook.
+    """Installs Pageloom in this process, and in the workers that it starts.
 
-    For the same reason this process may be too late. That matters only if it runs a model.
+    A worker can start CUDA during its imports, before it loads plugins. So workers inherit the
+    import hook of `pageloom run`. This process may have started CUDA already too, which matters
+    only if it runs a model.
     """
     torch = importlib.import_module("torch")
     if not torch.version.cuda:

@@ -1,4 +1,4 @@
-"""The interface of `torch_memory_saver`, over tags.
+"""The interface of `torch_memory_saver`, implemented with tags.
 
 That package replaces `cudaMalloc`, which Pageloom never calls, so its `pause` would free nothing.
 """
@@ -24,7 +24,7 @@ _REFUSED_VARIABLES = {
     "TMS_INIT_ENABLE_DISK_BACKUP": _NO_DISK,
 }
 
-# Regions of one name can differ in whether they are saved, so each kind has its own tag.
+# Regions with the same name can differ in whether they are saved, so each pair gets its own tag.
 _names: dict[tuple[str, bool], str] = {}
 
 
@@ -49,7 +49,7 @@ def _is_on(variable: str) -> bool:
 
 class MemorySaver:
     enabled = True
-    # Its two values say how that package reaches PyTorch, and tags do what either does.
+    # In that package, this selects how it hooks into PyTorch. Tags cover both of its modes.
     hook_mode = "preload"
 
     def __init__(self) -> None:
@@ -95,7 +95,8 @@ class MemorySaver:
     ) -> Iterator[None]:
         region = self.region(tag, enable_cpu_backup, cpu_backup_backend=cpu_backup_backend)
         if torch.__version__ < "2.12":
-            # The first registration allocates two tensors for all graphs, which must not sleep.
+            # The first registration allocates two tensors that all graphs share, and that must not
+            # sleep.
             with self.disable():
                 device = torch.cuda.current_device() if stream is None else stream.device_index
                 cuda_graph.register_generator_state(torch.cuda.default_generators[device])
@@ -118,7 +119,7 @@ class MemorySaver:
             _tags.wake(name, free_saved=not self.retain_cpu_backup)
 
     def _parts(self, tag: str | None) -> list[tuple[str, bool]]:
-        """The saved ones come first: a save can be refused, and a drop cannot be undone."""
+        """The matching tags, saved ones first: a save can fail, and a drop cannot be undone."""
         parts = [(name, save) for (own, save), name in _names.items() if not tag or own == tag]
         return sorted(parts, key=lambda part: not part[1])
 

@@ -25,7 +25,7 @@ def plug_in() -> None:
 def _hook(module: str, function: str, after: Callable[..., None]) -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    # SGLang only logs a hook whose target is gone.
+    # If a hook's target is missing, SGLang only logs that and goes on.
     if not hasattr(importlib.import_module(module), function):
         raise UnsupportedError(f"the plugin does not know this release: it lacks {function}")
     HookRegistry.register(f"{module}.{function}", after, HookType.AFTER)
@@ -39,7 +39,7 @@ def _guard_dynamic_guests() -> None:
 
 
 def _allow_our_tensors() -> None:
-    """Until SGLang registers its own reduction, a pickled tensor names Pageloom's function."""
+    """Allows `rebuild_tensor`, which pickled tensors name until SGLang registers its reducer."""
     from sglang.srt.utils.serialization import SafeUnpickler
 
     rebuild = _torch_sharing.rebuild_tensor
@@ -56,7 +56,7 @@ def _take_over_the_memory_saver() -> None:
 
 
 def _after_publish(_context: Any, *_arguments: Any, role: str, **_options: Any) -> None:
-    """Each process publishes its settings as it starts, the launcher before it starts others."""
+    """Runs as each process starts. The launcher runs it before it starts the other processes."""
     from sglang.srt import runtime_context as settings
 
     if role in ("tokenizer", "scheduler"):

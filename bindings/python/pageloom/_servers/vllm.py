@@ -34,7 +34,7 @@ def _prepare(worker: Any, config: Any) -> None:
         # With vLLM's own allocator, each tensor of the cache already lies in one allocation.
         if not model.enable_cumem_allocator:
             _make_the_cache_plain(worker)
-    # Another backend, and that allocator without sleep mode, are choices of the user's.
+    # Leave the user's other choices alone: another backend, or vLLM's allocator without sleep mode.
     elif model.enable_sleep_mode and getattr(model, "sleep_mode_backend", "cumem") == "cumem":
         _sleep_on_tags()
 
@@ -51,7 +51,7 @@ def _connector_needs_whole_tensors(config: Any) -> bool:
 def _make_the_cache_plain(worker: Any) -> None:
     usual = worker._maybe_get_memory_pool_context
 
-    # The worker has not chosen its device yet.
+    # The pool is created at first use, since the worker has not chosen its device yet.
     @functools.cache
     def pool() -> Any:
         return mem_pool(PlainResource(device=torch.cuda.current_device()))
@@ -65,9 +65,9 @@ def _make_the_cache_plain(worker: Any) -> None:
 
 
 def _sleep_on_tags() -> None:
-    """vLLM's default backend passes each call to this object.
+    """Replaces the allocator to which vLLM's default sleep backend passes each call.
 
-    A backend of another name would not do: graphs sleep only under the default one.
+    Registering a new backend would not work: graphs sleep only under the default one.
     """
     from vllm.device_allocator.cumem import CuMemAllocator
 

@@ -1,4 +1,4 @@
-"""vLLM's sleep-mode allocator, over tags. The methods have the names that vLLM calls."""
+"""vLLM's sleep-mode allocator, implemented with tags. vLLM dictates the method names."""
 
 import gc
 from collections.abc import Collection, Iterator
@@ -12,7 +12,7 @@ from .. import _tags
 _DEFAULT = "default"
 _GRAPHS = "cudagraph"
 _WEIGHTS = "weights"
-# A wake that names tags leaves only these asleep.
+# A wake that names some tags can leave only these asleep. All other tags always wake.
 _CAN_WAIT = (_WEIGHTS, "kv_cache")
 
 Tags = tuple[str, ...] | str
@@ -20,7 +20,7 @@ Tags = tuple[str, ...] | str
 
 class SleepAllocator:
     def __init__(self) -> None:
-        # From vLLM's names to Pageloom's, which a trainer in this process must not meet.
+        # From vLLM's tag names to Pageloom's, whose prefix avoids a clash with a trainer's tags.
         self._names: dict[str, str] = {}
         self._graph_pool: Any = None
 
@@ -29,7 +29,8 @@ class SleepAllocator:
 
     @contextmanager
     def use_memory_pool(self, tag: str | None = None) -> Iterator[None]:
-        # A loader may have threads. Other tags are dropped in a sleep, so they take no stranger's.
+        # Only the weights' tag covers all threads, since a loader may use several. Other tags lose
+        # their contents in a sleep, so they must not take in the tensors of unrelated threads.
         with _tags.tag(self._name(tag or _DEFAULT), all_threads=tag == _WEIGHTS):
             yield
 
@@ -42,7 +43,7 @@ class SleepAllocator:
 
     def sleep(self, offload_tags: Tags | None = None, discardable: Collection[int] = ()) -> None:
         saved = _as_tuple(_DEFAULT if offload_tags is None else offload_tags)
-        # A save can be refused, and should be before anything is dropped.
+        # Saved tags come first: a save can fail, and should do so before any contents are dropped.
         for tag in sorted(self._names, key=lambda tag: tag not in saved):
             self._sleep(tag, save=tag in saved, discard=discardable if tag == _WEIGHTS else ())
         gc.collect()

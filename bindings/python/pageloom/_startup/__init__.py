@@ -8,6 +8,6 @@ LIBRARIES = ("torch", "cupy", "rmm", "numba")
 
 
 def variables() -> dict[str, str]:
-    """A Python process that starts with these installs Pageloom when it imports a framework."""
+    """The environment variables that make Python install Pageloom when it imports a framework."""
     paths = [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths)), RUN: str(os.getpid())}

@@ -1,7 +1,7 @@
 """Python runs this first under `pageloom run`. It installs Pageloom when a framework is imported.
 
-That is late enough for a script that sets variables before its imports. A few modules of the
-servers get a step too.
+Waiting for the import lets a script set environment variables first. `STEPS` also has hooks for a
+few modules of vLLM, SGLang and verl.
 """
 
 import atexit
@@ -38,14 +38,14 @@ def install_in_cupy(cupy: ModuleType) -> None:
 
 
 def leave_cupy_alone(_verl: ModuleType) -> None:
-    """verl takes the buffers that it registers from CuPy, to keep them out of virtual memory."""
+    """verl registers buffers that it gets from CuPy, and needs them not to be virtual memory."""
     if cupy := sys.modules.get("cupy"):
         importlib.import_module("pageloom.cupy")._uninstall(cupy)
         say("CuPy keeps its own allocator under verl, which needs plain memory from it")
 
 
 def install_if_there_is_a_gpu(library: ModuleType) -> None:
-    """Programs import RMM and Numba's CUDA target just to ask for one."""
+    """A missing driver is no error: programs import RMM and `numba.cuda` to look for a GPU."""
     name, pageloom = library.__name__.partition(".")[0], importlib.import_module("pageloom")
     if name == "numba" and (chosen := os.environ.get("NUMBA_CUDA_MEMORY_MANAGER")):
         if chosen != "pageloom.numba":
@@ -75,13 +75,14 @@ STEPS = {
     "verl": leave_cupy_alone,
     "torch_memory_saver": take_over_the_memory_saver,
     "sglang.srt.plugins": require_the_plugin,
-    # Not `vllm.plugins`: vLLM turns them off in a helper process, which imports no worker.
+    # Not `vllm.plugins`: vLLM turns plugins off in a helper process. That process imports no
+    # worker.
     "vllm.v1.worker.worker_base": require_the_plugin,
 }
 
 
 def after_import(module: ModuleType) -> None:
-    # The job can start a program of another environment.
+    # The job may have started a Python from another environment, which lacks Pageloom.
     if importlib.util.find_spec("pageloom") is None:
         if module.__name__ in FRAMEWORKS:
             say(f"{module.__name__} keeps its own allocator, since {sys.executable} lacks Pageloom")
@@ -89,12 +90,12 @@ def after_import(module: ModuleType) -> None:
     try:
         STEPS[module.__name__](module)
     except Exception as error:
-        # Not an ImportError or a RuntimeError: libraries take those for a framework that is absent.
+        # Libraries catch ImportError and RuntimeError, and conclude that the framework is absent.
         raise SystemExit(f"pageloom: {error}") from error
 
 
 class Finder:
-    """Finds a module as the other finders do, and adds its step to its loading."""
+    """An import hook that runs a module's entry in `STEPS` right after the module has loaded."""
 
     def __init__(self) -> None:
         self.finding: set[str] = set()

@@ -1,4 +1,4 @@
-// What all parts of an adapter use.
+// Helpers that all parts of the adapters use.
 
 #pragma once
 

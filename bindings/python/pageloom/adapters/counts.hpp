@@ -1,5 +1,5 @@
-// PyTorch's statistics. What is allocated counts its own tensors alone; what is reserved is all that
-// Pageloom holds, since other frameworks draw on the same pages.
+// PyTorch's statistics. "Allocated" counts only PyTorch's tensors. "Reserved" counts all that Pageloom
+// holds, since other frameworks use the same pages.
 
 #pragma once
 
@@ -15,8 +15,8 @@
 
 namespace pageloom {
 
-// Each allocation and each free takes this for a few additions. It costs one atomic exchange, where
-// a std::mutex costs two, and two calls.
+// Each allocation and free holds this lock for a few additions. It costs one atomic exchange, while a
+// std::mutex costs two exchanges and two function calls.
 class SpinLock {
   public:
     void lock() {
@@ -35,14 +35,15 @@ class SpinLock {
     void unlock() { is_held_.store(false, std::memory_order_release); }
 
   private:
-    // In turns of an empty loop. A waiter stays away for microseconds, so that the counts stay in one
-    // core's cache for a while. After the last delay, the holder has probably lost its core.
+    // The delays are iterations of an empty loop. A waiter backs off for microseconds, so that the counts
+    // stay in one core's cache for a while. After the last delay the waiter yields, since the holder has
+    // probably been preempted.
     static constexpr int FIRST_DELAY = 1 << 12, LAST_DELAY = 1 << 18;
 
     std::atomic<bool> is_held_ = false;
 };
 
-// Brings a figure that is known only now and then up to date.
+// Sets a statistic that is only sampled to its current value, `now`.
 inline void follow(c10::CachingAllocator::Stat &stat, int64_t now) {
     now > stat.current ? stat.increase(now - stat.current) : stat.decrease(stat.current - now);
 }
@@ -115,8 +116,8 @@ class Counts {
 
     static constexpr int64_t SMALL_PAGE = 2 << 20;
 
-    // Divides `pools[ALL]` between the two. The small pool's course is known at each reading only, and it
-    // changes seldom.
+    // Divides `pools[ALL]` into PyTorch's small and large pools. The small pool is sampled only when the
+    // statistics are read, which is enough because it seldom changes.
     static void split(auto &pools, Stat &small, int64_t &large_peak, int64_t small_now) {
         follow(small, small_now);
         const Stat &all = pools[ALL];
@@ -151,7 +152,7 @@ class Counts {
     DeviceStats stats_;
     // Pageloom's figures when the totals were last reset.
     pageloom_stats start_{};
-    // The most that a reading has seen.
+    // The highest page count that `read` has seen.
     uint64_t peak_page_count_ = 0;
     Stat small_bytes_, small_pages_;
     int64_t large_bytes_peak_ = 0, large_pages_peak_ = 0;

@@ -1,4 +1,4 @@
-// PyTorch's CUDA allocator interface, in terms of pageloom.h. It translates, and decides nothing.
+// Implements PyTorch's CUDA allocator interface with pageloom.h. It has no allocation policy of its own.
 
 #include <c10/core/StorageImpl.h>
 #include <c10/core/impl/GPUTrace.h>
@@ -34,9 +34,9 @@ using c10::cuda::CUDAStream;
 
 // What PyTorch has on one device.
 struct Device {
-    // Pageloom is asked about a device only once it is used, since that makes a context.
+    // The adapter queries Pageloom only about devices in use, since a query creates a CUDA context.
     std::atomic<bool> is_used = false;
-    // It is written to all the time, so it shares no cache line with what is only read.
+    // Every allocation writes `counts`, so it shares no cache line with the fields that are only read.
     alignas(64) Counts counts;
     alignas(64) Pools pools;
     PrivateCounts private_counts;
@@ -71,7 +71,7 @@ void check_unless_out_of_memory(pageloom_status status) {
 
 class Allocator final : public release::CudaAllocator {
   public:
-    // PyTorch's own, which opens the handles of plain memory.
+    // PyTorch's own allocator, which opens the IPC handles of plain memory.
     CUDAAllocator *previous = nullptr;
 
     std::string name() override { return "pageloom"; }
@@ -108,7 +108,7 @@ class Allocator final : public release::CudaAllocator {
             trace(ptr, false);
             return Uncached::free(ptr);
         }
-        // Before the free: afterwards another thread can have the address.
+        // Record the free first: afterwards another thread can get the same address.
         if (is_recording_) {
             for (Device &device : devices_) {
                 device.history.freeing(ptr);
@@ -127,9 +127,10 @@ class Allocator final : public release::CudaAllocator {
     }
 
     void recordStream(const c10::DataPtr &ptr, CUDAStream stream) override {
-        // Tensors can also stand on memory that is not the allocator's.
+        // A tensor's memory need not come from this allocator.
         if (ptr.get() != nullptr && ptr.get_deleter() == &deallocate && !uncached_.owns(ptr.get())) {
-            // A recorded stream outlives the block: PyTorch's own free puts an event on it too.
+            // A recorded stream must outlive the block, since PyTorch's own allocator also records an
+            // event on it at the free.
             check(pageloom_record_stream(ptr.get(), stream.device_index(), stream.stream(),
                                          flags_of(stream) & ~PAGELOOM_TRANSIENT_STREAM));
         }
@@ -177,11 +178,12 @@ class Allocator final : public release::CudaAllocator {
             Device &each = devices_[index];
             if (each.is_used && is_for_all) {
                 each.pools.end_failed_captures();
-                // The figures that are known only at a reading would miss what goes now.
+                // Sample the statistics now, or they would miss the memory that the trim releases.
                 getDeviceStats(index);
                 each.counts.emptied();
             } else if (each.is_used && each.pools.was_destroyed(pool)) {
-                // An exception would end the process. The next trim reports a lost device.
+                // The status is ignored, since an exception in a destructor would end the process. The
+                // next trim reports a lost device.
                 pageloom_reclaim(index);
             }
         }
@@ -206,7 +208,8 @@ class Allocator final : public release::CudaAllocator {
     // The largest request that can succeed without a spill. cuDNN sizes its workspace by it.
     void cacheInfo(DeviceIndex index, size_t *largest) override {
         const pageloom_stats now = stats(index);
-        // What is held can exceed the device, if a pool's own allocator has unmapped its segments.
+        // held_bytes can exceed the device's size, if a MemPool's own allocator has unmapped its
+        // segments. So only a cap below the device's size is a limit.
         const uint64_t cap = now.cap_bytes < now.device_bytes ? now.cap_bytes : UINT64_MAX;
         const uint64_t most = std::min(cap, now.held_bytes + getMemoryInfo(index).first);
         const uint64_t on_device = now.live_bytes - now.sleeping_bytes - now.live_host_bytes;
@@ -218,7 +221,8 @@ class Allocator final : public release::CudaAllocator {
         observers_.push_back(std::move(observer));
     }
 
-    // It is for the setting throw_on_cudamalloc_oom of PyTorch's own allocator, so nothing calls it.
+    // These observers are for the setting throw_on_cudamalloc_oom of PyTorch's own allocator, so Pageloom
+    // never calls them.
     void attachOomRejectionObserver(OomRejectionObserver) override {}
 
     // Graphs and pools
@@ -230,10 +234,11 @@ class Allocator final : public release::CudaAllocator {
 
     void beginAllocateToPool(DeviceIndex index, MempoolId_t id,
                              std::function<bool(cudaStream_t)> filter) override {
-        // A graph's filter accepts no stream until its capture begins. Any other accepts this one.
+        // A graph's filter accepts no stream until its capture begins. Any other pool's filter accepts
+        // the current stream.
         const CUDAStream stream = c10::cuda::getCurrentCUDAStream(index);
         const bool is_for_a_graph = is_capturing(stream) || !filter(stream);
-        // The mark would be too late for a refusal, since the stream is capturing by then.
+        // markCaptureBegin would be too late to refuse, since the stream is capturing by then.
         TORCH_CHECK(!is_for_a_graph || !device(index).pools.is_bound(id),
                     "a graph cannot use this pool, which gives the memory of freed blocks back");
         const bool is_guessed = is_for_a_graph && !release::MARKS_CAPTURES;
@@ -453,7 +458,7 @@ class Allocator final : public release::CudaAllocator {
     }
 
     Device &use(DeviceIndex index) {
-        // Threads share the flag's cache line only as long as they do not write to it.
+        // Write the flag only once, so that its cache line stays shared between threads.
         if (size_t(index) >= devices_.size() || !devices_[index].is_used) {
             std::call_once(device(index).first_use, apply_the_configured_fraction, index);
             devices_[index].is_used = true;
@@ -461,7 +466,7 @@ class Allocator final : public release::CudaAllocator {
         return devices_[index];
     }
 
-    // Of this and the cap of PAGELOOM_CONF, the lower holds.
+    // Applies PyTorch's per_process_memory_fraction, unless Pageloom's cap is already lower.
     static void apply_the_configured_fraction(DeviceIndex index) {
         if (const double fraction = CUDAAllocatorConfig::per_process_memory_fraction(); fraction < 1) {
             pageloom_stats now;
@@ -471,7 +476,7 @@ class Allocator final : public release::CudaAllocator {
         }
     }
 
-    // Below zero for a run of pages.
+    // The number by which NCCL orders the extent's registration, or -1 if the extent is a run of pages.
     static int32_t registration_of(const Extent &extent) {
         return std::max(trackers.blocks.number_of(extent.ptr), trackers.chunks.number_of(extent.ptr));
     }
@@ -538,8 +543,8 @@ class Allocator final : public release::CudaAllocator {
         return ptr;
     }
 
-    // Tries what PyTorch's allocator does before it gives up, and only then lets the request spill.
-    // Returns the route that has served.
+    // Tries what PyTorch's allocator tries before it gives up, and only then lets the request spill.
+    // Returns the route that served the request.
     [[gnu::cold]] Route recover(pageloom_status status, const Route &route, const auto &take_from,
                                 const Request &request) {
         check_unless_out_of_memory(status);
@@ -604,9 +609,9 @@ class Allocator final : public release::CudaAllocator {
         for (const OutOfMemoryObserver &observer : observers) {
             observer(index, size, now.cap_bytes, free);
         }
-        // PyTorch has words of its own for a size that can only be a mistake.
+        // PyTorch uses this wording for a size so large that it must be a mistake.
         const std::string asked = size >= size_t{1} << 60 ? "more than 1EB memory" : format_size(size);
-        // Batch-size finders look for the first words.
+        // Batch-size finders match the first words of this message.
         C10_THROW_ERROR(OutOfMemoryError,
                         c10::str("CUDA out of memory. Tried to allocate ",
                                  asked, ". GPU ", int(index), " has a total capacity of ",
@@ -614,7 +619,8 @@ class Allocator final : public release::CudaAllocator {
                                  " is free. Pageloom: ", cause));
     }
 
-    // The pool of the graph that this thread is capturing, which may use any block that is freed.
+    // The pool of the graph that this thread is capturing, if any. That graph may use any block that is
+    // freed during the capture.
     pageloom_pool capturing_pool() {
         if (Pools::capture_count == 0) {
             return PAGELOOM_ALLOCATOR;
@@ -644,10 +650,10 @@ class Allocator final : public release::CudaAllocator {
     std::vector<OutOfMemoryObserver> observers_;
 };
 
-// It is never destroyed: tensors in other libraries' globals are freed at any point of the exit.
+// Never destroyed, since other libraries' globals can free tensors at any point during exit.
 Allocator *const instance = new Allocator;
 
-// In the child of a process that has used CUDA, a lock may be held by a thread that is not there.
+// A forked child of a process that has used CUDA frees nothing, since it may have inherited a held lock.
 bool is_forked_child = false;
 
 // It runs in destructors, so it throws nothing.
@@ -673,7 +679,7 @@ template <typename Action> const char *failure_of(Action action) try {
 } // namespace
 } // namespace pageloom
 
-// After a failure the storage goes PyTorch's own way, which then names the cause.
+// Returns false after a failure. The storage then takes PyTorch's own path, which reports the cause.
 extern "C" bool pageloom_torch_is_kept_by_a_ticket(const c10::StorageImpl *storage) {
     bool is_kept = false;
     pageloom::failure_of([&] {
@@ -683,7 +689,8 @@ extern "C" bool pageloom_torch_is_kept_by_a_ticket(const c10::StorageImpl *stora
     return is_kept;
 }
 
-// Lets `alias`, which owns no memory, withdraw tickets at its end. Returns the list of those tickets.
+// Makes `alias`, a storage that owns no memory, withdraw a list of tickets when it is freed. Returns that
+// list, for pageloom_torch_add_ticket.
 extern "C" void *pageloom_torch_make_alias(c10::StorageImpl *alias) {
     auto *const tickets = new pageloom::sharing::Tickets;
     const c10::DataPtr &old = alias->data_ptr();
@@ -695,12 +702,13 @@ extern "C" void pageloom_torch_add_ticket(pageloom::sharing::Tickets *tickets, c
     tickets->add(ticket);
 }
 
-// Has PyTorch read its variables now. It reports a bad value by itself, at the first tensor.
+// Makes PyTorch read its environment variables now. PyTorch itself reports a bad value, at the first
+// tensor.
 extern "C" void pageloom_torch_read_settings() {
     pageloom::failure_of([] { c10::cuda::CUDACachingAllocator::CUDAAllocatorConfig::instance(); });
 }
 
-// PyTorch has just read the statistics of `device`, so there is such a device.
+// `device` is valid, since PyTorch has just read its statistics.
 extern "C" void pageloom_torch_last_spill_figures(int device, uint64_t *figures) {
     pageloom::instance->counts(device).copy_spill_figures(figures);
 }
@@ -722,7 +730,7 @@ extern "C" const char *pageloom_torch_install() {
     pthread_atfork(nullptr, nullptr,
                    [] { pageloom::is_forked_child = pageloom::instance->initialized(); });
     pageloom::instance->previous = current.exchange(pageloom::instance);
-    // This is where torch.accelerator looks.
+    // torch.accelerator finds the allocator here.
     c10::SetAllocator(c10::kCUDA, pageloom::instance, pageloom::release::ALLOCATOR_PRIORITY);
     return nullptr;
 }

@@ -1,4 +1,4 @@
-// What torch.cuda.memory._record_memory_history keeps of one device, and its snapshots' segments.
+// One device's history for torch.cuda.memory._record_memory_history, and the segments of its snapshots.
 
 #pragma once
 
@@ -31,11 +31,11 @@ class History {
         RecordContext when = RecordContext::NEVER;
     };
 
-    // What this thread's entries carry, on any device.
+    // Attached to each entry that this thread records, on any device.
     static inline thread_local std::string user_metadata;
     static inline thread_local std::vector<std::string> compile_contexts;
 
-    // Gives the device's segments as they are now.
+    // Returns the device's current segments.
     using Look = std::function<std::vector<Segment>()>;
 
     // The blocks in `extents` are live already, and their frees are recorded too.
@@ -84,7 +84,7 @@ class History {
 
     void emptied(int device, const Look &look) { record_segments(device, look, gather(RecordContext::ALL)); }
 
-    // Records how the segments have changed since the last time.
+    // Records how the segments have changed since they were last recorded.
     void record_segments(int device, const Look &look, std::shared_ptr<c10::GatheredContext> context) {
         const std::lock_guard looking(look_mutex_);
         Segments now(look());
@@ -200,7 +200,7 @@ class History {
         return {TraceEntry::ALLOC, static_cast<c10::DeviceIndex>(device), address, size, stream, pool, 0};
     }
 
-    // It takes the GIL, so it runs with no lock held.
+    // Gathers a stack trace. That takes the GIL, so no lock may be held.
     std::shared_ptr<c10::GatheredContext> gather(RecordContext needed) {
         std::unique_lock lock(mutex_);
         const Settings now = settings_;
@@ -234,7 +234,7 @@ class History {
         return std::chrono::duration_cast<std::chrono::microseconds>(now).count();
     }
 
-    // It comes before `mutex_`, and keeps an older look from being recorded after a newer one.
+    // Taken before `mutex_`. It keeps an older list of segments from being recorded after a newer one.
     std::mutex look_mutex_;
     std::mutex mutex_;
     Settings settings_;

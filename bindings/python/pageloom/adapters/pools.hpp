@@ -19,8 +19,8 @@
 
 namespace pageloom {
 
-// PyTorch never destroys its own streams. It numbers them 0 or odd, and others by their pointer. A
-// tensor may outlive any of those: an external one, a green context's or a conditional node's.
+// PyTorch never destroys its own streams, whose ids are 0 or odd. Any other stream has its pointer as its
+// id: an external stream, a green context's or a conditional node's. A tensor may outlive such a stream.
 inline uint32_t flags_of(c10::cuda::CUDAStream stream) {
     return stream.id() == 0 || stream.id() % 2 != 0 ? PAGELOOM_LASTING_STREAM
                                                     : PAGELOOM_TRANSIENT_STREAM;
@@ -41,10 +41,12 @@ inline bool is_capturing(cudaStream_t stream) {
 struct Route {
     c10::MempoolId_t id{};
     pageloom_pool pool = PAGELOOM_ALLOCATOR;
-    // Whether it keeps other pools' blocks for its graphs. One with the user's allocator does not:
-    // servers enter such a pool in the middle of a capture, and keep it for good.
+    // Whether blocks that are freed during a capture are deferred until this pool is destroyed. It is
+    // false for a pool with the user's allocator: servers enter such a pool in the middle of a capture,
+    // and never destroy it.
     bool is_keeper = false;
-    // Whether it stands for a resource, whose blocks are segments.
+    // Whether the pool is a resource from pageloom.torch.mem_pool. Each of its blocks is a segment for
+    // NCCL.
     bool is_bound = false;
     // Whether it sleeps with a tag.
     bool can_sleep = false;
@@ -54,16 +56,18 @@ class Pools {
   public:
     using Filter = std::function<bool(cudaStream_t)>;
 
-    // The stream of a capture that was guessed, in a release that marks none.
+    // The stream of a guessed capture, in a release of PyTorch that does not call markCaptureBegin.
     using Capture = std::optional<c10::cuda::CUDAStream>;
 
-    // On all devices.
+    // The captures in progress, on all devices.
     static inline std::atomic<int> capture_count = 0;
 
-    // Whether new pools with no allocator of their own, as a graph's, take their memory from cudaMalloc.
+    // Whether a new pool with no allocator of its own, such as a graph's, takes its memory from
+    // cudaMalloc.
     static inline std::atomic<bool> are_plain = false;
 
-    // Makes the pool at its first use, from the memory of `allocator` if there is one.
+    // Adds a user to the pool `id`, and creates the pool at its first use. A new pool takes its memory
+    // from `allocator`, unless that is null.
     Route retain(c10::DeviceIndex device, c10::MempoolId_t id, Upstream::Allocator allocator) {
         const std::lock_guard lock(mutex_);
         if (pools_.count(id) == 0) {
@@ -82,7 +86,7 @@ class Pools {
         return pools_[id].route;
     }
 
-    // Gives each block of `id`, which has none yet, a segment to itself.
+    // Gives each block of the pool `id` a segment to itself. The pool has no blocks yet.
     void stop_splitting(c10::DeviceIndex device, c10::MempoolId_t id) {
         std::unique_lock lock(mutex_);
         Pool &pool = at(id);
@@ -96,7 +100,7 @@ class Pools {
 
     void set_lending(c10::MempoolId_t id, bool lends) {
         const std::lock_guard lock(mutex_);
-        // A MemPool's destructor says so of any pool.
+        // Every MemPool's destructor turns lending off, so an unknown `id` is no error then.
         if (lends && at(id).route.can_sleep) {
             TORCH_WARN("Pageloom: use_on_oom has no effect on a MemPool that sleeps with a tag, since a "
                        "tensor that borrowed from the pool would sleep too");
@@ -117,7 +121,7 @@ class Pools {
         return routes;
     }
 
-    // Makes `id`, which has no block yet, stand for a pool that the caller keeps alive.
+    // Makes `id`, which has no blocks yet, refer to `pool`. The caller keeps `pool` alive.
     void bind(c10::MempoolId_t id, pageloom_pool pool) {
         std::unique_lock lock(mutex_);
         const pageloom_pool unused = at(id).route.pool;
@@ -133,7 +137,8 @@ class Pools {
         if (--at(id).use_count == 0) {
             pools_.erase(id);
             lock.unlock();
-            // Graphs are also destroyed during exit, when that fails and does not matter.
+            // The status is ignored: graphs are also destroyed during exit, when this call fails
+            // harmlessly.
             if (!pool.route.is_bound) {
                 pageloom_pool_destroy(pool.route.pool);
             }
@@ -170,15 +175,16 @@ class Pools {
 
     void mark_end(int device) {
         const std::lock_guard lock(mutex_);
-        // A graph's destructor also ends a capture whose mark has failed.
+        // A graph's destructor calls this even if mark_begin has failed.
         if (mark_count_ != 0) {
             --mark_count_;
             end_capture(device);
         }
     }
 
-    // Without marks, PyTorch does not tell of the end of a capture that has failed. Only the thread
-    // that began one can be sure that it is neither about to start nor about to be ended.
+    // Before 2.13, PyTorch does not report the end of a capture that has failed. Only the thread that
+    // began a capture checks it. Another thread cannot tell a failed capture from one that is about to
+    // start or to be ended.
     void end_failed_captures() {
         const auto has_failed = [](const Routing &each) {
             return each.capture && each.thread == std::this_thread::get_id() &&
@@ -220,7 +226,7 @@ class Pools {
     // Whether `id` was a pool of this device, and its last user has released it.
     bool was_destroyed(c10::MempoolId_t id) {
         const std::lock_guard lock(mutex_);
-        // The newest come first, and a job may have made one for each of its steps.
+        // Search from the newest pool, since a job may have created one for each of its steps.
         const auto is_it = [&](const auto &each) { return each.second == id; };
         return pools_.count(id) == 0 && std::any_of(ids_.rbegin(), ids_.rend(), is_it);
     }
@@ -269,7 +275,7 @@ class Pools {
         }
     }
 
-    // A graph's pool that is to sleep must be made of pages.
+    // Whether a new pool should sleep with a tag. Such a pool must use Pageloom's pages, not cudaMalloc.
     static bool is_under_a_tag() {
         uint32_t flags = 0;
         check(pageloom_tag_flags(&flags));
@@ -295,7 +301,7 @@ class Pools {
 
     std::mutex mutex_;
     std::map<c10::MempoolId_t, Pool> pools_;
-    // Those of released pools too, whose blocks may live on.
+    // Includes released pools, whose blocks may still be live.
     std::map<pageloom_pool, c10::MempoolId_t> ids_;
     std::set<c10::MempoolId_t> failed_;
     int mark_count_ = 0;

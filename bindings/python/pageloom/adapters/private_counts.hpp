@@ -14,7 +14,7 @@ class PrivateCounts {
   public:
     using Stat = c10::CachingAllocator::Stat;
 
-    // A pool is listed for as long as it has memory. It has one heap, which counts as the large one.
+    // A pool is listed for as long as it has memory. All of that memory counts as PyTorch's large pool.
     template <typename DeviceStats> void add_to(DeviceStats &stats, int device, Pools &pools) {
         if constexpr (requires { stats.reserved_bytes_by_private_pools; }) {
             std::map<c10::MempoolId_t, int64_t> now;

@@ -44,7 +44,7 @@ struct XpuAllocator : torch::xpu::XPUPluggableAllocator::XPUPluggableAllocator {
 // the routing of allocations to its pool.
 constexpr bool MARKS_CAPTURES = !PAGELOOM_BEFORE(2, 13);
 
-// The action of a history's entry that annotates a block.
+// The action of a history entry that annotates a block, if the release has one.
 #if PAGELOOM_BEFORE(2, 14)
 constexpr std::optional<c10::CachingDeviceAllocator::TraceEntry::Action> ANNOTATE;
 #else
@@ -53,7 +53,8 @@ constexpr std::optional ANNOTATE = c10::CachingDeviceAllocator::TraceEntry::ANNO
 
 using HandleType = c10::cuda::CUDACachingAllocator::Expandable_Segments_Handle_Type;
 
-// A release never calls the methods that are declared for it here.
+// Declares the methods that an older release lacks, so that the adapter can override them. That release
+// never calls them.
 struct CudaAllocator : c10::cuda::CUDACachingAllocator::CUDAAllocator {
 #if PAGELOOM_BEFORE(2, 12)
     using OomRejectionObserver = std::function<void(int64_t, size_t, size_t, size_t)>;

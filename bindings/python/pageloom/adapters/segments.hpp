@@ -1,7 +1,7 @@
-// The segments that a history has told of, and how they differ from Pageloom's pages now.
+// The segments that a history has recorded, and how they differ from Pageloom's current pages.
 //
-// Pages move with no call that the adapter sees. So it compares whenever a block lies outside the known
-// segments, and whenever the cache is emptied or a snapshot taken.
+// The adapter is not told when pages move. So it compares the two lists whenever a block lies outside the
+// recorded segments, the cache is emptied, or a snapshot is taken.
 
 #pragma once
 
@@ -17,7 +17,7 @@ struct Segment {
     size_t start, end;
     void *stream;
     c10::MempoolId_t pool;
-    // Whether it is a run of pages, which can grow and shrink, and not one allocation.
+    // True for a run of pages, which can grow and shrink. False for a single allocation.
     bool is_expandable;
 
     bool continues_as(const Segment &other) const {

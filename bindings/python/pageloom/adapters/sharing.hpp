@@ -1,5 +1,5 @@
-// The handles of PyTorch's protocol for CUDA tensors between processes. A handle is a ticket for a
-// block in Pageloom's pages, and has PyTorch's own format for plain memory.
+// The IPC handles with which PyTorch sends CUDA tensors between processes. For a block in Pageloom's
+// pages, the handle is a ticket. For plain memory, the handle has PyTorch's own format.
 
 #pragma once
 
@@ -17,11 +17,11 @@ namespace pageloom::sharing {
 
 using c10::cuda::CUDACachingAllocator::ShareableHandle;
 
-// PyTorch's own allocator reads a handle's first byte as a version, and refuses a ticket's as too new.
+// PyTorch's own allocator reads a handle's first byte as a version, so it refuses a ticket as too new.
 inline bool is_a_ticket(const std::string &handle) { return handle.starts_with("pageloom"); }
 
-// Any PyTorch opens this handle: version 2, and 'c' for memory of cudaMalloc's kind. `why_no_ticket`
-// is the error if the memory is not of that kind.
+// Makes a handle that any PyTorch can open: version 2, then 'c' for memory from cudaMalloc.
+// `why_no_ticket` is the error message if the memory is of another kind.
 inline ShareableHandle share_plain(void *ptr, const std::string &why_no_ticket) {
     void *function = nullptr;
     C10_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &function, 12000,
@@ -40,7 +40,7 @@ inline ShareableHandle share_plain(void *ptr, const std::string &why_no_ticket) 
             "\2c" + std::string(handle.reserved, sizeof handle.reserved)};
 }
 
-// PyTorch orders the receiver behind the sender's stream, with an event.
+// The export does not wait: PyTorch orders the receiver after the sender's stream, with an event.
 inline ShareableHandle share(void *ptr) {
     void *const base = owner_of(ptr).base;
     if (base == nullptr) {
@@ -56,8 +56,9 @@ inline ShareableHandle share(void *ptr) {
     return {static_cast<char *>(ptr) - static_cast<char *>(base), ticket};
 }
 
-// Whether a ticket alone keeps the memory at `ptr` for its receivers. A library that has its tensor's
-// memory from Pageloom may reuse that without a free, unless the block was made for sharing.
+// Whether a ticket is enough to keep the memory at `ptr` intact for its receivers. That holds for a block
+// of a shareable pool, and for an exportable block that this adapter frees. Any other library may reuse
+// its block without freeing it.
 inline bool is_kept_by_a_ticket(const void *ptr, bool is_freed_by_pageloom) {
     const pageloom_owner owner = owner_of(ptr);
     if (ptr == nullptr || owner.base != ptr) {
@@ -80,7 +81,7 @@ struct Tickets {
     std::vector<std::string> all;
 };
 
-// PyTorch calls it once each receiver has let go of the storage, or has declined it.
+// PyTorch calls this once every receiver has released the storage, or has declined it.
 inline void withdraw(void *context) {
     const std::unique_ptr<Tickets> tickets(static_cast<Tickets *>(context));
     for (const std::string &ticket : tickets->all) {
@@ -88,7 +89,8 @@ inline void withdraw(void *context) {
     }
 }
 
-// PyTorch holds a sent storage that no ticket keeps, and frees it only when asked. Says whether it did.
+// PyTorch holds each sent storage that no ticket keeps alive, and frees it only when asked. This asks,
+// and returns whether any storage was freed.
 inline bool free_released_storages() {
     bool has_freed = false;
     for (const std::string &name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
@@ -104,7 +106,8 @@ inline int device_of(const std::string &ticket) {
     return device < 0 ? c10::cuda::current_device() : device;
 }
 
-// The current device gets access to the block, as it does to what PyTorch's own allocator opens.
+// Imports a ticket's block. The current device gets access to the block, as under PyTorch's own
+// allocator.
 inline std::shared_ptr<void> open(const std::string &ticket, int device) {
     if (const int current = c10::cuda::current_device(); current != device) {
         check(pageloom_add_peer(device, current));

@@ -1,4 +1,4 @@
-// Tells NCCL of the memory that it can register, which it knows as segments.
+// Tells NCCL's trackers about the memory that it can register. PyTorch calls each such range a segment.
 
 #pragma once
 
@@ -17,7 +17,8 @@ class Trackers {
     using Tracker = c10::cuda::CUDACachingAllocator::AllocatorTraceTracker;
     using TraceEntry = c10::CachingDeviceAllocator::TraceEntry;
 
-    // Segments of one kind. A chunk and its first block have one address, so the kinds are apart.
+    // Segments of one kind: blocks or chunks. A chunk and its first block have the same address, so each
+    // kind has its own table.
     class Segments {
       public:
         explicit Segments(Trackers &owner) : owner_(owner) {}
@@ -36,7 +37,8 @@ class Trackers {
             }
         }
 
-        // Every rank must register its segments in one order, which is that of these numbers.
+        // The segment's number, or -1. Every rank must register its segments in the order of these
+        // numbers.
         int32_t number_of(void *ptr) {
             const std::lock_guard lock(owner_.mutex_);
             return all_.count(ptr) == 0 ? -1 : all_.at(ptr).number;
@@ -53,7 +55,7 @@ class Trackers {
             lock.unlock();
             for (const Tracker &tracker : told) {
                 TraceEntry &entry = found.mapped().entry;
-                // Queued work may need the registration.
+                // Queued work may still need the registration.
                 pageloom_synchronize(entry.device_);
                 entry.action_ = TraceEntry::SEGMENT_FREE;
                 tracker(entry);
@@ -85,7 +87,7 @@ class Trackers {
     std::vector<Tracker> trackers_;
 };
 
-// It is never destroyed, since segments are freed at any point of the exit.
+// Never destroyed, since segments can be freed at any point during exit.
 inline Trackers &trackers = *new Trackers;
 
 } // namespace pageloom

@@ -1,5 +1,6 @@
-// PyTorch's switch for debugging, which makes each new tensor an allocation of the driver's own, so
-// that compute-sanitizer knows its bounds. As in PyTorch, no statistic and no cap counts those.
+// PyTorch's debugging switch that turns caching off. Each new tensor is then a cudaMalloc of its own, so
+// compute-sanitizer knows its bounds. As in PyTorch, such tensors count in no statistic and against no
+// cap.
 
 #pragma once
 
@@ -17,7 +18,7 @@ class Uncached {
     void set(bool is_on) { is_on_ = is_on; }
     bool is_on() const { return is_on_ || is_forced_; }
 
-    // On the current device. Null if that is full even without Pageloom's idle pages.
+    // Allocates on the current device. Returns null if the device is full even after a trim.
     [[gnu::cold]] void *allocate(size_t size, int device) {
         has_allocated_ = true;
         void *ptr = try_malloc(size);
@@ -28,7 +29,7 @@ class Uncached {
         return ptr;
     }
 
-    // A block can outlive the switch, so its address decides.
+    // The switch may have changed since the allocation, so this looks the address up.
     bool owns(const void *ptr) const {
         pageloom_owner owner;
         return has_allocated_ && pageloom_owner_of(ptr, &owner, sizeof owner) == PAGELOOM_OK &&

@@ -1,4 +1,4 @@
-// Where a pool with memory of its own gets its segments: from a MemPool's allocator, or from cudaMalloc.
+// The upstream of a custom pool, which supplies its segments: a MemPool's allocator, or cudaMalloc.
 
 #pragma once
 
@@ -38,7 +38,7 @@ struct Upstream {
         return pool;
     }
 
-    // Makes a `request` that gets only what its pool has free.
+    // Runs `request` with growth turned off, so that it can use only its pool's free blocks.
     static pageloom_status without_growth(const auto &request) {
         const bool could_grow = std::exchange(can_grow, false);
         const pageloom_status status = request();
@@ -60,7 +60,7 @@ struct Upstream {
             ptr = nullptr;
         }
         if (ptr == nullptr) {
-            // The runtime would report this failure after the next kernel, too.
+            // Clear the error, or the runtime would report it again after the next kernel.
             (void)cudaGetLastError();
         } else {
             trackers.chunks.allocated(ptr, size, device, c10::cuda::getCurrentCUDAStream(), id);

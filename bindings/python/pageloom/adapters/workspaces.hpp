@@ -1,7 +1,7 @@
-// The workspaces that PyTorch makes for cuBLAS at a first product, and keeps for all later ones.
+// The cuBLAS workspaces that PyTorch allocates at the first matrix product, and keeps for all later ones.
 //
-// One that slept with a tag would make every later product fault. PyTorch does not mark these
-// requests, so they are known by the function that makes them.
+// If a workspace slept with a tag, every later product would fault. PyTorch does not mark these requests,
+// so the adapter recognises them by the functions on the call stack.
 
 #pragma once
 
@@ -26,7 +26,8 @@ class Workspaces {
         return (flags & PAGELOOM_TAGGED) != 0 && is_making_one();
     }
 
-    // It is never destroyed, since a graph may use a workspace after PyTorch has freed that.
+    // The pool is never destroyed, since a graph may use a workspace after PyTorch has freed the
+    // workspace.
     pageloom_pool pool(int device) {
         std::call_once(made_,
                        [&] { check(pageloom_pool_create(PAGELOOM_POOL_FIXED_AWAKE, device, &pool_)); });
@@ -49,7 +50,7 @@ class Workspaces {
         });
     }
 
-    // Each release has some of these functions of at::cuda.
+    // The functions of at::cuda that allocate a workspace. Each release has only some of them.
     static std::vector<Function> find_makers() {
         std::vector<Function> found;
         void *const library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);

@@ -1,5 +1,5 @@
-// PyTorch's XPUPluggableAllocator on the hooks of xpu_hooks.hpp, with the figures and the emptying
-// that it lacks. It translates, and decides nothing.
+// PyTorch's XPUPluggableAllocator, built on the hooks of xpu_hooks.hpp. This file adds the statistics and
+// the emptyCache that the class lacks. It has no allocation policy of its own.
 
 #define PAGELOOM_XPU
 
@@ -17,14 +17,15 @@ namespace {
 namespace pluggable = torch::xpu::XPUPluggableAllocator;
 using c10::DeviceIndex;
 
-// One for each device. They are never destroyed, since tensors are freed at any point of the exit.
+// One for each device. They are never destroyed, since tensors can be freed at any point during exit.
 auto &counts = *new std::array<Counts, 64>;
 
-// In the child of a process that has used the GPU, a lock may be held by a thread that is not there.
+// A forked child of a process that has used the GPU frees nothing, since it may have inherited a held
+// lock.
 bool is_forked_child = false;
 
-// A free must stay behind the work on queues that never allocate, so Pageloom must know all of
-// PyTorch's. Each priority has a pool of queues, which PyTorch hands out in turn.
+// A freed block's reuse must also wait for queues that never allocate, so Pageloom must know all of
+// PyTorch's queues. PyTorch has a pool of queues for each priority, and hands them out round-robin.
 void adopt_all_queues(int device) {
     const auto [least, greatest] = c10::xpu::XPUStream::priority_range();
     for (int priority = least; priority >= greatest; --priority) {
@@ -48,7 +49,7 @@ void *allocate_block(size_t size, int device, sycl::queue *queue) try {
 } catch (const xpu::Failure &failure) {
     TORCH_CHECK(failure.is_out_of_memory(), "Pageloom: ", failure.what());
     counts[device].ran_out();
-    // Batch-size finders look for the first words.
+    // Batch-size finders match the first words of this message.
     C10_THROW_ERROR(OutOfMemoryError, c10::str("XPU out of memory. Tried to allocate ",
                                                c10::CachingAllocator::format_size(size),
                                                ". Pageloom: ", failure.what()));
@@ -81,7 +82,7 @@ class Allocator final : public release::XpuAllocator {
   public:
     Allocator() : XpuAllocator(allocate_block, free_block) {}
 
-    // The base class's goes through a global that is destroyed during exit.
+    // The base class's deleter uses a global that is destroyed during exit.
     c10::DeleterFnPtr raw_deleter() const override { return &deallocate; }
 
     // The base class would refuse the second of two empty blocks, since both are null.
@@ -92,13 +93,13 @@ class Allocator final : public release::XpuAllocator {
     }
 
     void recordStream(const c10::DataPtr &ptr, c10::Stream stream) override {
-        // Tensors can also stand on memory that is not the allocator's.
+        // A tensor's memory need not come from this allocator.
         if (ptr.get() != nullptr && ptr.get_deleter() == &deallocate) {
             xpu::record_stream(ptr.get(), stream.device_index(), c10::xpu::XPUStream(stream));
         }
     }
 
-    // A MemPool's destructor passes its id, and no pool's memory is Pageloom's here.
+    // A MemPool's destructor passes its id. On XPU, Pageloom holds no memory for a MemPool.
     void emptyCache(c10::MempoolId_t pool) override {
         if (pool == c10::MempoolId_t{}) {
             check(pageloom_trim(PAGELOOM_OPEN_DEVICES));
@@ -133,7 +134,7 @@ void deallocate(void *ptr) try {
 } // namespace
 } // namespace pageloom
 
-// PyTorch has just read the statistics of `device`, so there is such a device.
+// `device` is valid, since PyTorch has just read its statistics.
 extern "C" void pageloom_torch_last_spill_figures(int device, uint64_t *figures) {
     pageloom::counts[device].copy_spill_figures(figures);
 }
@@ -146,7 +147,7 @@ extern "C" const char *pageloom_torch_install() {
     pthread_atfork(nullptr, nullptr,
                    [] { pageloom::is_forked_child = pageloom::instance->initialized(); });
     pageloom::pluggable::changeCurrentAllocator(pageloom::instance);
-    // This is where torch.accelerator looks.
+    // torch.accelerator finds the allocator here.
     c10::SetAllocator(c10::kXPU, pageloom::instance.get(), pageloom::release::ALLOCATOR_PRIORITY);
     return nullptr;
 }

@@ -33,10 +33,10 @@ inline void require(pageloom_status status) {
     }
 }
 
-// The queues that Pageloom has adopted. Each is kept alive for good, so its stream is lasting.
+// The queues that Pageloom has adopted. None is ever destroyed, so each is a PAGELOOM_LASTING_STREAM.
 class Queues {
   public:
-    // It is never destroyed: tensors in other libraries' globals are freed at any point of the exit.
+    // Never destroyed, since other libraries' globals can free tensors at any point during exit.
     static Queues &all() {
         static Queues *const instance = new Queues;
         return *instance;
@@ -59,7 +59,8 @@ class Queues {
         return adopted_.at(queue).stream;
     }
 
-    // Until it has, any other call about `device` would open it outside the application's context.
+    // Whether a queue of `device` was adopted. Before that, any other call about `device` would open the
+    // device outside the application's context.
     bool has_one_on(int device) {
         const std::shared_lock lock(mutex_);
         return devices_.count(device) != 0;
@@ -72,12 +73,13 @@ class Queues {
     };
 
     std::shared_mutex mutex_;
-    // Not by address: the address of an external queue can come to hold another.
+    // The key is the queue and not its address, since an external queue's address can be reused for
+    // another.
     std::unordered_map<sycl::queue, Adopted> adopted_;
     std::unordered_set<int> devices_;
 };
 
-// It throws if it fails, since PyTorch would make a tensor of a null pointer.
+// Throws on failure, since PyTorch would accept a null pointer as a tensor's memory.
 inline void *allocate(size_t size, int device, sycl::queue *queue) {
     void *ptr = nullptr;
     if (size != 0) {
@@ -88,8 +90,8 @@ inline void *allocate(size_t size, int device, sycl::queue *queue) {
     return ptr;
 }
 
-// Whether a block was freed. It runs in destructors, so it throws nothing. PyTorch also passes the
-// queue that the block was allocated on, but an external one may be gone by now.
+// Returns whether a block was freed. It runs in destructors, so it throws nothing. It does not take the
+// queue that PyTorch passes to the hook, since an external queue may have been destroyed by now.
 inline bool deallocate(void *ptr) noexcept {
     if (ptr == nullptr) {
         return false;
@@ -102,7 +104,7 @@ inline bool deallocate(void *ptr) noexcept {
     return status == PAGELOOM_OK;
 }
 
-// `device` is the queue's.
+// `device` is the queue's device.
 inline void record_stream(void *ptr, int device, sycl::queue *queue) {
     void *stream = Queues::all().stream_of(device, *queue);
     require(pageloom_record_stream(ptr, device, stream, PAGELOOM_LASTING_STREAM));

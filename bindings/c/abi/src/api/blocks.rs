@@ -16,20 +16,21 @@ use crate::state::pools::{PAGELOOM_ALLOCATOR, pageloom_pool, pool, pool_on};
 use crate::state::process::say;
 use crate::state::tags;
 
-/// A flag of `pageloom_allocate`: the request runs out of memory rather than spill. It is a first try,
-/// so its failure is left out of a recorded trace.
+/// A flag of `pageloom_allocate`: the request fails as out of memory instead of spilling to the host. The
+/// flag marks a first attempt, so a recorded trace leaves the failure out.
 pub const PAGELOOM_NO_SPILL: u32 = 0x0000404;
-/// A flag of `pageloom_allocate`: this thread works only while another thread waits for it, as
-/// autograd's threads do. So it does not keep that thread from moving a tag, or bringing blocks home.
+/// A flag of `pageloom_allocate`: the calling thread works only while another thread waits for it, as
+/// autograd's threads do. So `pageloom_move_tag` and `pageloom_bring_home` do not count the calling
+/// thread as one that may be using the memory.
 pub const PAGELOOM_FOR_ANOTHER_THREAD: u32 = 0x0800000;
 
-/// Allocates `size` bytes, aligned to 512, for work that is queued on `stream` from now on. It
-/// returns null if it fails: see `pageloom_last_error`. This is PyTorch's hook signature.
+/// Allocates `size` bytes, aligned to 512, for work that is queued on `stream` from now on. Returns null
+/// on failure: see `pageloom_last_error`. The signature is that of PyTorch's allocation hook.
 ///
 /// # Safety
 ///
-/// `stream` is null or a stream of `device`, and is not destroyed before the block is freed. On the
-/// host backend any value names a stream that has no work.
+/// `stream` is null or a stream of `device`, and is not destroyed before the block is freed. On the host
+/// backend, any value is accepted as a stream with no work.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pageloom_malloc(
     size: usize,
@@ -47,11 +48,12 @@ pub unsafe extern "C" fn pageloom_malloc(
     block
 }
 
-/// Frees a block behind the work on `stream` and on the stream that it was allocated on, and waits
-/// for neither. Null is ignored, and `size` may be 0. This is PyTorch's hook signature.
+/// Frees a block without waiting. The block's reuse is ordered after the work on `stream`, and after the
+/// work on the stream that it was allocated on. A null `ptr` is ignored, and `size` may be 0. The
+/// signature is that of PyTorch's free hook.
 ///
-/// A second free, or one of an unknown pointer, changes nothing. It is reported on standard error
-/// and by `pageloom_last_error`. In a forked child and during exit, a free does nothing.
+/// A double free, or a free of an unknown pointer, changes nothing. The error is reported on standard
+/// error and by `pageloom_last_error`. In a forked child and during exit, a free does nothing.
 ///
 /// # Safety
 ///
@@ -86,9 +88,11 @@ pub unsafe extern "C" fn pageloom_free(
     });
 }
 
-/// As `pageloom_malloc`, from a `pool` of `device`, at a multiple of `alignment`, which is 0 or a
-/// power of two up to 1 GiB. `flags` can have `PAGELOOM_LASTING_STREAM` or
-/// `PAGELOOM_TRANSIENT_STREAM`, and `PAGELOOM_NO_SPILL` and `PAGELOOM_FOR_ANOTHER_THREAD`.
+/// As `pageloom_malloc`, but allocates from `pool`, which must be a pool of `device`, and writes the
+/// address to `ptr`. `alignment` is a power of two up to 1 GiB, or 0 for the default of 512.
+///
+/// The flags are `PAGELOOM_NO_SPILL`, `PAGELOOM_FOR_ANOTHER_THREAD`, and at most one of
+/// `PAGELOOM_LASTING_STREAM` and `PAGELOOM_TRANSIENT_STREAM`.
 ///
 /// # Safety
 ///
@@ -129,9 +133,9 @@ pub unsafe extern "C" fn pageloom_allocate(
     })
 }
 
-/// As `pageloom_malloc`, for a caller that names no stream, as with the driver's own allocation. Any
-/// stream can use the block at once, for which the call may wait. After its free, the block is not reused
-/// until all work that was queued on the device by then has finished.
+/// As `pageloom_malloc`, for a caller that names no stream, like a caller of `cudaMalloc`. Any stream can
+/// use the block at once, so the call may wait for earlier work on that memory. A freed block is not
+/// reused until all work that was queued on the device at the free has finished.
 ///
 /// # Safety
 ///
@@ -152,17 +156,20 @@ pub unsafe extern "C" fn pageloom_allocate_for_any_stream(
         let address = unsafe {
             allocate(wanted, device, idle.handle().0 as *mut c_void, StreamLifetime::Lasting)
         }?;
-        // The stream has no work but its waits for the pages' last users.
+        // The stream's only work is to wait for the last users of the block's pages.
         let ready = idle.synchronize().and_then(|()| state.record_stream(address, &unknown));
-        // SAFETY: nobody has the block yet.
-        ready.inspect_err(|_| _ = unsafe { state.free(address, Free::InOrder) })?;
+        if let Err(error) = ready {
+            // SAFETY: nobody has the block yet.
+            let _ = unsafe { state.free(address, Free::InOrder) };
+            return Err(error);
+        }
         ptr.write(address.0 as *mut c_void);
         Ok(())
     })
 }
 
-/// Makes a block of a fixed or custom `pool` live again where one of `stream` has been, to restore an earlier
-/// state. It fails unless all of it is free there.
+/// Allocates a block of a fixed or custom `pool` at the address `ptr`, to restore an earlier state. A
+/// block of `stream` must have been there before. The call fails unless all `size` bytes are free.
 ///
 /// # Safety
 ///
@@ -189,23 +196,28 @@ pub unsafe extern "C" fn pageloom_allocate_at(
         } else {
             pool.fixed()?.allocate_raw_at(address, size, &stream)?;
         }
-        state.recorder.iter().for_each(|recorder| recorder.allocated(Ok(address), size, &stream));
+        if let Some(recorder) = &state.recorder {
+            recorder.allocated(Ok(address), size, &stream);
+        }
         Ok(())
     })
 }
 
-/// Frees a block of any pool and device, in the order of the stream that it was allocated on, or a
-/// growable buffer, or an import.
-/// Unless they are null, `size` and `device` get the block's.
+/// Frees a block of any pool and device, in the order of the stream that it was allocated on. It also
+/// frees growable buffers and imports. `size` and `device`, unless null, receive the block's size and
+/// device.
 ///
-/// `keeper` is `PAGELOOM_ALLOCATOR`, or a fixed or custom pool, of any device, whose graphs use the
-/// block. The block is then not reused outside that pool while the pool lives.
+/// For an ordinary free, `keeper` is `PAGELOOM_ALLOCATOR`. If captured graphs still use the block,
+/// `keeper` is the fixed or custom pool of those graphs, on any device. The block is then not reused
+/// outside that pool until the pool is destroyed.
 ///
 /// # Safety
 ///
-/// No work on the block is queued afterwards, but by the graphs of `keeper`. `size` and `device`
-/// are null or can be written. If `keeper` gets a block of a whole, plain, shareable or cutting pool,
-/// or a growable buffer, its streams live until `keeper` is destroyed outside any capture.
+/// - After the call, only the graphs of `keeper` queue work on the block.
+/// - `size` and `device` are null or can be written.
+/// - If `keeper` is a pool, some blocks need their streams to live until `keeper` is destroyed outside
+///   any capture. These are growable buffers, the blocks of a whole, plain or shareable pool, and the
+///   blocks of a pool over another pool.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pageloom_deallocate(
     ptr: *mut c_void,
@@ -216,25 +228,33 @@ pub unsafe extern "C" fn pageloom_deallocate(
     forward!(pageloom_deallocate(ptr, keeper, size, device));
     guard(|| {
         let address = Address(ptr as u64);
-        let keeper = (keeper != PAGELOOM_ALLOCATOR).then(|| pool(keeper)).transpose()?;
+        let keeper = if keeper == PAGELOOM_ALLOCATOR { None } else { Some(pool(keeper)?) };
         let how = keeper.as_deref().map_or(Free::InOrder, Free::Into);
         // SAFETY: the caller's promise.
         unsafe {
-            let (len, number) = match keeper.is_none().then(|| cache::free_on_latest(address)) {
-                Some(Some(freed)) => freed,
-                _ => on_its_device(address, |state| Ok((state.free(address, how)?, state.number)))?,
+            let (len, number) = if keeper.is_none()
+                && let Some(freed) = cache::free_on_latest(address)
+            {
+                freed
+            } else {
+                on_its_device(address, |state| Ok((state.free(address, how)?, state.number)))?
             };
-            size.as_mut().into_iter().for_each(|size| *size = len);
-            device.as_mut().into_iter().for_each(|device| *device = number);
+            if let Some(size) = size.as_mut() {
+                *size = len;
+            }
+            if let Some(device) = device.as_mut() {
+                *device = number;
+            }
         }
         Ok(())
     })
 }
 
-/// Says that a block is also used on `stream`, which is one of `device`. After the free, the block
-/// is not reused until that stream has passed the point of the free. With `PAGELOOM_TRANSIENT_STREAM`,
-/// `stream` is not looked at, and the block is not reused until all work that `device` has queued
-/// at the free has finished.
+/// Records that a block is also used on `stream`, which is a stream of `device`. A freed block is not
+/// reused until `stream` has finished the work that it had at the free.
+///
+/// With `PAGELOOM_TRANSIENT_STREAM`, `stream` is ignored. A freed block is then not reused until all work
+/// that was queued on `device` at the free has finished.
 ///
 /// # Safety
 ///
@@ -259,7 +279,7 @@ pub unsafe extern "C" fn pageloom_record_stream(
     })
 }
 
-/// A block of the device's own allocator, or of this thread's tag, with the usual alignment.
+/// Allocates with the default alignment, from this thread's tag or else from the device's allocator.
 ///
 /// # Safety
 ///
@@ -273,10 +293,11 @@ unsafe fn allocate(
 ) -> Result<Address> {
     // SAFETY: the caller's promise.
     unsafe {
-        let hit = || cache::allocate((device, stream as u64), lifetime, wanted.len);
-        match tags::current().is_none().then(hit) {
-            Some(Some(address)) => Ok(address),
-            _ => state_of(device)?.allocate(PAGELOOM_ALLOCATOR, wanted, stream, lifetime),
+        if tags::current().is_none()
+            && let Some(address) = cache::allocate((device, stream as u64), lifetime, wanted.len)
+        {
+            return Ok(address);
         }
+        state_of(device)?.allocate(PAGELOOM_ALLOCATOR, wanted, stream, lifetime)
     }
 }

@@ -12,31 +12,36 @@ use crate::state::custom::Functions;
 use crate::state::devices::state_of;
 use crate::state::pools::{self, Custom, Extra, pageloom_pool};
 
-/// A flag of a custom pool: its chunks count in the device's statistics, and against a cap that is
-/// below the device's size. Idle pages make way for them. Those that are in use when the pool is
-/// destroyed go back only in a later trim.
+/// A flag of a custom pool: its chunks count in the device's statistics. They also count against the cap,
+/// if the cap is below the device's size. Idle pages are released to make room for them. A chunk that is
+/// still in use when the pool is destroyed is released only by a later trim.
 pub const PAGELOOM_UNDER_CAP: u32 = 0x0100001;
 /// A flag of a custom pool: each block has a chunk to itself.
 pub const PAGELOOM_NO_SPLIT: u32 = 0x0200002;
-/// A flag of a custom pool: its blocks keep no tag awake. They do not sleep either.
+/// A flag of a custom pool: its blocks do not prevent a tag from sleeping, and never sleep themselves.
 pub const PAGELOOM_OUTSIDE_TAGS: u32 = 0x0400004;
 
-/// Gives `size` bytes of device memory that any stream can use at once, at a multiple of 512, or null.
+/// Returns `size` bytes of device memory, aligned to 512, or null. Any stream must be able to use the
+/// memory at once.
 pub type pageloom_allocate_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, size: usize) -> *mut c_void>;
-/// Takes back memory that no work uses.
+/// Frees memory that came from the pool's `pageloom_allocate_fn`. No work uses the memory any more.
 pub type pageloom_deallocate_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, ptr: *mut c_void, size: usize)>;
 
-/// Makes a fixed pool that cuts its blocks from chunks of the application's memory, outside the cap.
-/// It asks for the sizes that PyTorch's allocator would. When it is destroyed it gives back the empty
-/// chunks, and the others in a later trim or after its last block. The functions may use this library:
-/// no other call can free what they have given the pool.
+/// Creates a custom pool: a fixed pool whose blocks lie in chunks that `allocate` returns. The chunks
+/// have the sizes that PyTorch's allocator would request, and do not count against the cap.
+///
+/// Destroying the pool releases its empty chunks. The other chunks are released by a later trim, or after
+/// the pool's last block is freed.
+///
+/// `allocate` and `deallocate` may call this library. A block that serves as a chunk cannot be freed by
+/// any other call.
 ///
 /// # Safety
 ///
-/// `pool` can be written. Until the memory is back, any thread can call both functions with
-/// `context`. They do not unwind.
+/// `pool` can be written. Until all chunks are released, any thread can call `allocate` and `deallocate`
+/// with `context`. Neither function unwinds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pageloom_pool_create_custom(
     allocate: pageloom_allocate_fn,
@@ -70,8 +75,9 @@ pub unsafe extern "C" fn pageloom_pool_create_custom_with(
         known_flags(flags, PAGELOOM_UNDER_CAP | PAGELOOM_NO_SPLIT | PAGELOOM_OUTSIDE_TAGS)?;
         // SAFETY: the caller's promise.
         let (pool, state) = (unsafe { place(pool, "pool") }?, state_of(device)?);
-        let (allocate, deallocate) =
-            allocate.zip(deallocate).ok_or_else(|| Error::invalid("a pool's function is null"))?;
+        let (allocate, deallocate) = allocate
+            .zip(deallocate)
+            .ok_or_else(|| Error::invalid("the argument `allocate` or `deallocate` is null"))?;
         let (id, context) = (ResourceId::unique(), context as usize);
         let is_under_cap = flags & PAGELOOM_UNDER_CAP != 0;
         let charges = is_under_cap.then(Mutex::default);

@@ -1,7 +1,8 @@
 //! Finds the first copy of this library in the process.
 //!
-//! The Python extension and `libpageloom.so` have the same functions and the same `SONAME`. Each
-//! would have its own allocators, so all but the first that was loaded only pass calls on.
+//! The Python extension and `libpageloom.so` have the same functions and the same `SONAME`. Each copy
+//! would have its own allocators, so every later copy forwards its calls to the one that was loaded
+//! first.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
@@ -12,11 +13,11 @@ use pageloom::{Error, ErrorKind};
 use super::status::{PAGELOOM_OK, fail, forget_failure, pageloom_status};
 use crate::state::process::say;
 
-/// Its address tells the copies apart.
+/// The version, as a C string. Its address differs in each copy, which tells the copies apart.
 pub(crate) static VERSION: [u8; TEXT.len()] = *TEXT.as_bytes().first_chunk().unwrap();
 const TEXT: &str = concat!(env!("CARGO_PKG_VERSION"), "\0");
 
-/// What a function passes its calls on to. No lock guards it, since a fork could leave one locked.
+/// The function that calls are forwarded to. No lock guards it, since a fork could leave a lock held.
 pub(crate) struct Target(AtomicPtr<c_void>);
 
 const UNKNOWN: *mut c_void = ptr::without_provenance_mut(1);
@@ -52,10 +53,10 @@ fn symbol(library: *mut c_void, name: &CStr) -> *mut c_void {
     if found.is_null() { MISSING } else { found }
 }
 
-/// The version of an open library that is named as this one, unless it is not Pageloom.
+/// The version of a loaded library that has this library's name, or `None` if it is not Pageloom.
 fn version_of(library: *mut c_void) -> Option<&'static CStr> {
     let version = Some(symbol(library, c"pageloom_version")).filter(|&found| found != MISSING)?;
-    // SAFETY: in every release it has this signature, and gives a text that lasts for ever.
+    // SAFETY: in every release the function has this signature, and returns a static C string.
     Some(unsafe {
         CStr::from_ptr(std::mem::transmute::<*mut c_void, extern "C" fn() -> *const c_char>(
             version,
@@ -63,7 +64,7 @@ fn version_of(library: *mut c_void) -> Option<&'static CStr> {
     })
 }
 
-/// A handle of the first copy, or null if that is this one. It is decided once, for all functions.
+/// A handle of the first copy, or null if this copy is the first. It is decided once, for all functions.
 fn first_copy() -> *mut c_void {
     static FIRST: AtomicPtr<c_void> = AtomicPtr::new(UNKNOWN);
     if FIRST.load(Ordering::Acquire) == UNKNOWN {
@@ -117,8 +118,8 @@ impl Answer for () {
     }
 }
 
-/// Fails a call of the function `name`, which the first copy lacks. To run it in this copy would
-/// be to run it on other state than all the other calls.
+/// Fails a call of the function `name`, which the first copy lacks. This copy cannot run the call, since
+/// all other calls work on the first copy's state.
 #[cold]
 pub(crate) fn refuse<T: Answer>(name: &CStr) -> T {
     let theirs = version_of(first_copy()).unwrap_or_default().to_string_lossy();
@@ -130,7 +131,8 @@ pub(crate) fn refuse<T: Answer>(name: &CStr) -> T {
     T::failure(&Error::new(ErrorKind::Unsupported, message))
 }
 
-/// Passes on the first copy's answer. After a failure there, that copy has the latest error.
+/// Returns the first copy's answer. After a failure the first copy has the latest error, so this copy
+/// clears its own.
 #[inline]
 pub(crate) fn relay<T: Answer>(answer: T) -> T {
     if answer.is_failure() {
@@ -139,8 +141,8 @@ pub(crate) fn relay<T: Answer>(answer: T) -> T {
     answer
 }
 
-/// Returns from the function `name` with the answer of the first copy, unless that is this one.
-/// With `if_present`, this copy answers for a first copy that lacks the function.
+/// Forwards the call to the first copy and returns its answer, unless this copy is the first. If the
+/// first copy lacks the function, the call fails. With `if_present`, this copy runs the function instead.
 macro_rules! forward {
     ($name:ident($($argument:ident),*)) => {{
         let (name, target) = $crate::api::forward::forward!(@find $name);
@@ -176,6 +178,8 @@ macro_rules! forward {
 }
 pub(crate) use forward;
 
+/// Casts `address` to the type of the function `_own`.
+///
 /// # Safety
 ///
 /// `address` is that of a function of the type `F`.

@@ -17,7 +17,7 @@ use crate::state::owned::{Held, Owned};
 use crate::state::pools::PAGELOOM_ALLOCATOR;
 use crate::state::process::lock;
 
-/// A growable buffer's figures. Later releases may add fields at the end.
+/// A growable buffer's sizes. Later releases may add fields at the end.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct pageloom_growable_info {
@@ -27,12 +27,13 @@ pub struct pageloom_growable_info {
     pub page_size: usize,
     /// The bytes of all pages that are committed.
     pub committed_bytes: usize,
-    /// The part of those that a fork has shared, and that must not be written.
+    /// The part of `committed_bytes` that a fork has shared. These bytes must not be written.
     pub shared_bytes: usize,
 }
 
-/// Reserves an empty buffer that can grow to `capacity` bytes at one address, for work on `stream`.
-/// A `page_size` of 0 chooses one. It is freed, and recorded on other streams, as a block is.
+/// Creates an empty buffer for work on `stream`. It can grow to `capacity` bytes without changing its
+/// address. A `page_size` of 0 selects the default. Free the buffer, and record it on other streams, as
+/// you would a block.
 ///
 /// # Safety
 ///
@@ -60,13 +61,13 @@ pub unsafe extern "C" fn pageloom_growable_create(
     })
 }
 
-/// Makes a new buffer for work on `stream`, which starts with the first `size` bytes of the one at
-/// `ptr`, as the work that is queued on that one's streams leaves them. It has the same device,
-/// capacity and page size. Either can be resized, forked or freed without the other.
+/// Creates a buffer for work on `stream` that starts with the first `size` bytes of the buffer at `ptr`,
+/// its parent. The fork sees what the work already queued on the parent's streams writes. It has the
+/// parent's device, capacity and page size. Each buffer can be resized, forked or freed independently.
 ///
-/// The pages that lie wholly within `size` are shared, and the rest is copied. Neither buffer may
-/// write a shared page, nor be resized to end inside one. A device without aliasing copies all, and
-/// `shared_bytes` stays 0.
+/// The pages that lie wholly within `size` are shared, and the rest is copied. Neither buffer may write
+/// to a shared page, or be resized to end inside one. On a device without aliasing all bytes are copied,
+/// and `shared_bytes` stays 0.
 ///
 /// # Safety
 ///
@@ -114,14 +115,16 @@ fn range(offset: usize, size: usize) -> Range<usize> {
     offset..offset.saturating_add(size)
 }
 
-/// Commits the bytes from the buffer's size up to `size`, or gives back every page beyond `size`.
+/// Resizes a buffer. Growing commits the bytes from the old size up to `size`. Otherwise every page
+/// beyond `size` is decommitted.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_growable_resize(ptr: *mut c_void, size: usize) -> pageloom_status {
     forward!(pageloom_growable_resize(ptr, size));
     with_buffer(ptr, |buffer| buffer.resize(size))
 }
 
-/// Puts a page behind each of `size` bytes at `offset`. Committed pages keep their contents.
+/// Commits the pages that cover `size` bytes at `offset`. Pages that are already committed keep their
+/// contents.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_growable_commit(
     ptr: *mut c_void,
@@ -132,8 +135,8 @@ pub extern "C" fn pageloom_growable_commit(
     with_buffer(ptr, |buffer| buffer.commit(range(offset, size)))
 }
 
-/// Gives back each page that lies wholly within `size` bytes at `offset`, behind the work that is
-/// queued on the buffer's streams now.
+/// Decommits each page that lies wholly within `size` bytes at `offset`. Work that is already queued on
+/// the buffer's streams can still use those pages.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_growable_decommit(
     ptr: *mut c_void,
@@ -144,7 +147,7 @@ pub extern "C" fn pageloom_growable_decommit(
     with_buffer(ptr, |buffer| buffer.decommit(range(offset, size)))
 }
 
-/// Gives a buffer's figures. Pass `sizeof *info` as `info_size`.
+/// Writes a buffer's sizes to `info`. Pass `sizeof *info` as `info_size`.
 ///
 /// # Safety
 ///
@@ -163,7 +166,7 @@ pub unsafe extern "C" fn pageloom_growable_get_info(
             committed_bytes: buffer.committed_bytes(),
             shared_bytes: buffer.shared_bytes(),
         };
-        // SAFETY: the caller's promise, and all fields have one size.
+        // SAFETY: the caller's promise. All fields have the same size, so there is no padding.
         unsafe { write_prefix(info, info_size, &now) }
     })
 }

@@ -10,39 +10,39 @@ use super::status::{guard, pageloom_status, write_prefix};
 use crate::state::devices::{owner_of, state_of};
 use crate::state::pools::{Extra, PAGELOOM_ALLOCATOR, pageloom_pool, pool_on};
 
-/// An allocator's figures at one moment. Later releases may add fields at the end.
+/// An allocator's statistics at one moment. Later releases may add fields at the end.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct pageloom_stats {
-    /// The bytes asked for by blocks that were not freed.
+    /// The requested bytes of the live blocks, which are those that have not been freed.
     pub live_bytes: u64,
-    /// The most that `live_bytes` has been.
+    /// The peak of `live_bytes`.
     pub peak_live_bytes: u64,
-    /// How many blocks were not freed.
+    /// The number of live blocks.
     pub live_block_count: u64,
-    /// The bytes of freed blocks that wait for a stream, or a graph, that used them.
+    /// The bytes of freed blocks that a stream or a graph may still use.
     pub deferred_bytes: u64,
     /// The part of `live_bytes` that is asleep, and so is not held.
     pub sleeping_bytes: u64,
     /// All physical memory: live, deferred or idle.
     pub held_bytes: u64,
-    /// The most that `held_bytes` has been.
+    /// The peak of `held_bytes`.
     pub peak_held_bytes: u64,
-    /// The most that `held_bytes` may be.
+    /// The limit on `held_bytes`.
     pub cap_bytes: u64,
     /// The size of the device's memory.
     pub device_bytes: u64,
     /// How many pages make up `held_bytes`.
     pub page_count: u64,
-    /// How often memory was obtained.
+    /// How often memory was obtained, from the driver or from an upstream pool.
     pub created_count: u64,
     /// All bytes that were ever obtained.
     pub created_bytes: u64,
-    /// The addresses that are reserved.
+    /// The size of all reserved address ranges.
     pub reserved_bytes: u64,
-    /// How many mappings there are besides each page's own.
+    /// The number of mappings in aliases, which map pages at a second address.
     pub spare_mapping_count: u64,
-    /// How many requests no free block of their stream fitted.
+    /// The number of misses: requests that did not fit any free block of their stream.
     pub miss_count: u64,
     /// How often a page was mapped at a new address.
     pub moved_page_count: u64,
@@ -54,11 +54,11 @@ pub struct pageloom_stats {
     pub live_host_bytes: u64,
     /// The part of `live_host_bytes` that was spilled.
     pub spilled_bytes: u64,
-    /// The most that `spilled_bytes` has been.
+    /// The peak of `spilled_bytes`.
     pub peak_spilled_bytes: u64,
     /// How many blocks were spilled, wholly or in part.
     pub spill_count: u64,
-    /// All host pages: live, idle, or made ahead. They are no part of `held_bytes`.
+    /// The bytes of all host pages: live, idle, or created in advance. They are not part of `held_bytes`.
     pub held_host_bytes: u64,
     /// The part of `held_bytes` that was created for requests of up to 1 MiB.
     pub held_small_bytes: u64,
@@ -68,8 +68,8 @@ pub struct pageloom_stats {
     pub driver_nanoseconds: u64,
 }
 
-/// Gives the figures of the allocator of `device`, or of a pool from `pageloom_pool_create_over`.
-/// Pass `sizeof *stats` as `stats_size`.
+/// Writes the statistics of `pool` to `stats`. `pool` is `PAGELOOM_ALLOCATOR`, for the allocator of
+/// `device`, or a pool from `pageloom_pool_create_over`. Pass `sizeof *stats` as `stats_size`.
 ///
 /// # Safety
 ///
@@ -87,8 +87,12 @@ pub unsafe extern "C" fn pageloom_get_stats(
         let now = match pool {
             PAGELOOM_ALLOCATOR => state.allocator.stats(),
             id => match &pool_on(device, id)?.extra {
-                Extra::Cutting(pool) => pool.stats(),
-                _ => return Err(Error::invalid(format!("pool {id} has no figures of its own"))),
+                Extra::OverAnother(pool) => pool.stats(),
+                _ => {
+                    return Err(Error::invalid(format!(
+                        "pool {id} keeps no statistics: only a pool over another pool does"
+                    )));
+                }
             },
         };
         let figures = pageloom_stats {
@@ -119,19 +123,19 @@ pub unsafe extern "C" fn pageloom_get_stats(
             retry_count: now.retry_count,
             driver_nanoseconds: now.driver_nanoseconds,
         };
-        // SAFETY: the caller's promise, and all fields have one size.
+        // SAFETY: the caller's promise. All fields have the same size, so there is no padding.
         unsafe { write_prefix(stats, stats_size, &figures) }
     })
 }
 
-/// Starts the peaks of `device` again from the present figures.
+/// Resets the peak statistics of `device` to the current values.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_reset_peaks(device: c_int) -> pageloom_status {
     forward!(pageloom_reset_peaks(device));
     guard(|| state_of(device).map(|state| state.allocator.reset_peaks()))
 }
 
-/// Who can use a block.
+/// The kind of memory that a block is in.
 pub type pageloom_memory_kind = i32;
 /// The device's own memory.
 pub const PAGELOOM_MEMORY_DEVICE: pageloom_memory_kind = 0;
@@ -152,13 +156,13 @@ pub struct pageloom_owner {
     pub pool: pageloom_pool,
     /// Its device.
     pub device: c_int,
-    /// Who can use it.
+    /// Its kind of memory.
     pub kind: pageloom_memory_kind,
     /// `PAGELOOM_EXPORTABLE`, or 0.
     pub flags: u64,
 }
 
-/// A flag of an owner: `pageloom_export` takes the block.
+/// A flag of `pageloom_owner`: `pageloom_export` accepts the block without `PAGELOOM_EXPORT_IN_PLACE`.
 pub const PAGELOOM_EXPORTABLE: u64 = 1;
 
 /// Finds the live block that `ptr` lies in. If there is none, `base` is null. Pass `sizeof *owner`
@@ -210,7 +214,7 @@ pub struct pageloom_block {
     pub size: usize,
 }
 
-/// A run of addresses that memory stands behind. Later releases may add fields at the end.
+/// A range of addresses that is backed by memory. Later releases may add fields at the end.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct pageloom_extent {
@@ -218,25 +222,27 @@ pub struct pageloom_extent {
     pub ptr: *mut c_void,
     /// Its size in bytes.
     pub size: usize,
-    /// The pool that has it now, or `PAGELOOM_ALLOCATOR`.
+    /// The pool that it currently belongs to, or `PAGELOOM_ALLOCATOR`.
     pub pool: pageloom_pool,
-    /// The stream that has it now.
+    /// The stream that it currently belongs to.
     pub stream: *mut c_void,
-    /// Its live blocks, in order.
+    /// Its live blocks, in order of address.
     pub blocks: *const pageloom_block,
-    /// How many those are.
+    /// The length of `blocks`.
     pub block_count: usize,
     /// Whether it serves the requests of up to 1 MiB.
     pub is_for_small_blocks: bool,
 }
 
-/// Is shown one extent, which lasts until it returns.
+/// The callback of `pageloom_walk`. `extent` is valid until the callback returns.
 pub type pageloom_visit_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, extent: *const pageloom_extent)>;
 
-/// Calls `visit`, with no lock held, for each extent of the allocator of `device` and of its fixed
-/// pools, and for each chunk of a custom pool, empty or not. Each live block of any other pool is
-/// shown as an extent of its own.
+/// Calls `visit` for each extent of `device`, with no lock held. The extents are:
+///
+/// - the backed ranges of the allocator and of its fixed pools;
+/// - each chunk of a custom pool, even an empty one;
+/// - each live block of any other pool.
 ///
 /// # Safety
 ///

@@ -1,11 +1,11 @@
-//! The functions that tell of this thread's latest failure.
+//! The functions that report this thread's latest failure.
 
 use std::ffi::c_char;
 
 use super::forward::forward;
 use super::status::{PAGELOOM_OK, own_error, own_status, pageloom_status};
 
-/// The cause of this thread's latest failure, or an empty text. It lasts until the next failure.
+/// The message of this thread's latest failure, or an empty string. It is valid until the next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_last_error() -> *const c_char {
     if own_status() == PAGELOOM_OK {

@@ -15,24 +15,24 @@ use crate::state::tags;
 
 pub use crate::state::pools::{PAGELOOM_ALLOCATOR, pageloom_pool};
 
-/// What a pool's blocks are.
+/// The kind of a pool.
 pub type pageloom_pool_kind = i32;
-/// Their pages stay where they are, idle or not, as a captured graph needs.
+/// The pool's pages stay at their addresses, even when idle, as a captured graph needs.
 pub const PAGELOOM_POOL_FIXED: pageloom_pool_kind = 1;
-/// Each has physical memory of its own, in one mapping.
+/// Each block has physical memory of its own, in one mapping.
 pub const PAGELOOM_POOL_WHOLE: pageloom_pool_kind = 2;
-/// Each is an ordinary allocation of the driver's.
+/// Each block is an ordinary driver allocation.
 pub const PAGELOOM_POOL_PLAIN: pageloom_pool_kind = 3;
-/// Each is an allocation of pinned host memory. It does not count against the device's cap.
+/// Each block is an allocation of pinned host memory, and does not count against the device's cap.
 pub const PAGELOOM_POOL_PLAIN_HOST: pageloom_pool_kind = 4;
-/// Each is an allocation of shared (managed) memory. It does not count against the device's cap.
+/// Each block is an allocation of shared (managed) memory, and does not count against the device's cap.
 pub const PAGELOOM_POOL_PLAIN_SHARED: pageloom_pool_kind = 5;
-/// Each starts as zeros, and can be exported to another process.
+/// Each block starts as zeros, and can be exported to another process.
 pub const PAGELOOM_POOL_SHAREABLE: pageloom_pool_kind = 6;
-/// As `PAGELOOM_POOL_FIXED`, but the pool sleeps with no tag, even if it is made under one.
+/// As `PAGELOOM_POOL_FIXED`, but the pool never sleeps, even if it is created under a tag.
 pub const PAGELOOM_POOL_FIXED_AWAKE: pageloom_pool_kind = 8;
 
-/// Makes an empty pool on `device`. Its device memory counts against the allocator's cap.
+/// Creates an empty pool on `device`. Its device memory counts against the allocator's cap.
 ///
 /// # Safety
 ///
@@ -75,8 +75,9 @@ pub unsafe extern "C" fn pageloom_pool_create(
     })
 }
 
-/// Makes a pool that cuts its blocks from large blocks of `upstream`, which it keeps alive. It takes
-/// `initial_bytes` at once, and never more than `max_bytes`, which may be `SIZE_MAX`.
+/// Creates a pool over another pool, `upstream`, and keeps `upstream` alive. The new pool allocates large
+/// chunks from `upstream`, and divides them into blocks. It takes `initial_bytes` at once, and never
+/// holds more than `max_bytes`, which may be `SIZE_MAX`.
 ///
 /// # Safety
 ///
@@ -101,16 +102,16 @@ pub unsafe extern "C" fn pageloom_pool_create_over(
             .initial_bytes(initial_bytes)
             .max_bytes(max_bytes)
             .build()?;
-        pool.write(pools::add(device, made.clone(), Extra::Cutting(made)));
+        pool.write(pools::add(device, made.clone(), Extra::OverAnother(made)));
         Ok(())
     })
 }
 
-/// Gives the pool to allocate from on `stream`, for a library that announces no capture. That is
-/// `PAGELOOM_ALLOCATOR` unless the stream is capturing. Each capture gets a fixed pool of its own, which
-/// this library destroys some time after the graph is gone.
+/// Finds the pool to allocate from on `stream`, for a library that does not announce its graph captures.
+/// The result is `PAGELOOM_ALLOCATOR` unless the stream is capturing. Each capture gets a fixed pool of
+/// its own, which Pageloom destroys some time after the graph is destroyed.
 ///
-/// From this call until the capture ends, nothing is done that would break the capture.
+/// From this call until the capture ends, Pageloom makes no driver call that would break the capture.
 ///
 /// # Safety
 ///
@@ -125,30 +126,31 @@ pub unsafe extern "C" fn pageloom_pool_for_stream(
     guard(|| {
         // SAFETY: the caller's promise.
         let (pool, state) = (unsafe { place(pool, "pool") }?, state_of(device)?);
-        // Not through the cache of streams, where it would replace the stream that allocations know.
-        // SAFETY: the caller's promise, and the wrapper ends with this call.
+        // This bypasses the stream cache, so as not to replace the entry that allocations use.
+        // SAFETY: the caller's promise, and the wrapper is dropped before this call returns.
         let stream = unsafe { Stream::from_raw(state.device(), StreamHandle(stream as u64)) };
         pool.write(state.pool_for(&stream?)?);
         Ok(())
     })
 }
 
-/// Waits until the pool's frees have taken effect, and gives back what it then need not hold.
+/// Waits until the pool's earlier frees have taken effect, and releases the memory that it need not hold.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_pool_drain(pool: pageloom_pool) -> pageloom_status {
     forward!(pageloom_pool_drain(pool));
     guard(|| pools::pool(pool)?.resource.drain())
 }
 
-/// Makes the pages of the destroyed fixed pools of `device` idle, which may take a wait for the device.
-/// Without this call, they become idle once a later request finds that the device has finished its work.
+/// Turns the pages of the destroyed fixed pools of `device` into idle pages, and may wait for the device
+/// to do so. Without this call, they become idle when a later request finds that the device has finished
+/// its work.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_reclaim(device: c_int) -> pageloom_status {
     forward!(pageloom_reclaim(device));
     guard(|| state_of(device)?.allocator.reclaim())
 }
 
-/// Gives up a pool. Its live blocks stay valid, and can be freed as before.
+/// Destroys a pool. Its live blocks stay valid, and can be freed as before.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_pool_destroy(pool: pageloom_pool) -> pageloom_status {
     forward!(pageloom_pool_destroy(pool));

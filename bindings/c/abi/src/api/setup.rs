@@ -18,8 +18,9 @@ pub extern "C" fn pageloom_version() -> *const c_char {
     VERSION.as_ptr().cast()
 }
 
-/// Adds settings such as `cap=20GiB,slack=2%` to those in `PAGELOOM_CONF`, and checks both. It
-/// loads no driver. Call it before the first use of a device; afterwards only `""` is accepted.
+/// Adds settings such as `cap=20GiB,slack=2%` to those in `PAGELOOM_CONF`, and checks both. It loads no
+/// driver. Call it before the first use of a device. After that, it accepts only `""` or a repeat of the
+/// latest settings.
 ///
 /// # Safety
 ///
@@ -48,8 +49,8 @@ pub unsafe extern "C" fn pageloom_configure(settings: *const c_char) -> pageloom
     })
 }
 
-/// Insists on the backend `name`, as a framework's adapter must. It loads no driver, and fails if
-/// another backend is in use or is named by `PAGELOOM_BACKEND`.
+/// Requires the backend `name`, as a framework's adapter must. It loads no driver. It fails if another
+/// backend is in use, or if `PAGELOOM_BACKEND` names another.
 ///
 /// # Safety
 ///
@@ -62,8 +63,8 @@ pub unsafe extern "C" fn pageloom_require_backend(name: *const c_char) -> pagelo
 }
 
 /// Turns the setting `device_order` on, as a framework's adapter must. It loads no driver, and can be
-/// called at any time. From then on a freed block stays mapped, and serves only its own stream, until
-/// all work that was queued on its device at the free has finished.
+/// called at any time. From then on, a freed block stays mapped until all work that was queued on its
+/// device at the free has finished. Until then, only the block's own stream can reuse it.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_require_device_order() -> pageloom_status {
     forward!(pageloom_require_device_order());
@@ -77,7 +78,7 @@ pub extern "C" fn pageloom_require_device_order() -> pageloom_status {
     })
 }
 
-/// Loads the backend, and gives its name and how many devices it has. The name lasts for ever.
+/// Loads the backend, and writes its name and its number of devices. The name is a static string.
 ///
 /// # Safety
 ///
@@ -103,7 +104,7 @@ pub unsafe extern "C" fn pageloom_backend(
     })
 }
 
-/// In place of a device, where a function says so: each device that the process has used.
+/// Stands for every device that the process has used. Only functions that mention it accept it.
 pub const PAGELOOM_OPEN_DEVICES: c_int = -2;
 
 pub(super) fn devices_named(device: c_int) -> pageloom::Result<Vec<&'static DeviceState>> {
@@ -113,23 +114,25 @@ pub(super) fn devices_named(device: c_int) -> pageloom::Result<Vec<&'static Devi
     }
 }
 
-/// Sets the most physical memory that may be held on `device`. Live blocks stay, whatever the cap.
+/// Sets the cap: the most physical memory that may be held on `device`. Live blocks stay valid, even if
+/// they exceed the cap.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_set_cap(device: c_int, bytes: usize) -> pageloom_status {
     forward!(pageloom_set_cap(device, bytes));
     guard(|| state_of(device)?.allocator.set_cap_bytes(bytes))
 }
 
-/// Waits for the work before each free, and gives the idle pages of `device` back to the driver.
-/// Destroyed custom pools give back their empty chunks too. `device` can be `PAGELOOM_OPEN_DEVICES`.
+/// Waits for the work that may still use freed blocks, and releases the idle pages of `device` to the
+/// driver. It also releases the empty chunks of destroyed custom pools. `device` can be
+/// `PAGELOOM_OPEN_DEVICES`.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_trim(device: c_int) -> pageloom_status {
     forward!(pageloom_trim(device));
     guard(|| devices_named(device)?.into_iter().try_for_each(|state| state.trim().map(drop)))
 }
 
-/// Lets the device `peer` read and write the blocks, growable buffers and imports of `device`, old
-/// and new, but for plain allocations. On CUDA it creates no context on `peer`.
+/// Lets the device `peer` read and write all existing and future blocks, growable buffers and imports of
+/// `device`. Plain allocations are not covered. On CUDA it creates no context on `peer`.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_add_peer(device: c_int, peer: c_int) -> pageloom_status {
     forward!(pageloom_add_peer(device, peer));
@@ -138,7 +141,8 @@ pub extern "C" fn pageloom_add_peer(device: c_int, peer: c_int) -> pageloom_stat
     })
 }
 
-/// Until the matching `pageloom_end_capture`, nothing is done that would break a graph's capture.
+/// Announces a graph capture on `device`. Until the matching `pageloom_end_capture`, Pageloom makes no
+/// driver call that would break the capture.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_begin_capture(device: c_int) -> pageloom_status {
     forward!(pageloom_begin_capture(device));
@@ -150,7 +154,7 @@ pub extern "C" fn pageloom_begin_capture(device: c_int) -> pageloom_status {
     })
 }
 
-/// Ends what `pageloom_begin_capture` began.
+/// Announces the end of the capture that `pageloom_begin_capture` announced.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_end_capture(device: c_int) -> pageloom_status {
     forward!(pageloom_end_capture(device));

@@ -12,27 +12,30 @@ use crate::state::devices::{on_its_device, setup_for_driver, state_of};
 use crate::state::owned::{Held, Owned};
 use crate::state::pools::PAGELOOM_ALLOCATOR;
 
-/// A flag: the importer can only read.
+/// A flag of `pageloom_export` and `pageloom_import`: the importer can only read.
 pub const PAGELOOM_READ_ONLY: u32 = 0x0020001;
-/// A flag of `pageloom_export`: the ticket is for one importer, and keeps the memory until it is
-/// opened or withdrawn, after the free too. That suits a block that is sent through a queue.
+/// A flag of `pageloom_export`: the ticket is for one importer. It keeps the memory alive until it is
+/// imported or withdrawn, even if the block is freed first. Use it for a block that is sent through a
+/// queue.
 pub const PAGELOOM_EXPORT_ONCE: u32 = 0x0040002;
-/// A flag of `pageloom_export`: the block may be any in the allocator's pages, a tag's or a fixed
-/// pool's too. An importer maps whole pages, so it can reach the block's neighbours. The call waits
-/// for nothing. The ticket is good for any number of importers while the block is live or one of
-/// them has it, and with `PAGELOOM_EXPORT_ONCE` it also keeps the block until it is first used.
-/// A block that has other memory gives `PAGELOOM_UNSUPPORTED`, unless it is shareable.
+/// A flag of `pageloom_export`: exports any block in the allocator's pages, including a block of a tag or
+/// of a fixed pool. A block of a shareable pool is accepted too, and any other gives
+/// `PAGELOOM_UNSUPPORTED`. An importer maps whole pages, so it can reach the block's neighbours. The
+/// export does not wait.
+///
+/// Any number of importers can use the ticket, for as long as the block is live or an importer maps it.
+/// With `PAGELOOM_EXPORT_ONCE`, the ticket also keeps the block alive until its first import.
 pub const PAGELOOM_EXPORT_IN_PLACE: u32 = 0x0080004;
-/// Every ticket fits into so many bytes, with its closing zero.
+/// The size of a buffer that holds any ticket, including its terminating zero.
 pub const PAGELOOM_TICKET_SIZE: usize = 256;
 
 fn access(flags: u32) -> Access {
     if flags & PAGELOOM_READ_ONLY == 0 { Access::ReadWrite } else { Access::Read }
 }
 
-/// Waits for the work on the stream of a block of a shareable pool, and writes a text by which any
-/// process of the same user can import it, until it is freed. For other blocks, see
-/// `PAGELOOM_EXPORT_IN_PLACE`.
+/// Exports a block of a shareable pool, after waiting for the work on the block's stream. It writes a
+/// ticket: a C string with which any process of the same user can import the block, until the block is
+/// freed. For other blocks, see `PAGELOOM_EXPORT_IN_PLACE`.
 ///
 /// # Safety
 ///
@@ -59,7 +62,8 @@ pub unsafe extern "C" fn pageloom_export(
             None if is_in_place && is_once => send_in_place(&state.allocator, address, access),
             None if is_in_place => export_in_place(&state.allocator, address, access),
             None => Err(Error::invalid(format!(
-                "no block of a shareable pool starts at {address}: another block is exported in place"
+                "no block of a shareable pool starts at {address}: any other block must be \
+                 exported in place"
             ))),
         }?;
         let made = made.to_string();
@@ -68,8 +72,8 @@ pub unsafe extern "C" fn pageloom_export(
     })
 }
 
-/// Says that nobody will open a ticket that was made with `PAGELOOM_EXPORT_ONCE`, so that it stops
-/// keeping its block. The exporter or any other process can say so, and it waits for nothing.
+/// Withdraws a ticket that was made with `PAGELOOM_EXPORT_ONCE` and that nobody will import, so that it
+/// stops keeping its block alive. Any process can withdraw a ticket. The call does not wait.
 ///
 /// # Safety
 ///
@@ -81,9 +85,9 @@ pub unsafe extern "C" fn pageloom_withdraw(ticket: *const c_char) -> pageloom_st
     guard(|| unsafe { text(ticket, "ticket") }?.parse().map(|it: Ticket| it.withdraw()))
 }
 
-/// Gives this process's number for the device that a ticket's block is on, which need not be the
-/// exporter's. It is -1 if the driver gives the device no UUID. It fails if this process cannot
-/// see that device.
+/// Writes this process's number for the device that a ticket's block is on. The exporter may use another
+/// number for that device. The result is -1 if the driver gives the device no UUID. The call fails if
+/// this process cannot see the device.
 ///
 /// # Safety
 ///
@@ -104,10 +108,12 @@ pub unsafe extern "C" fn pageloom_ticket_device(
     })
 }
 
-/// Maps another process's block on `device`, which `pageloom_ticket_device` gives. `flags` is
-/// 0 or `PAGELOOM_READ_ONLY`, which a read-only ticket needs. Each import is ended by a free, which
-/// waits for the device. A signal ends the wait for an exporter that does not answer, with
-/// `PAGELOOM_INTERRUPTED`. After any failure the ticket is as good as before.
+/// Maps another process's block on `device`. Get `device` from `pageloom_ticket_device`. `flags` is 0 or
+/// `PAGELOOM_READ_ONLY`, and a read-only ticket needs that flag. Free each import like a block. That free
+/// waits for the device.
+///
+/// The call waits for the exporter to answer. A signal ends the wait with `PAGELOOM_INTERRUPTED`. A
+/// failed import does not use up the ticket.
 ///
 /// # Safety
 ///
@@ -134,8 +140,9 @@ pub unsafe extern "C" fn pageloom_import(
     })
 }
 
-/// Waits for the device, and copies an ordinary block into a new one that can be exported, and whose
-/// free waits for the device. The copy of a tag's block keeps the tag awake.
+/// Waits for the device, and copies an ordinary block, or a tag's, into a new block that can be exported.
+/// Freeing the copy waits for the device. If the original is under a tag, that tag cannot sleep while the
+/// copy is live.
 ///
 /// # Safety
 ///

@@ -14,8 +14,8 @@ use crate::state::device::{DeviceState, SPILL_BANS};
 use crate::state::devices::{if_open, setup_for_driver, state_of};
 use crate::state::process::say;
 
-/// Until the matching `pageloom_end_no_spill`, the requests of all threads run out of memory rather
-/// than spill. That suits a search for the largest batch.
+/// Turns spilling off for all threads, until the matching `pageloom_end_no_spill`. A request that would
+/// spill fails as out of memory instead. Use it around a search for the largest batch size.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_begin_no_spill() -> pageloom_status {
     forward!(pageloom_begin_no_spill());
@@ -32,15 +32,16 @@ pub extern "C" fn pageloom_end_no_spill() -> pageloom_status {
     })
 }
 
-/// Waits for all work on `device`, and moves its live spilled blocks to it, as far as there is room.
-/// They keep their addresses and their bytes. Unless it is null, `still_spilled` gets the bytes that
-/// are left on the host. With none spilled it returns at once, and it opens no device.
+/// Waits for all work on `device`, and moves its live spilled blocks from the host to the device, as far
+/// as there is room. The blocks keep their addresses and contents. `still_spilled`, unless null, receives
+/// the bytes that are left on the host. If nothing is spilled, the call returns at once. It never opens a
+/// device that the process has not used.
 ///
-/// A write that comes during the move would be lost. So while another thread that has allocated on the
-/// device is running, it moves nothing, and says so once on standard error.
+/// A write during the move would be lost. So the call moves nothing while another thread that has
+/// allocated on the device is running. It reports that once on standard error.
 ///
-/// After a driver's error no byte is lost, and the call can be repeated. If the error says that a page
-/// has no mapping, it must be.
+/// A driver error loses no data, and the call can be repeated. If the error says that a page has no
+/// mapping, the call must be repeated.
 ///
 /// # Safety
 ///
@@ -56,7 +57,7 @@ pub unsafe extern "C" fn pageloom_bring_home(
     unsafe { pageloom_bring_home_with(device, 0, still_spilled) }
 }
 
-/// As `pageloom_bring_home`. With the flag `PAGELOOM_OTHER_THREADS_IDLE`, it moves the blocks whatever
+/// As `pageloom_bring_home`. With the flag `PAGELOOM_OTHER_THREADS_IDLE`, it moves the blocks even while
 /// other threads are running.
 ///
 /// # Safety

@@ -9,13 +9,13 @@ use pageloom::{Error, ErrorKind, Result};
 /// `PAGELOOM_OK`, or what went wrong. Later releases may add codes.
 pub type pageloom_status = i32;
 
-/// The call did what it says.
+/// The call succeeded.
 pub const PAGELOOM_OK: pageloom_status = 0;
 /// The device, or the cap, has no room.
 pub const PAGELOOM_OUT_OF_MEMORY: pageloom_status = 1;
 /// The driver has no more addresses to reserve.
 pub const PAGELOOM_OUT_OF_ADDRESS_SPACE: pageloom_status = 2;
-/// The call breaks its contract.
+/// An argument is invalid, or the call is not allowed at this point.
 pub const PAGELOOM_INVALID_ARGUMENT: pageloom_status = 3;
 /// The device or its driver cannot do this.
 pub const PAGELOOM_UNSUPPORTED: pageloom_status = 4;
@@ -25,19 +25,20 @@ pub const PAGELOOM_DEVICE_LOST: pageloom_status = 5;
 pub const PAGELOOM_DRIVER_MISSING: pageloom_status = 6;
 /// Any other failure.
 pub const PAGELOOM_FAILED: pageloom_status = 7;
-/// A signal has ended a wait for another process. Nothing has changed, so the call can be repeated.
+/// A signal interrupted a wait for another process. Nothing has changed, so the call can be repeated.
 pub const PAGELOOM_INTERRUPTED: pageloom_status = 8;
 
 thread_local! {
     static LAST: RefCell<(pageloom_status, Option<CString>)> = const { RefCell::new((PAGELOOM_OK, None)) };
 }
 
-/// A copy that passes its calls on has a failure of its own only for a function that the first lacks.
+/// The status of this copy's latest failure on this thread. A copy that forwards its calls fails by
+/// itself only for a function that the first copy lacks.
 pub(crate) fn own_status() -> pageloom_status {
     LAST.try_with(|last| last.borrow().0).unwrap_or(PAGELOOM_FAILED)
 }
 
-/// The text of this copy's latest failure on this thread. It lasts until the next failure.
+/// The message of this copy's latest failure on this thread. It is valid until the next failure.
 pub(crate) fn own_error() -> *const c_char {
     let text = LAST.try_with(|last| last.borrow().1.as_deref().map(CStr::as_ptr));
     text.ok().flatten().unwrap_or(c"".as_ptr())
@@ -48,7 +49,7 @@ pub(crate) fn forget_failure() {
     let _ = LAST.try_with(|last| last.replace((PAGELOOM_OK, None)));
 }
 
-/// Runs the body of a C function.
+/// Runs the body of a C function, and turns an error or a panic into a status.
 #[inline]
 pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> pageloom_status {
     let body = || {
@@ -75,15 +76,15 @@ pub(crate) fn fail(error: &Error) -> pageloom_status {
         _ => PAGELOOM_FAILED,
     };
     let text = CString::new(error.to_string().replace('\0', " ")).ok();
-    // A thread that is ending has nowhere to keep it.
+    // An exiting thread has lost its thread-local storage, so it cannot keep the message.
     let _ = LAST.try_with(|last| last.replace((status, text)));
     status
 }
 
-/// `flags`, if all of them are among `known`.
+/// Returns `flags`, or an error if it has a bit that is not in `known`.
 ///
-/// The low byte of a flag is its value, which differs only from those of the same function. One higher
-/// bit is the flag's alone, so that a flag of another function is refused.
+/// A flag's low byte is unique only among the flags of one function. Each flag also has one higher bit
+/// that no other flag has, so a function can refuse the flags of another.
 #[inline]
 pub(crate) fn known_flags(flags: u32, known: u32) -> Result<u32> {
     match flags & !known {
@@ -94,7 +95,7 @@ pub(crate) fn known_flags(flags: u32, known: u32) -> Result<u32> {
     }
 }
 
-/// The place for a result, checked before anything changes.
+/// Checks that an output pointer is not null. Call it before anything changes.
 ///
 /// # Safety
 ///
@@ -108,7 +109,8 @@ pub(crate) unsafe fn place<'a, T>(
     place.ok_or_else(|| Error::invalid(format!("the argument `{name}` is null")))
 }
 
-/// Writes the first `size` bytes of a struct that later releases may extend, and zeroes the rest.
+/// Writes `size` bytes: as much of `value` as fits, and then zeros. The caller may have been built with
+/// an older or a newer version of the struct.
 ///
 /// # Safety
 ///
@@ -129,8 +131,10 @@ pub(crate) unsafe fn write_prefix<T>(pointer: *mut T, size: usize, value: &T) ->
 ///
 /// `pointer` is null, or a C string that lives for `'a`.
 pub(crate) unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a str> {
+    let invalid = || Error::invalid(format!("the argument `{name}` is null or not UTF-8"));
+    if pointer.is_null() {
+        return Err(invalid());
+    }
     // SAFETY: the caller's promise.
-    let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_str().ok());
-    text.flatten()
-        .ok_or_else(|| Error::invalid(format!("the argument `{name}` is null or not UTF-8")))
+    unsafe { CStr::from_ptr(pointer) }.to_str().map_err(|_| invalid())
 }

@@ -10,11 +10,11 @@ use super::status::{guard, known_flags, pageloom_status, place};
 use crate::state::cache::StreamLifetime;
 use crate::state::devices::{if_open, require, setup_for_driver, state_of};
 
-/// A flag: the stream is never destroyed. That spares a fence and a question to the driver
-/// whenever it has no live block.
+/// A flag: the stream is never destroyed. Without this flag, Pageloom records a fence when the stream's
+/// last live block is freed, and later asks the driver whether the handle still names the same stream.
 pub const PAGELOOM_LASTING_STREAM: u32 = 0x0000101;
-/// A flag: the stream may be destroyed before its blocks are freed, so it is touched only by a call
-/// that passes it in, and by an export. Other streams get its freed memory only behind all work
+/// A flag: the stream may be destroyed before its blocks are freed. So Pageloom uses the stream only in a
+/// call that passes it in, and in an export. Other streams reuse its freed memory only after all work
 /// that is queued on the device.
 pub const PAGELOOM_TRANSIENT_STREAM: u32 = 0x0000202;
 
@@ -29,7 +29,8 @@ pub(super) fn lifetime_of(flags: u32) -> Result<StreamLifetime> {
     }
 }
 
-/// Makes later work on the stream `then` wait, on the device, for the work that is on `first` now.
+/// Makes later work on the stream `then` wait for the work that is already queued on `first`. The wait
+/// happens on the device.
 ///
 /// # Safety
 ///
@@ -50,29 +51,29 @@ pub unsafe extern "C" fn pageloom_order_streams(
             return Ok(());
         }
         match first.record() {
-            // A default stream takes no fence once a green context was in use.
+            // Once a green context has been used, no fence can be recorded on a default stream.
             Err(error) if error.kind() == ErrorKind::Unsupported => state.allocator.synchronize(),
             fence => then.wait(&fence?),
         }
     })
 }
 
-/// Blocks until all work on `device` has finished. It refuses to during a capture that it knows of.
+/// Blocks until all work on `device` has finished. It fails during a capture that Pageloom knows of.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_synchronize(device: c_int) -> pageloom_status {
     forward!(pageloom_synchronize(device));
     guard(|| state_of(device)?.allocator.synchronize())
 }
 
-/// Gives a stream handle for the application's in-order `sycl::queue`. `queue` points to what
-/// `pageloom::native_queue` of `pageloom_sycl.hpp` returns. Call it once for each queue.
+/// Writes a stream handle for the application's in-order `sycl::queue`. `queue` points to the result of
+/// `pageloom::native_queue`, from `pageloom_sycl.hpp`. Call it once for each queue.
 ///
-/// The first call for a `device` makes that number name the queue's device, in the queue's context.
-/// It must come before any other use of the number.
+/// The first call for a `device` binds that number to the queue's device and context. That call must come
+/// before any other use of the number.
 ///
 /// # Safety
 ///
-/// `queue` can be read and `stream` written. What `native_queue` returned is kept for good.
+/// `queue` can be read and `stream` written. The result of `native_queue` is never destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pageloom_adopt_sycl_queue(
     device: c_int,

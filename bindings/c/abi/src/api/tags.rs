@@ -11,19 +11,21 @@ use crate::state::process::check_process;
 use crate::state::process::say;
 use crate::state::tags::{self, Scope};
 
-/// A flag of `pageloom_choose_tag`: the choice is the process's, and holds for each thread that has
-/// made none of its own.
+/// A flag of `pageloom_choose_tag`: sets the process's tag, which applies to each thread that has not
+/// chosen a tag of its own.
 pub const PAGELOOM_ALL_THREADS: u32 = 0x0000801;
 /// A flag of `pageloom_choose_tag`: a fixed pool that is made under the tag sleeps with it.
 pub const PAGELOOM_WITH_FIXED_POOLS: u32 = 0x0001002;
-/// A flag of `pageloom_choose_tag` and `pageloom_move_tag`: the tag lives on the host. Its blocks stand
-/// on host pages, at device addresses. Work on them is exact, and many times slower.
+/// A flag of `pageloom_choose_tag` and `pageloom_move_tag`: the tag lives on the host. Its blocks have
+/// device addresses, and are backed by host pages. Work on them gives the same results, but is many times
+/// slower.
 pub const PAGELOOM_ON_HOST: u32 = 0x0002004;
 /// A flag of `pageloom_sleep`: the contents are not saved, and are unspecified after the wake.
 pub const PAGELOOM_DROP_CONTENTS: u32 = 0x0004001;
 /// A flag of `pageloom_sleep`: a tag that holds nothing is not reported on standard error.
 pub const PAGELOOM_MAY_BE_EMPTY: u32 = 0x0008002;
-/// A flag of `pageloom_wake`: the host memory that was saved to is freed, not kept for next time.
+/// A flag of `pageloom_wake`: frees the host memory that held the saved contents. By default that memory
+/// is kept for the next sleep.
 pub const PAGELOOM_FREE_SAVED: u32 = 0x0010001;
 /// A flag of `pageloom_move_tag` and `pageloom_bring_home_with`: the caller has made sure that no other
 /// thread uses the memory during the call.
@@ -31,9 +33,12 @@ pub const PAGELOOM_OTHER_THREADS_IDLE: u32 = 0x1000000;
 /// A result of `pageloom_tag_flags`: a tag is in force.
 pub const PAGELOOM_TAGGED: u32 = 0x2000000;
 
-/// From now on, what this thread allocates from a device's own allocator is under the tag `name`,
-/// or, if that is null, under the process's tag or none. A block of any other pool but a fixed one
-/// keeps the tag awake.
+/// Sets this thread's tag. From now on, the blocks that the thread allocates from `PAGELOOM_ALLOCATOR`
+/// are under the tag `name`. If `name` is null, the thread uses the process's tag, if there is one.
+///
+/// Blocks that the thread allocates from other pools are not under the tag. Unless such a pool is a
+/// `PAGELOOM_POOL_FIXED` or `PAGELOOM_POOL_FIXED_AWAKE`, or has `PAGELOOM_OUTSIDE_TAGS`, a live block of
+/// its device memory prevents the tag from sleeping.
 ///
 /// # Safety
 ///
@@ -43,14 +48,16 @@ pub unsafe extern "C" fn pageloom_set_tag(name: *const c_char) -> pageloom_statu
     forward!(pageloom_set_tag(name));
     guard(|| {
         // SAFETY: the caller's promise.
-        let name = (!name.is_null()).then(|| unsafe { text(name, "name") }).transpose()?;
+        let name = if name.is_null() { None } else { Some(unsafe { text(name, "name") }?) };
         tags::choose(name, false, false, Scope::Thread)
     })
 }
 
 /// As `pageloom_set_tag`, with the flags `PAGELOOM_ALL_THREADS`, `PAGELOOM_WITH_FIXED_POOLS` and
-/// `PAGELOOM_ON_HOST`. The last makes a new tag live on the host until it is moved, and is refused for a
-/// tag that began on the device and lives there. A null `name` means no tag, for this thread even while the process has one.
+/// `PAGELOOM_ON_HOST`. Here a null `name` means no tag: the thread does not use the process's tag either.
+///
+/// With `PAGELOOM_ON_HOST`, a new tag lives on the host until it is moved. That flag is refused for a tag
+/// that began on the device and currently lives there.
 ///
 /// # Safety
 ///
@@ -61,7 +68,7 @@ pub unsafe extern "C" fn pageloom_choose_tag(name: *const c_char, flags: u32) ->
     guard(|| {
         known_flags(flags, PAGELOOM_ALL_THREADS | PAGELOOM_WITH_FIXED_POOLS | PAGELOOM_ON_HOST)?;
         // SAFETY: the caller's promise.
-        let name = (!name.is_null()).then(|| unsafe { text(name, "name") }).transpose()?;
+        let name = if name.is_null() { None } else { Some(unsafe { text(name, "name") }?) };
         let scope =
             if flags & PAGELOOM_ALL_THREADS == 0 { Scope::ThreadAlone } else { Scope::Process };
         tags::choose(
@@ -73,8 +80,8 @@ pub unsafe extern "C" fn pageloom_choose_tag(name: *const c_char, flags: u32) ->
     })
 }
 
-/// Has `choose` called before each use of this thread's tag, so that it can choose the tag of whichever
-/// task is running on the thread. Null ends that.
+/// Sets a callback that runs before each use of this thread's tag. `choose` can then select the tag of
+/// the task that is running on the thread. Null removes the callback.
 ///
 /// # Safety
 ///
@@ -89,8 +96,8 @@ pub unsafe extern "C" fn pageloom_set_tag_chooser(choose: pageloom_choose_fn) ->
 /// Chooses the calling thread's tag.
 pub type pageloom_choose_fn = Option<unsafe extern "C" fn()>;
 
-/// Gives the flags that bear on this thread's next block or pool: `PAGELOOM_TAGGED` if a tag is in force,
-/// and `PAGELOOM_WITH_FIXED_POOLS` if a new fixed pool would sleep with it.
+/// Writes the flags that apply to this thread's next block or pool: `PAGELOOM_TAGGED` if a tag is in
+/// force, and `PAGELOOM_WITH_FIXED_POOLS` if a new fixed pool would sleep with that tag.
 ///
 /// # Safety
 ///
@@ -110,8 +117,8 @@ pub unsafe extern "C" fn pageloom_tag_flags(flags: *mut u32) -> pageloom_status 
     })
 }
 
-/// Gives the bytes of a tag's pages in all devices' memory: what a sleep gives back or, while it is asleep,
-/// the most that a wake takes.
+/// Writes the size of a tag's device pages, summed over all devices. For a tag that is awake, this is
+/// what a sleep releases. For a tag that is asleep, this is the most that a wake allocates.
 ///
 /// # Safety
 ///
@@ -129,8 +136,8 @@ pub unsafe extern "C" fn pageloom_tag_bytes(
     })
 }
 
-/// Waits for the devices' work, and gives the pages of a tag back to the driver. Its blocks keep
-/// their addresses and can be freed. Their contents are saved to host memory. The flags are
+/// Puts a tag to sleep: waits for the work on its devices, saves its contents to host memory, and
+/// releases its pages to the driver. Its blocks keep their addresses and can be freed. The flags are
 /// `PAGELOOM_DROP_CONTENTS` and `PAGELOOM_MAY_BE_EMPTY`.
 ///
 /// # Safety
@@ -143,8 +150,8 @@ pub unsafe extern "C" fn pageloom_sleep(name: *const c_char, flags: u32) -> page
     unsafe { pageloom_sleep_discarding(name, flags, std::ptr::null(), 0) }
 }
 
-/// As `pageloom_sleep`, but the blocks that start at the `count` pointers in `discarded` are not
-/// saved. A pointer that starts no block of the tag has no effect.
+/// As `pageloom_sleep`, but does not save the blocks whose addresses are in `discarded`, an array of
+/// `count` pointers. A pointer that is not the start of one of the tag's blocks is ignored.
 ///
 /// # Safety
 ///
@@ -178,8 +185,8 @@ pub unsafe extern "C" fn pageloom_sleep_discarding(
     })
 }
 
-/// Puts pages behind the blocks of a tag again, and restores what was saved. If it fails, the tag
-/// is asleep and has what it saved. `flags` is 0 or `PAGELOOM_FREE_SAVED`.
+/// Wakes a tag: maps pages for its blocks again, and restores the saved contents. After a failure the tag
+/// is still asleep, and keeps its saved contents. `flags` is 0 or `PAGELOOM_FREE_SAVED`.
 ///
 /// # Safety
 ///
@@ -194,15 +201,16 @@ pub unsafe extern "C" fn pageloom_wake(name: *const c_char, flags: u32) -> pagel
     })
 }
 
-/// Waits for the devices' work, and moves a tag to them or, with `PAGELOOM_ON_HOST`, to the host. Its
-/// blocks keep their addresses and their bytes, and its later blocks lie there too. Its fixed pools stay
-/// on the device. If a device has no room for all of its part, none of that part moves.
+/// Waits for the work on a tag's devices, and moves the tag to device memory or, with `PAGELOOM_ON_HOST`,
+/// to host memory. Its blocks keep their addresses and contents, and its later blocks are allocated in
+/// the new location. Its fixed pools stay on the device. If a device lacks room for all of the tag's
+/// blocks on it, none of those blocks moves.
 ///
-/// A write that comes during the move would be lost. So it refuses while another thread that has
-/// allocated under the tag is running, unless `flags` has `PAGELOOM_OTHER_THREADS_IDLE`.
+/// A write during the move would be lost. So the call fails while another thread that has allocated under
+/// the tag is running, unless `flags` has `PAGELOOM_OTHER_THREADS_IDLE`.
 ///
-/// After a driver's error no byte is lost, and the call can be repeated. If the error says that a page
-/// has no mapping, it must be.
+/// A driver error loses no data, and the call can be repeated. If the error says that a page has no
+/// mapping, the call must be repeated.
 ///
 /// # Safety
 ///

@@ -1,4 +1,4 @@
-//! Who holds what.
+//! Memory use by pool and by tag.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 
@@ -17,17 +17,18 @@ pub const PAGELOOM_POOL_CUSTOM: pageloom_pool_kind = 7;
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct pageloom_usage {
-    /// Its number, or `PAGELOOM_ALLOCATOR` for the ordinary blocks.
+    /// The pool's number, or `PAGELOOM_ALLOCATOR` for the ordinary blocks.
     pub pool: pageloom_pool,
-    /// The name of the tag that it is or sleeps with, or null.
+    /// The name of the tag, or of the tag that the pool sleeps with, or null.
     pub tag: *const c_char,
     /// Its device.
     pub device: c_int,
     /// `PAGELOOM_POOL_FIXED`, `PAGELOOM_POOL_CUSTOM`, or 0 for the ordinary blocks and for a tag's.
     pub kind: pageloom_pool_kind,
-    /// The bytes asked for by blocks that were not freed.
+    /// The requested bytes of its live blocks.
     pub live_bytes: u64,
-    /// Its memory on the device. Any pool may take the idle pages of a tag or of the ordinary blocks.
+    /// Its physical memory on the device. Idle pages of a tag or of the ordinary blocks count here,
+    /// though any pool may take them.
     pub held_bytes: u64,
     /// The part of `live_bytes` that is asleep.
     pub sleeping_bytes: u64,
@@ -35,7 +36,7 @@ pub struct pageloom_usage {
     pub live_host_bytes: u64,
 }
 
-/// Is shown one pool's bytes, which last until it returns.
+/// The callback of `pageloom_walk_pools`. `usage` is valid until the callback returns.
 pub type pageloom_usage_fn =
     Option<unsafe extern "C" fn(context: *mut c_void, usage: *const pageloom_usage)>;
 
@@ -86,14 +87,13 @@ pub unsafe extern "C" fn pageloom_walk_pools(
                 // SAFETY: the caller's promise.
                 unsafe { visit(context, &ordinary) };
             }
-            own.into_iter()
-                .for_each(|it| show(it, if it.is_fixed { PAGELOOM_POOL_FIXED } else { 0 }));
+            for usage in own {
+                show(usage, if usage.is_fixed { PAGELOOM_POOL_FIXED } else { 0 });
+            }
             for chunks in state.custom_chunks() {
-                chunks
-                    .usage()?
-                    .into_iter()
-                    .filter(has_memory)
-                    .for_each(|it| show(it, PAGELOOM_POOL_CUSTOM));
+                for usage in chunks.usage()?.into_iter().filter(has_memory) {
+                    show(usage, PAGELOOM_POOL_CUSTOM);
+                }
             }
         }
         Ok(())

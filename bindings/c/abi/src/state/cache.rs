@@ -1,41 +1,44 @@
-//! Each thread's table of the stream handles that it has passed, and the hit path through it.
+//! A per-thread cache from stream handles to streams, and the fast paths that allocate and free with it.
 
 use std::cell::RefCell;
 use std::ffi::c_int;
 
 use pageloom::{Address, Allocator, Stream};
 
-/// What a caller knows of a handle.
+/// What a caller promises about a stream handle.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum StreamLifetime {
-    /// The handle names a stream now, which need not be the one that it named before.
+    /// The handle is valid now, but the driver may have reused it for a new stream.
     Current,
-    /// The handle is passed with a live block. If it has named another stream, that costs only a fence.
+    /// The handle comes with a live block. A stale cache entry then costs only a fence, so it is not
+    /// checked.
     WithBlock,
     /// The stream is never destroyed.
     Lasting,
-    /// The handle names a stream now, which may be gone by the free.
+    /// The handle is valid now, but the stream may be destroyed before the block is freed.
     Transient,
 }
 
 /// A device's number, and a handle.
 pub(crate) type Key = (c_int, u64);
 
-/// A key has one of so many neighbouring places.
+/// The cache is set-associative: a key's entry is one of the 4 in its set.
 const WAYS: usize = 4;
 const SET_BITS: u32 = 7;
 
 struct Entry {
     key: Key,
     stream: Stream,
-    /// The device's allocator, if a request needs nothing else, such as a line in a recording.
+    /// The device's allocator, if the fast paths may call it directly. They may not while a trace is
+    /// recorded.
     allocator: Option<Allocator>,
 }
 
 struct Cache {
     /// Empty until the first entry, so that it costs an idle thread nothing.
     entries: Vec<Option<Entry>>,
-    /// The place of the last hit, which is the best guess for a free that names no stream.
+    /// The index of the entry that was used last. A free that names no stream tries that entry's device
+    /// first.
     latest: usize,
 }
 
@@ -43,14 +46,15 @@ thread_local! {
     static CACHE: RefCell<Cache> = const { RefCell::new(Cache { entries: Vec::new(), latest: 0 }) };
 }
 
-/// The cache is gone on a thread that is ending, and busy if a user's upstream has called us.
+/// Returns `None` if the cache is unavailable. It is destroyed on an exiting thread, and already borrowed
+/// if a user's upstream function has called back into the library.
 #[inline(always)]
 fn with<T>(action: impl FnOnce(&mut Cache) -> Option<T>) -> Option<T> {
     CACHE.try_with(|cache| action(&mut *cache.try_borrow_mut().ok()?)).ok().flatten()
 }
 
 #[inline]
-fn places((device, handle): Key) -> std::ops::Range<usize> {
+fn set_of((device, handle): Key) -> std::ops::Range<usize> {
     // Multiplying by 2^64 over the golden ratio spreads counters and pointers alike.
     let spread = handle.wrapping_add(device as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let first = (spread >> (64 - SET_BITS)) as usize * WAYS;
@@ -62,8 +66,8 @@ impl Cache {
     #[inline(always)]
     fn find(&mut self, key: Key, lifetime: StreamLifetime) -> Option<&Entry> {
         let has_key = |entry: &Option<Entry>| entry.as_ref().is_some_and(|entry| entry.key == key);
-        let places = places(key);
-        self.latest = places.start + self.entries.get(places)?.iter().position(has_key)?;
+        let set = set_of(key);
+        self.latest = set.start + self.entries.get(set)?.iter().position(has_key)?;
         self.entries[self.latest].as_ref().filter(|Entry { stream, .. }| match lifetime {
             StreamLifetime::WithBlock => true,
             StreamLifetime::Current => !stream.is_transient(),
@@ -73,7 +77,7 @@ impl Cache {
     }
 }
 
-/// The stream that `key` was last known to name, if that is good enough for `lifetime`.
+/// The cached stream of `key`, unless it is stale or does not suit `lifetime`.
 ///
 /// # Safety
 ///
@@ -90,10 +94,10 @@ pub(crate) unsafe fn stream(key: Key, lifetime: StreamLifetime) -> Option<Stream
 pub(crate) fn put(key: Key, stream: &Stream, allocator: Option<Allocator>) {
     let replaced = with(|cache| {
         cache.entries.resize_with(WAYS << SET_BITS, || None);
-        let (first, set) = (places(key).start, &mut cache.entries[places(key)]);
+        let (first, set) = (set_of(key).start, &mut cache.entries[set_of(key)]);
         let same =
             set.iter().position(|entry| entry.as_ref().is_some_and(|entry| entry.key == key));
-        // The newest comes first, and the oldest makes way.
+        // The newest entry comes first. If the key is new, the oldest entry is evicted.
         set[..=same.unwrap_or(WAYS - 1)].rotate_right(1);
         cache.latest = first;
         set[0].replace(Entry { key, stream: stream.clone(), allocator })
@@ -101,7 +105,7 @@ pub(crate) fn put(key: Key, stream: &Stream, allocator: Option<Allocator>) {
     drop(replaced);
 }
 
-/// A block of the device's own allocator, if that takes no more than a hit.
+/// Allocates from the device's allocator, if the stream is cached and the request is a hit.
 ///
 /// # Safety
 ///
@@ -110,12 +114,13 @@ pub(crate) fn put(key: Key, stream: &Stream, allocator: Option<Allocator>) {
 pub(crate) unsafe fn allocate(key: Key, lifetime: StreamLifetime, len: usize) -> Option<Address> {
     with(|cache| {
         let entry = cache.find(key, lifetime)?;
-        // SAFETY: the caller's promise. The allocator asks by itself whether the handle is stale.
+        // SAFETY: the caller's promise. The allocator itself checks whether the handle is stale.
         unsafe { entry.allocator.as_ref()?.try_allocate_raw(len, &entry.stream) }
     })
 }
 
-/// Frees an ordinary block of the device's allocator behind the stream `key`, if it is one. `len` is a guess.
+/// Frees the block on the stream of `key`, and returns its length. `len` is only a hint. Returns `None`
+/// unless the stream is cached and the block is an ordinary block of the device's allocator.
 ///
 /// # Safety
 ///
@@ -129,7 +134,8 @@ pub(crate) unsafe fn free(key: Key, address: Address, len: usize) -> Option<usiz
     })
 }
 
-/// Frees an ordinary block of the device that was used last, if it is one. Returns its length and its device.
+/// Frees the block, if it is an ordinary block of the device that this thread used last. Returns the
+/// block's length and device.
 ///
 /// # Safety
 ///

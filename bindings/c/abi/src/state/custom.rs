@@ -18,7 +18,7 @@ pub(crate) struct Functions {
     pub allocate: unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void,
     pub deallocate: unsafe extern "C" fn(*mut c_void, *mut c_void, usize),
     pub context: usize,
-    /// What the device's allocator counts for each chunk, if the pool is under its cap.
+    /// Each chunk's charge against the allocator's cap, if the pool is under the cap.
     pub charges: Option<Mutex<HashMap<Address, Charge>>>,
 }
 
@@ -29,7 +29,7 @@ impl Functions {
         (!ptr.is_null()).then_some(Address(ptr as u64))
     }
 
-    /// Under the cap, the allocator's idle pages make way for the chunk.
+    /// Allocates a chunk. If the pool is under the cap, idle pages are released to make room.
     fn get(&self, len: usize) -> Result<Address> {
         let refusal = || {
             let message = format!("the pool's own function could not allocate {}", Bytes(len));
@@ -42,7 +42,7 @@ impl Functions {
             found => found,
         };
         let address = address.ok_or_else(refusal)?;
-        // A block of this library's is counted already.
+        // A chunk that is itself a Pageloom block already counts against the cap.
         if pageloom::owner_of(address).is_none() {
             lock(charges).insert(address, charge);
         }
@@ -50,8 +50,8 @@ impl Functions {
     }
 }
 
-// SAFETY: the application answers for the memory, whose alignment is checked. Only a pool sees this
-// resource, and it frees a block on the stream that it was allocated on.
+// SAFETY: the application vouches for the memory, and `allocate_raw` checks its alignment. Only a pool
+// uses this resource, and a pool frees each chunk on the stream that it was allocated on.
 unsafe impl MemoryResource for Functions {
     fn id(&self) -> ResourceId {
         self.id
@@ -70,8 +70,9 @@ unsafe impl MemoryResource for Functions {
         if !address.0.is_multiple_of(alignment as u64) {
             // SAFETY: it was just allocated, and has no work.
             unsafe { self.deallocate_raw(address, len, alignment, stream) }?;
-            let message =
-                format!("the pool's own function gave {address}, no multiple of {alignment}");
+            let message = format!(
+                "the pool's own function returned {address}, which is not a multiple of {alignment}"
+            );
             return Err(Error::invalid(message));
         }
         set_chunk(address, true);
@@ -87,7 +88,7 @@ unsafe impl MemoryResource for Functions {
     ) -> Result<()> {
         stream.synchronize()?;
         set_chunk(address, false);
-        // Before the call: afterwards another chunk can have the address.
+        // Remove the charge first: once the chunk is freed, another chunk can get its address.
         let charge = self.charges.as_ref().and_then(|charges| lock(charges).remove(&address));
         // SAFETY: the promise that came with the functions, and no work uses the memory.
         unsafe { (self.deallocate)(self.context as *mut c_void, address.0 as *mut c_void, len) };
@@ -102,6 +103,7 @@ unsafe impl MemoryResource for Functions {
 
 /// Sets whether the entry at `address`, on whichever device, is a custom pool's chunk.
 fn set_chunk(address: Address, is_chunk: bool) {
-    open_devices()
-        .for_each(|state| _ = state.owned.with(address, |owned| owned.is_chunk = is_chunk));
+    for state in open_devices() {
+        state.owned.with(address, |owned| owned.is_chunk = is_chunk);
+    }
 }

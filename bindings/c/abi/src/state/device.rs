@@ -54,22 +54,25 @@ pub(crate) struct DeviceState {
     pub shareable: OnceLock<ShareableResource>,
     pub captures: Mutex<Vec<Capture>>,
     graph_pools: Mutex<GraphPools>,
-    /// Those that have allocated on the device.
+    /// The threads that have allocated on the device.
     pub threads: Threads,
-    /// What has the chunks of each custom pool, for as long as the pool or one of its blocks lives.
+    /// For each custom pool, the allocator that owns its chunks. It lives as long as the pool or any of
+    /// the pool's blocks.
     custom_chunks: Mutex<Vec<Weak<Allocator>>>,
     /// Whether the device has had a custom pool, or a pool of `graph_pools`.
     has_had_pools_to_release: AtomicBool,
-    /// Those of destroyed pools under the cap, until a trim finds them empty. So the free of a pool's
-    /// last block waits for nothing.
+    /// The chunk allocators of destroyed custom pools that are under the cap. Each is kept until a trim
+    /// finds it empty, so that freeing a pool's last block does not wait.
     pub ended_chunks: Mutex<Vec<Arc<Allocator>>>,
 }
 
-/// What a free waits for, besides the block's own stream.
+/// What a block's reuse must wait for, besides the block's own stream.
 #[derive(Clone, Copy)]
 pub(crate) enum Free<'a> {
     InOrder,
+    /// The work that is queued on this stream.
     On(&'a Stream),
+    /// The graphs of this pool, until the pool is destroyed.
     Into(&'a Pool),
 }
 
@@ -119,12 +122,18 @@ impl DeviceState {
         handle: *mut c_void,
         lifetime: StreamLifetime,
     ) -> Result<Address> {
-        let pool =
-            (pool != PAGELOOM_ALLOCATOR).then(|| pools::pool_on(self.number, pool)).transpose()?;
+        let pool = if pool == PAGELOOM_ALLOCATOR {
+            None
+        } else {
+            Some(pools::pool_on(self.number, pool)?)
+        };
         // SAFETY: the caller's promise.
         let stream = &unsafe { self.streams.get(handle, lifetime) }?;
         let named = tags::current().map(|tag| tag.named);
-        let tag = named.map(|named| named.on(self.number, &self.allocator)).transpose()?;
+        let tag = match named {
+            Some(named) => Some(named.on(self.number, &self.allocator)?),
+            None => None,
+        };
         if !is_for_another_thread {
             self.threads.add_this_thread();
             if let Some(named) = named {
@@ -147,8 +156,9 @@ impl DeviceState {
         };
         let spills = may_spill && SPILL_BANS.load(Ordering::Relaxed) == 0;
         let has_pools = self.has_had_pools_to_release.load(Ordering::Relaxed);
-        // The memory of pools that have ended goes back before any block spills.
-        let result = match if has_pools || !spills { without_spill(serve) } else { serve() } {
+        // Release the memory of destroyed pools before letting any block spill.
+        let first_try = if has_pools || !spills { without_spill(serve) } else { serve() };
+        let result = match first_try {
             Err(error) if has_pools && error.kind() == ErrorKind::OutOfMemory => {
                 match (self.release_ended_pools()?, spills && pool.is_none()) {
                     (_, true) => serve(),
@@ -185,7 +195,7 @@ impl DeviceState {
         lock(&self.custom_chunks).iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Gives back the empty chunks of destroyed custom pools, and returns their bytes.
+    /// Releases the empty chunks of destroyed custom pools, and returns their bytes.
     fn trim_custom_pools(&self) -> Result<usize> {
         let bytes = self.custom_chunks().iter().map(|chunks| chunks.trim()).sum();
         let is_empty = |chunks: &mut Arc<Allocator>| chunks.stats().held_bytes == 0;
@@ -194,7 +204,8 @@ impl DeviceState {
         bytes
     }
 
-    /// Says whether it gave anything up.
+    /// Releases unused graph pools, and the empty chunks of destroyed custom pools. Returns whether there
+    /// were any.
     fn release_ended_pools(&self) -> Result<bool> {
         let had_graph_pools = lock(&self.graph_pools).release_spare();
         Ok(self.trim_custom_pools()? > 0 || had_graph_pools)
@@ -210,10 +221,10 @@ impl DeviceState {
         lock(&self.graph_pools).of_capture((self.number, &self.allocator), stream, tag)
     }
 
-    /// Returns the bytes that were given back.
+    /// Returns the bytes that were released.
     pub(crate) fn trim(&self) -> Result<usize> {
         lock(&self.graph_pools).release_spare();
-        // A chunk can be a block of the allocator's, whose trim therefore comes last.
+        // A chunk can be one of the allocator's blocks, so the allocator is trimmed last.
         Ok(self.trim_custom_pools()? + self.allocator.trim()?)
     }
 
@@ -221,14 +232,16 @@ impl DeviceState {
     ///
     /// # Safety
     ///
-    /// No work on the block is queued afterwards, but by the graphs of the pool that it goes into.
+    /// No work on the block is queued afterwards, except by the graphs of the pool in `Free::Into`.
     pub(crate) unsafe fn free(&self, address: Address, how: Free<'_>) -> Result<usize> {
         match how {
             Free::InOrder => {}
             Free::On(stream) => self.record_stream(address, stream)?,
             Free::Into(pool) => _ = pool.keeper()?,
         }
-        self.recorder.iter().for_each(|recorder| recorder.freeing(address));
+        if let Some(recorder) = &self.recorder {
+            recorder.freeing(address);
+        }
         if let Some(owned) = self.owned.remove(address) {
             let len = owned.len();
             match how {
@@ -238,7 +251,7 @@ impl DeviceState {
                 }
                 _ if owned.waits_for_device => {
                     self.allocator.drop_behind_all_work(owned, None);
-                    // During a capture the wait is refused, and a later one frees the block.
+                    // During a capture this wait is refused. A later wait then frees the block.
                     let _ = self.allocator.synchronize();
                 }
                 _ => drop(owned),
@@ -259,7 +272,9 @@ impl DeviceState {
             Some(result) => result,
             None => self.allocator.record_stream_raw(address, stream),
         }?;
-        self.recorder.iter().for_each(|recorder| recorder.used_on(address, stream));
+        if let Some(recorder) = &self.recorder {
+            recorder.used_on(address, stream);
+        }
         Ok(())
     }
 
@@ -276,10 +291,13 @@ impl DeviceState {
         let tag = tags::with_id(owner.pool);
         if owner.pool != self.allocator.id() && tag.is_none() {
             return Err(Error::invalid(
-                "the block is in a pool whose blocks stay put, such as a graph's: share a copy",
+                "the block is in a separate pool, such as a graph's: share an ordinary copy of it",
             ));
         }
-        let keeps_awake = tag.map(|tag| tag.keep_awake(EXPORTED)).transpose()?;
+        let keeps_awake = match tag {
+            Some(tag) => Some(tag.keep_awake(EXPORTED)?),
+            None => None,
+        };
         self.allocator.synchronize()?;
         let made = ShareableResource::under(&self.allocator)?;
         let (shareable, stream) = (self.shareable.get_or_init(|| made), &self.streams.default);

@@ -51,7 +51,7 @@ impl Setup {
         Ok(self.chosen.insert(choice))
     }
 
-    /// Makes `device` the one that `number` names. That is not open yet.
+    /// Binds `number` to `device`. No device with that number is open yet.
     pub(crate) fn install(
         &self,
         number: c_int,
@@ -108,8 +108,8 @@ fn open(number: c_int) -> Result<&'static DeviceState> {
     setup.install(number, kind, &pageloom::open_device_of(backend, number as u32)?)
 }
 
-/// The device `number`, to be made a peer of `of`. On CUDA that needs no context there, which would
-/// take hundreds of MiB of a device that the process may never use.
+/// Opens the device `number`, to make it a peer of `of`. On CUDA this creates no context, since a context
+/// takes hundreds of MiB on a device that the process may never use.
 pub(crate) fn peer(of: &DeviceState, number: c_int) -> Result<Device> {
     match (place(number)?.get(), of.streams.kind) {
         (None, BackendKind::Cuda) => {
@@ -119,8 +119,8 @@ pub(crate) fn peer(of: &DeviceState, number: c_int) -> Result<Device> {
     }
 }
 
-/// On CUDA the null handle names a stream of the calling thread's context, which may be a green one.
-/// So every call looks at that, a hit and a free too.
+/// On CUDA the null handle names a stream of the calling thread's context, which may be a green context.
+/// So every call checks the thread's context, even a hit or a free.
 #[inline]
 pub(crate) fn notice_context() {
     if let Some(AnyBackend::Cuda(cuda)) =
@@ -130,7 +130,7 @@ pub(crate) fn notice_context() {
     }
 }
 
-/// The live block around `address`, and its device.
+/// The live block that contains `address`, and its device.
 pub(crate) fn owner_of(address: Address) -> Option<(&'static DeviceState, Owner)> {
     let owner = pageloom::owner_of(address)?;
     let is_it = |state: &&DeviceState| {
@@ -139,7 +139,7 @@ pub(crate) fn owner_of(address: Address) -> Option<(&'static DeviceState, Owner)
     open_devices().find(is_it).map(|state| (state, owner))
 }
 
-/// Runs `action` on the device that has a block at `address`.
+/// Runs `action` on the device that has a block at `address`, or else on the first open device.
 pub(crate) fn on_its_device<T>(
     address: Address,
     action: impl FnOnce(&'static DeviceState) -> Result<T>,
@@ -147,27 +147,42 @@ pub(crate) fn on_its_device<T>(
     let mut states = open_devices();
     let first = states.next().ok_or_else(|| Error::invalid("nothing has been allocated"))?;
     first.check()?;
-    action(states.next().and_then(|_| owner_of(address)).map_or(first, |(state, _)| state))
+    if states.next().is_some()
+        && let Some((state, _)) = owner_of(address)
+    {
+        return action(state);
+    }
+    action(first)
 }
 
 pub(crate) fn destroy_pool(id: pageloom_pool) -> Result<()> {
     let state = state_of(pools::pool(id)?.device)?;
     let gone = pools::remove(id)?;
-    // SAFETY: a keeper's graphs use its blocks only while it lives.
-    gone.keeper().into_iter().for_each(|keeper| unsafe { keeper.end_graphs() });
-    // What it has kept is freed on streams that may be destroyed after this call. During a
-    // capture the wait is refused, and a later one frees it.
+    if let Ok(keeper) = gone.keeper() {
+        // SAFETY: a pool's graphs are not launched after the pool is destroyed.
+        unsafe { keeper.end_graphs() };
+    }
+    // The blocks that were deferred for the pool's graphs are freed on streams that the caller may
+    // destroy after this call, so wait for their devices. If any is on another device, wait for the
+    // pool's own device first. During a capture the waits are refused, and a later wait frees the blocks.
     let keeps_on = gone.keeps_on.load(Ordering::Acquire);
-    let keeping = open_devices().filter(|other| keeps_on >> other.number & 1 != 0);
-    let first = Some(state).filter(|_| keeps_on & !(1 << state.number) != 0);
-    first.into_iter().chain(keeping).for_each(|state| _ = state.allocator.synchronize());
+    if keeps_on & !(1 << state.number) != 0 {
+        let _ = state.allocator.synchronize();
+    }
+    for other in open_devices() {
+        if keeps_on >> other.number & 1 != 0 {
+            let _ = other.allocator.synchronize();
+        }
+    }
     let Some(Custom { chunks, is_under_cap, .. }) = gone.custom() else { return Ok(()) };
     let (chunks, is_under_cap) = (Arc::clone(chunks), *is_under_cap);
     drop(gone);
-    // The pool is gone whatever a trim says, and a later one tries again.
+    // The pool is destroyed even if this trim fails. A later trim tries again.
     if is_under_cap {
         let _ = chunks.trim();
-        lock(&state.ended_chunks).extend(Some(chunks).filter(|it| it.stats().held_bytes > 0));
+        if chunks.stats().held_bytes > 0 {
+            lock(&state.ended_chunks).push(chunks);
+        }
     } else if state.allocator.synchronize().and_then(|()| chunks.trim()).is_err() {
         state.allocator.drop_behind_all_work(chunks, None);
     }

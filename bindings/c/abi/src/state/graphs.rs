@@ -1,8 +1,9 @@
-//! A fixed pool for each graph, for a library that announces no capture and tells no graphs apart.
+//! A fixed pool for each graph, for a library that does not announce captures or identify its graphs.
 //!
-//! Each replay of a graph writes to what was freed during its capture, so no two graphs that exist at
-//! once share a pool. The pool of a graph that is gone serves a later capture as it is. To give its
-//! pages back takes a wait for the device, which no capture allows.
+//! Each replay of a graph writes to memory that was freed during its capture, so two graphs that exist at
+//! the same time never share a pool. Once a graph is destroyed, a later capture reuses its pool with the
+//! same pages. Releasing those pages would need a wait for the device, which is forbidden during a
+//! capture.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -14,12 +15,13 @@ use pageloom::{Allocator, FixedPool, Result, Stream, Tag};
 
 use super::pools::{self, Extra, pageloom_pool};
 
-/// One device's.
+/// The graph pools of one device.
 #[derive(Default)]
 pub(crate) struct GraphPools {
     /// By the capture's id.
     of_captures: HashMap<u64, GraphPool>,
-    /// Streams of the library's own, each of which can follow one capture at a time.
+    /// The library's own streams. Each can join one capture at a time, so that the capture guard sees
+    /// when that capture ends.
     followers: Vec<Arc<Stream>>,
 }
 
@@ -56,7 +58,8 @@ impl GraphPools {
         };
         // SAFETY: the caller has just passed the stream in.
         let Some(capture) = unsafe { cuda.capture_of(index, stream.handle()) }? else {
-            // The driver names no capture that has failed, so nothing may share this pool.
+            // The driver gives no id for a capture that has failed, so no other capture may share this
+            // pool.
             return Ok(new_pool());
         };
         if let Some(known) = self.of_captures.get(&capture.id) {
@@ -88,7 +91,7 @@ impl GraphPools {
         Ok(follower)
     }
 
-    /// Gives up the pools of the graphs that are gone, and says whether there were any.
+    /// Destroys the pools whose graphs were destroyed, and returns whether there were any.
     pub(crate) fn release_spare(&mut self) -> bool {
         let spare = self.of_captures.extract_if(|_, it| it.is_spare());
         spare.filter(|(_, spare)| pools::remove(spare.pool).is_ok()).count() > 0

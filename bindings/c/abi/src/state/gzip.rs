@@ -1,4 +1,4 @@
-//! A gzip file that is whole after every write.
+//! A gzip file that is complete and valid after every write.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
@@ -6,21 +6,21 @@ use std::io::{self, Seek, SeekFrom, Write};
 use flate2::write::GzEncoder;
 use flate2::{Compression, Crc};
 
-/// This much text is then compressed as one member.
+/// Once this much uncompressed text has been written, it is compressed into one member.
 const PACK_BYTES: usize = 128 << 10;
 
-/// Each write's member is built here, since a `GzEncoder` for each row makes a recording 40 times as slow.
-/// Its header is: magic, deflate, no flags, no time, no hints, an unknown system.
+/// A gzip member's header: magic, deflate, no flags, no time, no hints, an unknown system. `write` builds
+/// each member itself, since a `GzEncoder` for each row makes a recording 40 times as slow.
 const MEMBER_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 const LAST_STORED_BLOCK: u8 = 1;
 
-/// Readers join the members of a gzip file. Each write adds a member that is not compressed, and
-/// from time to time one compressed member replaces those.
+/// A gzip file is a series of members, which readers concatenate. Each write appends an uncompressed
+/// member. After `PACK_BYTES` of text, one compressed member replaces the uncompressed ones.
 pub(crate) struct WholeGzip {
     file: File,
-    /// Where the members that are not compressed begin, unless the file is a pipe.
+    /// The offset of the first uncompressed member. It is `None` for a pipe, which cannot be rewritten.
     packed_end: Option<u64>,
-    /// Their text.
+    /// The text of the uncompressed members.
     unpacked: Vec<u8>,
 }
 
@@ -35,7 +35,7 @@ impl WholeGzip {
         let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
         encoder.write_all(&self.unpacked)?;
         let member = encoder.finish()?;
-        // In this order, a crash in between loses these rows but leaves no rubbish.
+        // Truncate first: a crash before the write then loses these rows, but leaves a valid file.
         self.file.set_len(start)?;
         self.file.seek(SeekFrom::Start(start))?;
         self.file.write_all(&member)?;

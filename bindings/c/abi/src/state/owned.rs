@@ -1,4 +1,5 @@
-//! What the application knows by an address, and the allocator cannot find by it.
+//! The blocks, buffers and imports that the application refers to by address, but that are not raw blocks
+//! of the allocator.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -20,16 +21,17 @@ pub(crate) enum Held {
 pub(crate) struct Owned {
     pub held: Held,
     pub pool: pageloom_pool,
-    /// For a block of a custom pool, what has that pool's chunks. It is dropped after the block.
+    /// For a block of a custom pool, the allocator that owns the pool's chunks. It is dropped after
+    /// `held`.
     pub chunks: Option<Arc<Allocator>>,
-    /// What can export it.
+    /// The resource that can export the block.
     pub shareable: Option<ShareableResource>,
     /// Never read: while it exists, the block's tag cannot sleep.
     #[expect(dead_code)]
     pub keeps_awake: Option<KeepAwake>,
-    /// The block stands in for one whose streams are not known, so its free waits for the device.
+    /// The block is a copy of one whose streams are unknown, so its free waits for the device.
     pub waits_for_device: bool,
-    /// A custom pool cuts its blocks from this one, so that no free by address may find it.
+    /// The block is a custom pool's chunk, so a free by address must not find it.
     pub is_chunk: bool,
 }
 
@@ -72,7 +74,8 @@ impl Owned {
     }
 }
 
-/// One device's entries. Nothing is dropped under its lock, since that can wait, or call a user's upstream.
+/// One device's entries. No entry is dropped under the lock, since a drop can wait or call a user's
+/// upstream.
 #[derive(Default)]
 pub(crate) struct Table {
     /// An address has several entries if it was imported twice, or starts a chunk and its first block.
@@ -93,12 +96,16 @@ impl Table {
         address: Address,
         action: impl FnOnce(&mut Owned) -> T,
     ) -> Option<T> {
-        (self.count.load(Ordering::Acquire) > 0).then_some(())?;
+        if self.count.load(Ordering::Acquire) == 0 {
+            return None;
+        }
         lock(&self.all).get_mut(&address)?.last_mut().map(action)
     }
 
     pub(crate) fn remove(&self, address: Address) -> Option<Owned> {
-        (self.count.load(Ordering::Acquire) > 0).then_some(())?;
+        if self.count.load(Ordering::Acquire) == 0 {
+            return None;
+        }
         let mut all = lock(&self.all);
         let owned = all.get_mut(&address)?.pop_if(|owned| !owned.is_chunk)?;
         if all[&address].is_empty() {
@@ -121,12 +128,12 @@ impl Table {
         }
         self.with(address, |owned| match &mut owned.held {
             Held::Block(block) => block.record_stream(stream),
-            // An import's end waits for every stream.
+            // Freeing an import waits for every stream anyway.
             _ => Ok(()),
         })
     }
 
-    /// The address, length, pool and stream of each block that lies in no custom pool.
+    /// The address, length, pool and stream of each block, except those of custom pools.
     pub(crate) fn blocks(&self) -> Vec<(Address, usize, pageloom_pool, Stream)> {
         let describe = |owned: &Owned| match &owned.held {
             Held::Block(block) if owned.chunks.is_none() => {

@@ -24,24 +24,24 @@ pub(crate) struct Pool {
     pub device: c_int,
     pub resource: Resource,
     pub extra: Extra,
-    /// Bit `n` is set once its graphs keep an entry of the table of device `n`.
+    /// Bit `n` is set once an `Owned` entry of device `n` has been deferred for this pool's graphs.
     pub keeps_on: AtomicU64,
 }
 
-/// The resource under its own type, where that can do more.
+/// The resource as its concrete type, for the operations that `Resource` lacks.
 pub(crate) enum Extra {
     Nothing,
-    /// One under the device's allocator.
+    /// A fixed pool in the allocator's pages.
     Fixed(FixedPool),
     Custom(Custom),
-    Cutting(PoolResource),
+    OverAnother(PoolResource),
     Shareable(ShareableResource),
 }
 
 /// A fixed pool over the application's functions.
 pub(crate) struct Custom {
     pub fixed: FixedPool,
-    /// Has the pool's chunks. Each block shares it, so that it outlives the pool.
+    /// Owns the pool's chunks. Each block holds a reference, so the chunks can outlive the pool.
     pub chunks: Arc<Allocator>,
     pub is_under_cap: bool,
     pub keeps_tags_awake: bool,
@@ -54,17 +54,22 @@ impl Pool {
         self.resource.id().number()
     }
 
-    /// Others hold on to the physical memory of its blocks, so a tag cannot sleep while it has one.
+    /// Prevents `tag` from sleeping while a block of this pool is live. A network card or another process
+    /// may be using the block's physical memory.
     pub(crate) fn keep_awake(&self, tag: Option<&Tag>) -> Result<Option<KeepAwake>> {
         let reason = match self.extra {
             Extra::Shareable(_) => EXPORTED,
             Extra::Custom(Custom { keeps_tags_awake: false, .. }) => return Ok(None),
             _ => {
-                "one of its blocks is in a pool whose memory stays put, so that it can be registered"
+                "one of its blocks is in a pool whose memory must stay mapped, as it may be registered"
             }
         };
-        let tag = tag.filter(|_| self.resource.kind() == MemoryKind::Device);
-        tag.map(|tag| tag.keep_awake(reason)).transpose()
+        match tag {
+            Some(tag) if self.resource.kind() == MemoryKind::Device => {
+                Ok(Some(tag.keep_awake(reason)?))
+            }
+            _ => Ok(None),
+        }
     }
 
     pub(crate) fn shareable(&self) -> Option<&ShareableResource> {
@@ -81,6 +86,7 @@ impl Pool {
         }
     }
 
+    /// The fixed or custom pool, which can defer other pools' blocks for its graphs.
     pub(crate) fn keeper(&self) -> Result<&FixedPool> {
         match &self.extra {
             Extra::Custom(custom) => Ok(&custom.fixed),
@@ -108,12 +114,13 @@ fn no_such_pool(id: pageloom_pool) -> Error {
     Error::invalid(format!("there is no pool {id}: it was destroyed, or never made"))
 }
 
-/// As `pool`, for an open `device`. That was checked for this process, which spares a system call.
+/// As `pool`, but the pool must be on `device`. `state_of` has already checked for a fork, so this saves
+/// that system call.
 pub(crate) fn pool_on(device: c_int, id: pageloom_pool) -> Result<Arc<Pool>> {
     match lock(&POOLS).get(&id).ok_or_else(|| no_such_pool(id))? {
         pool if pool.device == device => Ok(Arc::clone(pool)),
         pool => {
-            Err(Error::invalid(format!("pool {id} is of device {}, not {device}", pool.device)))
+            Err(Error::invalid(format!("pool {id} is on device {}, not {device}", pool.device)))
         }
     }
 }

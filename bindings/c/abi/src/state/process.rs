@@ -13,7 +13,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Call it before taking any lock: in a forked child, one may be held by a thread that is not there.
+/// Fails in a child that was forked after a driver was loaded. Call it before taking any lock: the child
+/// may have inherited a lock that is held by one of the parent's threads.
 pub(crate) fn check_process() -> Result<()> {
     if [0, std::process::id()].contains(&OWNER.load(Ordering::Acquire)) {
         return Ok(());
@@ -28,7 +29,7 @@ pub(super) fn claim_for_this_process() {
     let _ = OWNER.compare_exchange(0, std::process::id(), Ordering::AcqRel, Ordering::Acquire);
 }
 
-/// Says on standard error what no caller can be told.
+/// Prints to standard error, for a message that cannot be returned to a caller.
 pub(crate) fn say(text: impl std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "pageloom: {text}");
 }

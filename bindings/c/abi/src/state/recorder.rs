@@ -29,7 +29,8 @@ struct State {
 struct Block {
     len: usize,
     own_stream: u64,
-    /// The stream that its free row names. Naming another stands for a use there.
+    /// The stream that the block's free row names. If it is not `own_stream`, the block was also used
+    /// there.
     last_stream: u64,
 }
 
@@ -65,14 +66,14 @@ impl Recorder {
         self.flush(&mut state);
     }
 
-    /// Tells `pageloom run --report` what the job could have held when a request failed, since the
-    /// trace's columns have no place for that.
+    /// Tells `pageloom run --report` how much memory the job could have held when a request failed. The
+    /// trace has no column for that figure, so it goes to a `.room` file.
     #[cold]
     pub(crate) fn note_room(&self, allocator: &Allocator) {
         if std::env::var_os("_PAGELOOM_REPORT").is_some() {
             let (stats, free) = (allocator.stats(), allocator.device().free_bytes().ok().flatten());
             let room = free.map_or(usize::MAX, |free| stats.held_bytes + free).min(stats.cap_bytes);
-            // A report without this figure says that it lacks it.
+            // A failed write is harmless: the report then says that the figure is missing.
             _ = std::fs::write(self.path.with_extension("room"), room.to_string());
         }
     }
@@ -87,7 +88,7 @@ impl Recorder {
         }
     }
 
-    /// Call it before the free, since another thread can have the address afterwards.
+    /// Call it before the free, since another thread can get the same address afterwards.
     #[cold]
     pub(crate) fn freeing(&self, address: Address) {
         let mut state = lock(&self.state);
@@ -101,12 +102,15 @@ impl Recorder {
         if let Err(error) = self.writer.flush()
             && !std::mem::replace(&mut state.has_failed, true)
         {
-            say(format_args!("the trace {} ends here: {error}", self.path.display()));
+            say(format_args!(
+                "cannot write the trace {}, so it ends here: {error}",
+                self.path.display()
+            ));
         }
     }
 }
 
-/// Opens `path` or, if that has a trace or is being recorded to, a new file beside it.
+/// Opens `path`. If that file already has a trace, or is being recorded to, creates a new file beside it.
 fn create(path: &Path, device: i32) -> io::Result<(PathBuf, File)> {
     let file = File::options().write(true).create(true).truncate(false).open(path)?;
     // SAFETY: the descriptor is open.
@@ -117,7 +121,7 @@ fn create(path: &Path, device: i32) -> io::Result<(PathBuf, File)> {
     }
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let (stem, extensions) = name.split_at(name.find('.').unwrap_or(name.len()));
-    // Processes in containers can have the same number.
+    // Processes in different containers can have the same process id.
     let mut stem = format!("{stem}-{}-{device}", std::process::id());
     loop {
         let beside = path.with_file_name(format!("{stem}{extensions}"));

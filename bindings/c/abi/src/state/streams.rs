@@ -1,4 +1,4 @@
-//! The application's stream handles, as streams.
+//! Turns the application's stream handles into `Stream` values.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -14,16 +14,18 @@ use super::process::lock;
 /// CUDA's name for the legacy default stream, besides null.
 const LEGACY: u64 = 1;
 
-/// Each is wrapped once, so that it has one id even if it was capturing then.
+/// The streams that are never destroyed. Each is wrapped only once, so it keeps one id even if it was
+/// first seen during a capture, when CUDA cannot identify a stream.
 static LASTING: Mutex<BTreeMap<Key, Stream>> = Mutex::new(BTreeMap::new());
 
-/// One device's.
+/// The streams of one device.
 pub(crate) struct Streams {
     number: c_int,
     pub kind: BackendKind,
-    /// What the null handle names. Intel's drivers have no default stream, so there it has no work.
+    /// The stream that the null handle names. Intel's drivers have no default stream, so there this is a
+    /// private stream with no work.
     pub default: Stream,
-    /// The owner of the unknown stream, and that stream.
+    /// A stream that owns a handle, and a transient wrapper of that handle, which `unknown()` returns.
     unknown: OnceLock<(Stream, Stream)>,
     idle: OnceLock<Stream>,
 }
@@ -44,8 +46,8 @@ impl Streams {
     ///
     /// # Safety
     ///
-    /// `handle` is null or a stream of this device, which lives until the blocks that were
-    /// allocated or recorded on it are freed, unless `lifetime` says otherwise.
+    /// `handle` is null or a stream of this device. Unless `lifetime` says otherwise, the stream lives
+    /// until the blocks that were allocated or recorded on it are freed.
     pub(crate) unsafe fn get(
         &self,
         handle: *mut c_void,
@@ -73,14 +75,14 @@ impl Streams {
         }
     }
 
-    /// Stands for any stream of the device: it is transient and no call passes it in, so a block
-    /// that is recorded on it waits for the device.
+    /// A placeholder for any stream of the device. It is transient and no call passes it in, so a block
+    /// that is recorded on it is reused only after all work on the device.
     pub(crate) fn unknown(&self) -> Result<Stream> {
         if let Some((_, unknown)) = self.unknown.get() {
             return Ok(unknown.clone());
         }
         let owner = self.default.device().create_stream()?;
-        // SAFETY: the owner is kept beside it for good.
+        // SAFETY: `owner` is stored with the wrapper, and is never dropped.
         let unknown = unsafe { Stream::from_raw_transient(self.default.device(), owner.handle()) }?;
         Ok(self.unknown.get_or_init(|| (owner, unknown)).1.clone())
     }
@@ -98,7 +100,7 @@ impl Streams {
             // SAFETY: the caller's promise.
             return unsafe { Stream::from_raw_transient(self.default.device(), handle) };
         }
-        // No stream of the host backend is ever destroyed here.
+        // On the host backend every handle counts as a stream that is never destroyed.
         if lifetime != StreamLifetime::Lasting && self.kind != BackendKind::Host {
             // SAFETY: the caller's promise.
             return unsafe { Stream::from_raw(self.default.device(), handle) };

@@ -1,4 +1,4 @@
-//! Tags, by name. Each has a part on every device that was used under it.
+//! Tags, by name. A named tag has one part, a `Tag`, for each device that it was used on.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -17,7 +17,7 @@ use super::threads::Threads;
 #[derive(Default)]
 pub(crate) struct Named {
     parts: Mutex<Parts>,
-    /// Those that have allocated under the name.
+    /// The threads that have allocated under the name.
     pub threads: Threads,
 }
 
@@ -32,14 +32,14 @@ struct Parts {
 static TAGS: Mutex<BTreeMap<String, &'static Named>> = Mutex::new(BTreeMap::new());
 /// The tag of the threads that have chosen none.
 static OF_THE_PROCESS: RwLock<Option<InForce>> = RwLock::new(None);
-/// Spare most programs a look at `OF_THIS_THREAD`, and at `OF_THE_PROCESS`.
+/// These two flags let most programs skip reading `OF_THIS_THREAD` and `OF_THE_PROCESS`.
 static ANY: AtomicBool = AtomicBool::new(false);
 static PROCESS_HAS_ONE: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// `Some(None)` on a thread that has chosen to do without the process's tag.
     static OF_THIS_THREAD: Cell<Option<Option<InForce>>> = const { Cell::new(None) };
-    /// Called before each use of this thread's tag, which it may choose anew.
+    /// Called before each use of this thread's tag. It may change the tag.
     pub(crate) static CHOOSER: Cell<Option<unsafe extern "C" fn()>> = const { Cell::new(None) };
 }
 
@@ -50,12 +50,14 @@ pub(crate) struct InForce {
     pub takes_pools: bool,
 }
 
-/// Whom a choice of tag is for.
+/// Which threads a choice of tag applies to.
 #[derive(Clone, Copy)]
 pub(crate) enum Scope {
-    /// With no tag, the thread follows the process.
+    /// This thread. If it chooses no tag, it uses the process's tag.
     Thread,
+    /// This thread. If it chooses no tag, it has none.
     ThreadAlone,
+    /// Every thread that has made no choice of its own.
     Process,
 }
 
@@ -69,7 +71,9 @@ pub(crate) fn current() -> Option<InForce> {
         unsafe { choose() };
     }
     OF_THIS_THREAD.get().unwrap_or_else(|| {
-        PROCESS_HAS_ONE.load(Ordering::Acquire).then_some(())?;
+        if !PROCESS_HAS_ONE.load(Ordering::Acquire) {
+            return None;
+        }
         *OF_THE_PROCESS.read().unwrap_or_else(PoisonError::into_inner)
     })
 }
@@ -113,7 +117,7 @@ impl Named {
 
     fn begin_on_host(&self, name: &str) -> Result<()> {
         let mut parts = lock(&self.parts);
-        // A tag that has moved since stays where it is.
+        // If the tag has moved to the device since it began, it stays there.
         if parts.began_on_host {
             return Ok(());
         }
@@ -140,7 +144,8 @@ impl Named {
         self.parts().iter().map(Tag::page_bytes).sum()
     }
 
-    /// Takes a step on every device. If one fails, it undoes those that changed another's state.
+    /// Runs `step` on each device's part. If a step fails, runs `undo` on the parts whose sleep state has
+    /// changed.
     fn everywhere(
         &self,
         step: impl Fn(&Tag) -> Result<()>,
@@ -149,8 +154,15 @@ impl Named {
         let (parts, mut changed) = (self.parts(), Vec::new());
         for tag in &parts {
             let was_asleep = tag.is_asleep();
-            step(tag).inspect_err(|_| changed.drain(..).for_each(|tag| drop(undo(tag))))?;
-            changed.extend((tag.is_asleep() != was_asleep).then_some(tag));
+            if let Err(error) = step(tag) {
+                for tag in changed {
+                    let _ = undo(tag);
+                }
+                return Err(error);
+            }
+            if tag.is_asleep() != was_asleep {
+                changed.push(tag);
+            }
         }
         Ok(())
     }
@@ -159,16 +171,20 @@ impl Named {
     ///
     /// Nothing touches the tag's blocks until a wake has succeeded.
     pub(crate) unsafe fn sleep(&self, contents: Contents, discarded: &[Address]) -> Result<()> {
-        // What one device has dropped cannot be brought back when the next refuses.
+        // Check all devices first: contents that one device has dropped cannot be restored if the next
+        // fails.
         self.parts().iter().try_for_each(Tag::check_can_sleep)?;
         // SAFETY: the caller's promise.
         self.everywhere(|tag| unsafe { tag.sleep_discarding(contents, discarded) }, Tag::wake)
     }
 
     pub(crate) fn wake(&self, frees_saved: bool) -> Result<()> {
-        // SAFETY: that part was asleep, so its user keeps off it until a wake succeeds.
+        // SAFETY: the part was asleep, so the caller does not touch it until a wake succeeds.
         self.everywhere(Tag::wake, |tag| unsafe { tag.sleep(Contents::Save) })?;
-        self.parts().iter().filter(|_| frees_saved).try_for_each(Tag::drain)
+        if frees_saved {
+            self.parts().iter().try_for_each(Tag::drain)?;
+        }
+        Ok(())
     }
 }
 

@@ -1,13 +1,14 @@
 //! The threads that have allocated some memory, and so may be using it.
 //!
-//! Nothing can keep a thread's work off a page while the page moves. So a move asks here first.
+//! Pageloom cannot stop another thread from using a page while the page moves. So a move first checks
+//! that no such thread is running.
 
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::process::lock;
 
-/// A thread that Python has joined needs a moment more to end.
+/// How long to wait for a thread to exit. A thread that Python has joined can still be running briefly.
 const TIME_TO_END: Duration = Duration::from_millis(100);
 
 thread_local! {
@@ -27,7 +28,7 @@ impl Threads {
         }
     }
 
-    /// Whether one of them, other than the caller, is still running.
+    /// Whether any of these threads, other than the caller, is still running.
     pub(crate) fn have_another(&self) -> bool {
         let (this, start) = (this_thread(), Instant::now());
         while lock(&self.0).iter().any(|other| other.strong_count() > 0 && !other.ptr_eq(&this)) {
