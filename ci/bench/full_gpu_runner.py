@@ -33,7 +33,7 @@ def of_steps(label: str, times: StepTimes) -> Figures:
     return {label: f"{times}; {held_per_live():.3f}"}
 
 
-class Layer(nn.Module):
+class Layer(nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(2))

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 CASES = [
+    "a_chooser_runs_before_any_tag_was_set",
     "any_value_names_a_stream",
     "a_wrong_free_changes_nothing",
     "bad_arguments_are_named",

@@ -75,8 +75,10 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
         }
         state.arenas[arena].pin_count += 1;
         // Pages that change streams cost a fence and two queries. With more memory, each would keep its own.
-        let is_missed =
-            |claim: &Claim| claim.arena != arena && state.arenas[claim.arena].may_want_its_pages();
+        let is_missed = |claim: &Claim| {
+            let other = &state.arenas[claim.arena];
+            other.stream != *miss.stream && other.may_want_its_pages()
+        };
         let avoidable_calls = if taken.iter().any(is_missed) { 3 } else { 0 };
         Self {
             engine: miss.engine,

@@ -152,11 +152,11 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
 
     /// Adds a page to the stock if the spill pages then total at most `size` bytes. Returns whether it did.
     fn stock_one(&self, size: usize) -> Result<bool> {
-        self.check_free(self.granule, Backing::Host)?;
         let mut state = self.state()?;
         if state.is_closed || (state.for_spill.len() + 1) * self.granule > size {
             return Ok(false);
         }
+        self.check_free(self.granule, Backing::Host)?;
         let page = self.create(&mut state, self.granule, Backing::Spill)?;
         state.stock.push(page);
         Ok(true)

@@ -455,6 +455,15 @@ static void an_empty_tag_costs_little_more_than_its_name(void) {
     CHECK(stats().held_bytes <= 8 * MIB && mallinfo2().arena - before < 3000 * 512);
 }
 
+static void choose_the_tag(void) { OK(pageloom_set_tag("chosen")); }
+
+static void a_chooser_runs_before_any_tag_was_set(void) {
+    OK(pageloom_set_tag_chooser(choose_the_tag));
+    filled(4096, NULL, 1);
+    OK(pageloom_sleep("chosen", 0));
+    CHECK(stats().sleeping_bytes == 4096);
+}
+
 static void crash_after_five_events(void) {
     filled(1000, NULL, 0);
     pageloom_free(filled(4 * MIB, STREAM(8), 0), 0, 0, STREAM(8));
@@ -489,6 +498,7 @@ int main(int argc, char **argv) {
         CASE(every_keeper_keeps_every_kind_of_block),
         CASE(a_block_of_an_unknown_stream_waits_for_the_device),
         CASE(an_empty_tag_costs_little_more_than_its_name),
+        CASE(a_chooser_runs_before_any_tag_was_set),
         CASE(crash_after_five_events),
     };
     for (size_t at = 0; argc == 2 && at < sizeof cases / sizeof *cases; at++) {

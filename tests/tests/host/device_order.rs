@@ -70,7 +70,8 @@ fn neither_a_trim_nor_a_move_unmaps_what_queued_work_still_reads() {
 
 #[test]
 fn the_devices_other_pools_keep_the_order_too() {
-    let pools: [fn(&Allocator<Spy>) -> Resource<Spy>; 2] = [
+    type MakePool = fn(&Allocator<Spy>) -> Resource<Spy>;
+    let pools: [MakePool; 2] = [
         |allocator| Resource::new(WholeResource::under(allocator)),
         |allocator| Resource::new(PoolResource::builder(allocator.clone()).build().unwrap()),
     ];

@@ -90,7 +90,7 @@ pub unsafe extern "C" fn pageloom_choose_tag(name: *const c_char, flags: u32) ->
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pageloom_set_tag_chooser(choose: pageloom_choose_fn) -> pageloom_status {
     forward!(pageloom_set_tag_chooser(choose));
-    guard(|| check_process().map(|()| tags::CHOOSER.set(choose)))
+    guard(|| check_process().map(|()| tags::set_chooser(choose)))
 }
 
 /// Chooses the calling thread's tag.

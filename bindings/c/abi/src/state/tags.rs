@@ -40,7 +40,7 @@ thread_local! {
     /// `Some(None)` on a thread that has chosen to do without the process's tag.
     static OF_THIS_THREAD: Cell<Option<Option<InForce>>> = const { Cell::new(None) };
     /// Called before each use of this thread's tag. It may change the tag.
-    pub(crate) static CHOOSER: Cell<Option<unsafe extern "C" fn()>> = const { Cell::new(None) };
+    static CHOOSER: Cell<Option<unsafe extern "C" fn()>> = const { Cell::new(None) };
 }
 
 #[derive(Clone, Copy)]
@@ -59,6 +59,11 @@ pub(crate) enum Scope {
     ThreadAlone,
     /// Every thread that has made no choice of its own.
     Process,
+}
+
+pub(crate) fn set_chooser(choose: Option<unsafe extern "C" fn()>) {
+    ANY.fetch_or(choose.is_some(), Ordering::Relaxed);
+    CHOOSER.set(choose);
 }
 
 #[inline]
