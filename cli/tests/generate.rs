@@ -112,7 +112,8 @@ fn the_kinds_for_many_streams_have_them_by_default() {
 #[test]
 fn the_small_blocks_of_thousands_of_streams_pin_no_large_pages() {
     let trace = generate("task-streams --streams 3000 --events 70000").stdout;
-    let report = replay("-", "--json", trace).json();
+    // Without this setting, the streams' misses would raise the budget, and hide what is pinned.
+    let report = replay("-", "--json --conf max_slack=0", trace).json();
     let bytes = |key: &str| report[key].as_u64().unwrap();
     assert!(bytes("peak_held_bytes") < bytes("peak_live_bytes") + 3000 * (2 << 20), "{report}");
 }
