@@ -70,9 +70,9 @@ pub use api::{
     Allocation, Allocator, AllocatorBuilder, Capture, Contents, FixedPool, KeepAwake, Tag,
     check_settings,
 };
-#[doc(hidden)]
-pub use base::PoolUsage;
 pub use base::{AllocatorBackend, Extent, Stats, without_spill};
+#[doc(hidden)]
+pub use base::{LowPoint, PoolUsage, Trend};
 pub use growable::GrowableBuffer;
 #[doc(inline)]
 pub use hal::{Device, Stream};

@@ -270,3 +270,16 @@ def test_a_tensor_may_outlive_an_external_stream(torch, block, values):
     del kept
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= held
+
+
+def test_the_out_of_memory_error_of_a_job_that_leaks_says_so(python, launcher):
+    source = """
+        import torch
+        torch.cuda.set_per_process_memory_fraction((256 << 20) / torch.cuda.mem_get_info()[1])
+        losses = []
+        while True:
+            torch.empty(16 << 20, device="cuda")
+            losses.append(torch.empty(1 << 18, device="cuda"))
+    """
+    error = python(source, *launcher, status=1).stderr
+    assert "OutOfMemoryError" in error and "Live bytes grow from step to step" in error

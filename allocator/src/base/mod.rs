@@ -9,6 +9,7 @@ mod settings;
 mod spill;
 mod stats;
 mod sync;
+mod trend;
 
 use pageloom_hal::{PlainBackend, StreamBackend, VirtualMemoryBackend};
 
@@ -25,6 +26,7 @@ pub(crate) use spill::this_thread_may_spill;
 pub use spill::without_spill;
 pub use stats::{PoolUsage, Stats};
 pub(crate) use sync::{Mutex, MutexGuard, lock, wait_until};
+pub use trend::{LowPoint, Trend};
 
 /// What an [`Allocator`](crate::Allocator) needs of a backend. Every type with these three traits has it.
 pub trait AllocatorBackend: VirtualMemoryBackend + StreamBackend + PlainBackend {}

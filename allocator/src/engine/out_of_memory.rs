@@ -139,8 +139,10 @@ pub(super) fn out_of_memory<B: AllocatorBackend>(
     }
     let (stats, own_deferred) =
         (stats::stats(engine).unwrap_or_default(), engine.own_memory().deferred_bytes(|_| true));
-    let account =
-        engine.state().map(|state| Account::of(engine, &state, own_deferred)).unwrap_or_default();
+    let (account, growth) = engine
+        .state()
+        .map(|state| (Account::of(engine, &state, own_deferred), state.trend.growth()))
+        .unwrap_or_default();
 
     let (device, headroom) = (&ledger.device, settings.headroom_bytes);
     let (free, total) = (device.free_bytes().ok().flatten(), Bytes(device.total_bytes()));
@@ -167,7 +169,7 @@ pub(super) fn out_of_memory<B: AllocatorBackend>(
             account.advice(len, ledger.cap().min(on_the_device), ledger.cap() < on_the_device),
         ),
     };
-    let message = format!(
+    let mut message = format!(
         "out of {what}: cannot allocate {} on {device}: {} is held under a cap of {}, of which {}. \
          The device has {has}. {advice}",
         Bytes(len),
@@ -175,6 +177,14 @@ pub(super) fn out_of_memory<B: AllocatorBackend>(
         Bytes(stats.cap_bytes),
         account.describe(),
     );
+    if let Some([first, last]) = growth {
+        message += &format!(
+            ". Live bytes grow from step to step, which may be a leak: their low points rose from {} to {}. \
+             `pageloom report` on a memory snapshot names the line that allocates them",
+            Bytes(first.live_bytes),
+            Bytes(last.live_bytes),
+        );
+    }
     match refusal {
         Some(refusal) => refusal.context(&message),
         None => Error::new(ErrorKind::OutOfMemory, message),

@@ -13,8 +13,8 @@ use super::headroom::Headroom;
 use super::lease::Leases;
 use super::notices::SpillWatch;
 use crate::base::{
-    AllocatorBackend, ArenaKey, Chunking, PoolId, Request, ResourceId, Settings, Stats, UNIT,
-    add_other,
+    AllocatorBackend, ArenaKey, Chunking, PoolId, Request, ResourceId, Settings, Stats, Trend,
+    UNIT, add_other,
 };
 use crate::heap::{Block, Blocks, FreeBlock};
 use crate::pages::{Aliases, Space};
@@ -56,6 +56,7 @@ pub(super) struct State<B: AllocatorBackend> {
     pub spill_watch: SpillWatch,
     /// The figures that are counted as things happen. `stats::stats` adds the others.
     pub stats: Stats,
+    pub trend: Trend,
     /// While this is set, no request is a hit. `chores::before_a_request` then has work, and clears it.
     pub has_chores: bool,
     pub settings: Settings,
@@ -79,6 +80,7 @@ impl<B: AllocatorBackend> State<B> {
             headroom: Headroom::new(settings),
             spill_watch: SpillWatch::Off,
             stats: Stats::default(),
+            trend: Trend::default(),
             has_chores: false,
             settings: settings.clone(),
             guard: guard.clone(),
@@ -229,6 +231,7 @@ impl<B: AllocatorBackend> State<B> {
     ) -> usize {
         let (len, address) = (self.blocks.leave(block), self.blocks.range_of(block).start);
         self.stats.live_bytes -= len;
+        self.trend.note_free(len, self.stats.live_bytes);
         self.stats.live_block_count -= 1;
         let id = ungroup(self.blocks.group_of(block)).0;
         if self.arenas[id].can_have_host_pages() {

@@ -567,7 +567,7 @@ pageloom_status pageloom_reclaim(int device);
 // Destroys a pool. Its live blocks stay valid, and can be freed as before.
 pageloom_status pageloom_pool_destroy(pageloom_pool pool);
 
-// The library's version, such as `0.1.0`.
+// The library's version, such as `0.2.0`.
 const char *pageloom_version(void);
 
 // Adds settings such as `cap=20GiB,slack=2%` to those in `PAGELOOM_CONF`, and checks both. It loads no

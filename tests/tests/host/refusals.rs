@@ -41,3 +41,26 @@ fn the_advice_is_for_the_largest_cause() {
     drop(pool.allocate(12 * MIB, &stream).unwrap());
     assert_says(&allocator, &stream, 8, &["drop the graphs"]);
 }
+
+#[test]
+fn live_bytes_that_grow_from_step_to_step_are_named_as_a_leak() {
+    let rig = Rig::new(true);
+    let message_after = |steps: usize, scratch_mib: usize, keeps_results: bool| {
+        let (allocator, stream) = (rig.allocator(512).build().unwrap(), rig.held_stream());
+        let mut results = Vec::new();
+        for _ in 0..steps {
+            drop(allocator.allocate(scratch_mib * MIB, &stream).unwrap());
+            results.push(allocator.allocate(2 * MIB, &stream).unwrap());
+            if !keeps_results {
+                results.clear();
+            }
+        }
+        allocator.allocate(600 * MIB, &stream).unwrap_err().to_string()
+    };
+    let message = message_after(128, 64, true);
+    assert!(message.contains("a leak: their low points rose from 32 MiB to 224 MiB"), "{message}");
+    // The second job is a forward pass, which keeps about as much as it frees.
+    for message in [message_after(128, 64, false), message_after(128, 2, true)] {
+        assert!(!message.contains("leak"), "{message}");
+    }
+}

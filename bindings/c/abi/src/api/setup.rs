@@ -12,7 +12,7 @@ use crate::state::device::DeviceState;
 use crate::state::devices::{self, open_devices, require, setup, setup_for_driver, state_of};
 use crate::state::process::lock;
 
-/// The library's version, such as `0.1.0`.
+/// The library's version, such as `0.2.0`.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_version() -> *const c_char {
     VERSION.as_ptr().cast()

@@ -51,7 +51,7 @@ def build_replayer(program: Path, library: Path) -> None:
     here, cuda = Path(__file__).resolve().parent, Path(nvcc).resolve().parents[1]
     command = ["g++", "-O2", "-std=c++20", str(here / "replayer.cpp"), "-o", str(program)]
     # A library that only another needs is linked too, so that it is found along the program's path.
-    command += [f"-I{here.parents[1]}/bindings/c/include", "-Wl,--no-as-needed"]
+    command += [f"-I{here.parent}/bindings/c/include", "-Wl,--no-as-needed"]
     command += ["-lpageloom", "-lc10", "-lc10_cuda"]
     folders = [library, torch / "lib", cuda / "lib64"]
     if (rmm := package_home("librmm")) and (logger := package_home("rapids_logger")):
