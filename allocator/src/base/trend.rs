@@ -12,7 +12,9 @@ const LEAST_FREED_PER_KEPT: u128 = 3;
 /// The low points of the live bytes over a job's life, in constant space. Time is counted in frees.
 #[derive(Clone, Debug)]
 pub struct Trend {
-    spans: Vec<Span>,
+    /// The first `span_count` are in use. A free must not allocate, so this is no vector.
+    spans: [Span; MOST_SPANS],
+    span_count: usize,
     open: Span,
     frees_per_span: u64,
     free_count: u64,
@@ -47,7 +49,13 @@ impl Span {
 
 impl Default for Trend {
     fn default() -> Self {
-        Self { spans: Vec::new(), open: Span::EMPTY, frees_per_span: 1, free_count: 0 }
+        Self {
+            spans: [Span::EMPTY; MOST_SPANS],
+            span_count: 0,
+            open: Span::EMPTY,
+            frees_per_span: 1,
+            free_count: 0,
+        }
     }
 }
 
@@ -67,17 +75,22 @@ impl Trend {
 
     #[cold]
     fn close_the_span(&mut self) {
-        self.spans.push(std::mem::replace(&mut self.open, Span::EMPTY));
-        if self.spans.len() == MOST_SPANS {
-            self.spans = self.spans.chunks(2).map(Span::merged).collect();
+        self.spans[self.span_count] = std::mem::replace(&mut self.open, Span::EMPTY);
+        self.span_count += 1;
+        if self.span_count == MOST_SPANS {
+            self.span_count /= 2;
             self.frees_per_span *= 2;
+            for index in 0..self.span_count {
+                self.spans[index] = Span::merged(&self.spans[2 * index..2 * index + 2]);
+            }
         }
     }
 
     /// An early and a late low point, if the low points have risen steadily by at least 1% over the
     /// whole history, or over its second half.
     pub fn growth(&self) -> Option<[LowPoint; 2]> {
-        let growth = growth_in(&self.spans).or(growth_in(&self.spans[self.spans.len() / 2..]))?;
+        let spans = &self.spans[..self.span_count];
+        let growth = growth_in(spans).or(growth_in(&spans[spans.len() / 2..]))?;
         // The job may have freed its growth since the last span ended.
         (self.open.low.live_bytes > growth[0].live_bytes).then_some(growth)
     }

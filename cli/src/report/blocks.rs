@@ -26,11 +26,7 @@ type Tally = (usize, usize);
 
 impl Peak {
     pub fn of(trace: &Trace) -> Self {
-        let mut slots = vec![None; trace.slot_count];
-        for (index, event) in (0u32..).zip(&trace.events[..trace.peak_position]) {
-            slots[event.slot as usize] = (event.action == Action::Allocate).then_some(index);
-        }
-        let mut live: Vec<_> = slots.into_iter().flatten().collect();
+        let mut live = live_after(trace, trace.peak_position);
         let likeness = |&index: &u32| {
             let stack = trace.snapshot.as_ref().map(|snapshot| snapshot.stack_id(index as usize));
             (Reverse(trace.events[index as usize].len), stack)
@@ -116,6 +112,15 @@ impl Peak {
     }
 }
 
+/// The event that allocated each block which is live after `event_count` events.
+pub fn live_after(trace: &Trace, event_count: usize) -> Vec<u32> {
+    let mut slots = vec![None; trace.slot_count];
+    for (index, event) in (0u32..).zip(&trace.events[..event_count]) {
+        slots[event.slot as usize] = (event.action == Action::Allocate).then_some(index);
+    }
+    slots.into_iter().flatten().collect()
+}
+
 fn percent(part: usize, whole: usize) -> String {
     format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
 }
@@ -125,7 +130,7 @@ fn is_python(frame: &Frame) -> bool {
 }
 
 /// The innermost frame of the job's own Python, or else of any Python, or else of any code.
-fn site(snapshot: &Snapshot, stack: usize) -> Option<Frame<'_>> {
+pub fn site(snapshot: &Snapshot, stack: usize) -> Option<Frame<'_>> {
     let frames = || snapshot.frames(stack).take(SHOWN_FRAMES);
     let is_of_a_library = |frame: &Frame| {
         ["-packages/", "/lib/python3", "/torch/", "/torchinductor_", "<frozen "]

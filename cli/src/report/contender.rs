@@ -12,8 +12,9 @@ use crate::trace::{FailedRequest, Steps, Trace};
 
 /// Pages and segments are multiples of this, so no cap in between does better.
 const CAP_STEP: usize = 2 << 20;
-/// A job goes on, and its second pass can need more than its first, since that leaves pages behind.
-const PASSES: usize = 3;
+/// A cap for Pageloom must hold for this many passes, so that a user can rely on it for a longer job.
+/// The models replay once. A second pass would build the weights anew among cached segments, which no job does.
+pub const PASSES: usize = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Contender {
@@ -40,8 +41,23 @@ pub enum Stop {
     LaterPass,
 }
 
+/// What a replay under a cap has shown.
+#[derive(Default)]
+pub struct Replay {
+    pub stop: Option<Stop>,
+    /// How often a model has emptied its cache.
+    pub flush_count: usize,
+    /// Pageloom's driver calls in each pass.
+    pub pass_calls: Vec<u64>,
+}
+
 impl Contender {
     pub const ALL: [Self; 3] = [Self::Default, Self::Expandable, Self::Pageloom];
+
+    /// The allocator that the job ran under. Where the file does not say, that is taken to be the default.
+    pub fn of_the_job(trace: &Trace) -> Self {
+        if trace.was_expandable == Some(true) { Self::Expandable } else { Self::Default }
+    }
 
     pub fn key(self) -> &'static str {
         ["pytorch_default", "pytorch_expandable", "pageloom"][self as usize]
@@ -88,7 +104,7 @@ impl Job<'_> {
         self.progress.begin(format!("{}: searching the smallest cap", contender.name()));
         let live_bytes = self.live_bytes_with(request);
         search(live_bytes, guess.max(live_bytes), |cap| {
-            Ok(self.stop(contender, request, cap)?.is_none())
+            Ok(self.replay(contender, request, cap)?.stop.is_none())
         })
     }
 
@@ -97,29 +113,43 @@ impl Job<'_> {
     }
 
     /// Replays the job under `cap_bytes`. A `request` is served where it came, and freed at once.
-    pub fn stop(
+    pub fn replay(
         self,
         contender: Contender,
         request: Option<FailedRequest>,
         cap_bytes: usize,
-    ) -> Result<Option<Stop>, Failure> {
+    ) -> Result<Replay, Failure> {
+        let mut replay = Replay::default();
         if contender.is_a_model() {
             let mut model = Model::new(contender == Contender::Expandable, cap_bytes);
-            return self.passes(request, |step| {
+            replay.stop = self.pass(request, |step| {
                 Ok(match step {
                     Step::Event(index) => model.play(&self.trace.events[index]),
                     Step::Request(it) => model.request(it.len, it.stream),
                 })
-            });
+            })?;
+            replay.flush_count = model.flush_count;
+            return Ok(replay);
         }
         let allocator =
             self.conf.build(Self::builder(self.live_bytes_with(request), cap_bytes)?)?;
         let is_last_chance = cap_bytes >= allocator.device().total_bytes();
         let mut player = Player::new(&allocator, self.trace, false, None, self.progress)?;
-        self.passes(request, |step| match self.take(step, &mut player) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && !is_last_chance => Ok(false),
-            result => Ok(result.map(|()| true)?),
-        })
+        for pass in 0..PASSES {
+            let calls_before = allocator.device().driver_calls();
+            let stop = self.pass(request, |step| match self.take(step, &mut player) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && !is_last_chance => {
+                    Ok(false)
+                }
+                result => Ok(result.map(|()| true)?),
+            })?;
+            if stop.is_some() {
+                replay.stop = if pass == 0 { stop } else { Some(Stop::LaterPass) };
+                break;
+            }
+            replay.pass_calls.push(allocator.device().driver_calls() - calls_before);
+        }
+        Ok(replay)
     }
 
     pub fn take(self, step: Step, player: &mut Player) -> pageloom::Result<()> {
@@ -129,27 +159,24 @@ impl Job<'_> {
         }
     }
 
-    /// Takes the steps of each pass, until one has no room.
-    pub fn passes(
+    /// Takes the steps of one pass, until one has no room.
+    pub fn pass(
         self,
         request: Option<FailedRequest>,
         mut has_room: impl FnMut(Step) -> Result<bool, Failure>,
     ) -> Result<Option<Stop>, Failure> {
         let count = self.trace.events.len();
         let position = request.map_or(count, |it| it.position);
-        for pass in 0..PASSES {
-            let steps = (0..position).map(Step::Event).chain(request.map(Step::Request));
-            for (taken, step) in (1usize..).zip(steps.chain((position..count).map(Step::Event))) {
-                if taken.is_multiple_of(EVENTS_PER_STEP) {
-                    self.progress.add(EVENTS_PER_STEP);
-                }
-                if !has_room(step)? {
-                    return Ok(Some(match step {
-                        _ if pass > 0 => Stop::LaterPass,
-                        Step::Event(index) => Stop::Event(index),
-                        Step::Request(_) => Stop::Request,
-                    }));
-                }
+        let steps = (0..position).map(Step::Event).chain(request.map(Step::Request));
+        for (taken, step) in (1usize..).zip(steps.chain((position..count).map(Step::Event))) {
+            if taken.is_multiple_of(EVENTS_PER_STEP) {
+                self.progress.add(EVENTS_PER_STEP);
+            }
+            if !has_room(step)? {
+                return Ok(Some(match step {
+                    Step::Event(index) => Stop::Event(index),
+                    Step::Request(_) => Stop::Request,
+                }));
             }
         }
         Ok(None)

@@ -11,7 +11,11 @@ use super::verdict::{Answer, HOW_TO_RECORD, Verdict};
 use crate::trace::{Trace, peak_of};
 
 pub fn text(trace: &Trace, study: &Study, verdict: &Verdict) -> String {
-    let mut text = format!("{}\n{}\n", verdict.headline, verdict.reasons.join(" "));
+    let mut text = String::new();
+    if let Some(leak) = &study.leak {
+        text += &format!("{}\n{leak}\n\n", leak.headline());
+    }
+    text += &format!("{}\n{}\n", verdict.headline, verdict.reasons.join(" "));
     if verdict.answer == Answer::NoHistory {
         text += &format!("\n{HOW_TO_RECORD}\n");
     }
@@ -51,9 +55,14 @@ pub fn json(trace: &Trace, study: &Study, verdict: &Verdict) -> Value {
         "peak_live_bytes": trace.peak_live_bytes,
         "recorded_held_bytes": peak_of(&trace.job_held),
         "failed_request_bytes": trace.last_failed_request.map(|request| request.len),
-        "memory_bytes": comparison.and_then(|it| it.memory_bytes),
+        "memory_bytes": comparison.and_then(|it| it.memory).map(|memory| memory.bytes),
         "spill_bytes": spill.map(|it| it.setting_bytes),
         "spilled_share_of_events": spill.map(|it| it.share_of_events()),
+        "leak": study.leak.as_ref().map(|leak| json!({
+            "from_bytes": leak.low_bytes[0],
+            "to_bytes": leak.low_bytes[1],
+            "line": leak.line,
+        })),
         "notes": trace.notes().collect::<Vec<_>>(),
     });
     for contender in Contender::ALL {
@@ -66,5 +75,7 @@ pub fn json(trace: &Trace, study: &Study, verdict: &Verdict) -> Value {
             "fits": need.and_then(|it| it.fits),
         });
     }
+    let cost = comparison.and_then(|it| it.of_one(Contender::Pageloom).cost.as_ref());
+    all["pageloom"]["driver_calls"] = json!(cost.map(|cost| &cost.replay.pass_calls));
     all
 }

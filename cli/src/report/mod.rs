@@ -3,7 +3,9 @@
 mod blocks;
 mod chart;
 mod contender;
+mod cost;
 mod figures;
+mod leak;
 mod map;
 mod model;
 mod page;
@@ -36,7 +38,7 @@ pub struct Options {
     #[command(flatten)]
     conf: Conf,
 
-    /// The memory that the job may have, in place of what a snapshot says: 24GiB, or 0.9x its live bytes
+    /// The memory that the job may have, in place of what the file says: 24GiB, or 0.9x its live bytes
     #[arg(long, value_name = "SIZE", value_parser = Cap::parse)]
     memory: Option<Cap>,
 

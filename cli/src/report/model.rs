@@ -43,6 +43,8 @@ pub struct Model {
     is_expandable: bool,
     cap_bytes: usize,
     pub held_bytes: usize,
+    /// How often all that was free has gone back to the driver.
+    pub flush_count: usize,
     /// Two for each stream, the small one first.
     pools: Vec<Pool>,
     /// Those that may have something to give back.
@@ -53,8 +55,8 @@ pub struct Model {
 
 impl Model {
     pub fn new(is_expandable: bool, cap_bytes: usize) -> Self {
-        let (held_bytes, pools, caching, blocks) = Default::default();
-        Self { is_expandable, cap_bytes, held_bytes, pools, caching, blocks }
+        let (held_bytes, flush_count, pools, caching, blocks) = Default::default();
+        Self { is_expandable, cap_bytes, held_bytes, flush_count, pools, caching, blocks }
     }
 
     /// Says whether it had room.
@@ -117,6 +119,7 @@ impl Model {
     }
 
     fn give_back(&mut self) {
+        self.flush_count += 1;
         for index in std::mem::take(&mut self.caching) {
             let pool = &mut self.pools[index];
             for (size, start) in pool.free.range((SMALL_SEGMENT, 0)..).copied().collect::<Vec<_>>()

@@ -37,7 +37,10 @@ pub fn render(name: &str, trace: &Trace, study: &Study, verdict: &Verdict) -> Ma
                         " on " (counted(trace.stream_count, "stream"))
                     }
                 }
-                div #verdict .fits[![Answer::NothingFits, Answer::NoHistory].contains(&verdict.answer)] {
+                @if let Some(leak) = &study.leak {
+                    div #leak { strong { (leak.headline()) } " " (leak) }
+                }
+                div #verdict .fits[study.comparison.is_some() && verdict.answer != Answer::NothingFits] {
                     strong { (verdict.headline) } " " (verdict.reasons.join(" "))
                     @if verdict.answer == Answer::NoHistory { pre { (HOW_TO_RECORD) } }
                     @if let Some(spill) = study.comparison.as_ref().and_then(|it| it.spill.as_ref()) {
@@ -77,8 +80,8 @@ fn as_recorded(trace: &Trace, study: &Study) -> Markup {
             @if let Some(bytes) = peak_of(&trace.job_held) {
                 (figure("job-held", "The job held", bytes, remark))
             }
-            @if let Some(bytes) = study.comparison.as_ref().and_then(|it| it.memory_bytes) {
-                (figure("memory", "It may have", bytes, "for its allocator"))
+            @if let Some(memory) = study.comparison.as_ref().and_then(|it| it.memory) {
+                (figure("memory", "It may have", memory.bytes, if memory.is_a_bound { "at most" } else { "for its allocator" }))
             }
         }
     }
@@ -98,7 +101,7 @@ fn needs(trace: &Trace, comparison: &Comparison) -> Markup {
                 th { "Allocator" }
                 th.number { "Holds with no cap" }
                 th.number { "Smallest cap" }
-                @if comparison.memory_bytes.is_some() { th.number { "Fits" } }
+                @if comparison.memory.is_some() { th.number { "Fits" } }
             } }
             tbody { @for need in &comparison.needs {
                 tr id=(need.contender.key()) {
@@ -183,7 +186,7 @@ fn notes(trace: &Trace, study: &Study) -> Markup {
                     "Pageloom's figures come from replays with no GPU and "
                     @if study.settings.is_empty() { "default settings" }
                     @else { "the settings " code { (plain(&study.settings)) } }
-                    ". All three start with no cache, on streams that are never behind, and a cap "
+                    ". All three start with no cache, on streams that are never behind. Pageloom's cap "
                     "holds for three passes. They leave out the driver's context and whatever else "
                     "bypasses the allocator, and what a job that failed would have asked for next. "
                 }

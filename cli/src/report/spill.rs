@@ -5,7 +5,7 @@ use std::fmt;
 use pageloom::ErrorKind;
 use pageloom::hal::Bytes;
 
-use super::contender::Job;
+use super::contender::{Job, PASSES};
 use super::words::{count, counted};
 use crate::failure::Failure;
 use crate::replay::Player;
@@ -35,7 +35,7 @@ impl Spill {
         // The request that failed counts as an event. It is freed at once, so only the count shows its spill.
         let events = job.trace.recorded().len() + usize::from(request.is_some());
         let (mut taken, mut spilled_events, mut spill_count) = (0, 0, 0);
-        let stop = job.passes(request, |step| {
+        let mut has_room = |step| {
             match job.take(step, &mut player) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(false),
                 result => result?,
@@ -48,12 +48,17 @@ impl Spill {
                 spill_count = now.spill_count;
             }
             Ok(true)
-        })?;
+        };
+        for _ in 0..PASSES {
+            if job.pass(request, &mut has_room)?.is_some() {
+                return Ok(None);
+            }
+        }
         let (setting_bytes, has_a_failed_request) =
             (allocator.stats().held_host_bytes, request.is_some());
         let spill =
             Self { memory_bytes, setting_bytes, spilled_events, events, has_a_failed_request };
-        Ok((stop.is_none() && setting_bytes > 0).then_some(spill))
+        Ok((setting_bytes > 0).then_some(spill))
     }
 
     pub fn share_of_events(&self) -> f64 {

@@ -2,15 +2,19 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Cursor, Read};
 
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
+use super::gpu::{Gpus, Properties};
 use super::json_text::Text;
 use super::limits::{Limits, over, reserve_sparingly};
-use super::profile::Profile;
+use super::profile::{self, Profile};
 use super::snapshot::{self, Handle, Store, Value, Word};
 use super::{Input, Trace, foreign};
+
+/// A longer line is not the profiler's own, which has a few keys on each.
+const LONGEST_REPAIRED_LINE: usize = 64 << 10;
 
 /// Whether `head` starts JSON. A log can start with a bracket too, or with a line of JSON.
 pub fn starts(head: &[u8]) -> bool {
@@ -26,10 +30,22 @@ pub fn read(input: Input, device: Option<u32>, limits: &Limits) -> Result<Trace,
     if [marks.next(), marks.next()] == [Some(&b'['); 2] {
         return Err(foreign::timeline());
     }
-    let mut reader =
-        Reader { limits, has_advanced: &has_advanced, store: Store::new(), profile: None };
-    let watched = Watched { input, has_advanced: &has_advanced };
-    let mut json = serde_json::Deserializer::from_reader(BufReader::new(watched));
+    let mut reader = Reader {
+        limits,
+        has_advanced: &has_advanced,
+        store: Store::new(),
+        profile: None,
+        gpus: Vec::new(),
+    };
+    let mut watched = Watched {
+        input,
+        has_advanced: &has_advanced,
+        is_a_profile: memchr::memmem::find(&head, b"\"traceEvents\"").is_some(),
+        lines: Cursor::default(),
+        is_within_a_line: false,
+        repair_count: 0,
+    };
+    let mut json = serde_json::Deserializer::from_reader(BufReader::new(&mut watched));
     let root = Any { reader: &mut reader, depth: 0 }.deserialize(&mut json);
     let root = root.and_then(|root| json.end().map(|()| root)).map_err(|error| {
         match error.classify() {
@@ -39,7 +55,11 @@ pub fn read(input: Input, device: Option<u32>, limits: &Limits) -> Result<Trace,
         }
     })?;
     match (reader.profile, root.handle()) {
-        (Some(profile), _) => profile.into_trace(device, limits),
+        (Some(profile), _) => {
+            let mut trace = profile.into_trace(device, &reader.gpus, limits)?;
+            trace.skipped.invalid_names = watched.repair_count;
+            Ok(trace)
+        }
         (None, root) if snapshot::can_be_one(root) => {
             snapshot::from_store(reader.store, root, device, limits)
         }
@@ -49,18 +69,51 @@ pub fn read(input: Input, device: Option<u32>, limits: &Limits) -> Result<Trace,
     }
 }
 
-/// The input, which ends where too long a stretch has had no entry.
+/// The input, which ends where too long a stretch has had no entry. A profile's lines are repaired.
 struct Watched<'a> {
     input: Input<'a>,
     has_advanced: &'a Cell<bool>,
+    is_a_profile: bool,
+    /// What has been taken from the input, and not yet been read.
+    lines: Cursor<Vec<u8>>,
+    /// Whether `lines` ends in the middle of a line.
+    is_within_a_line: bool,
+    repair_count: u64,
+}
+
+impl Watched<'_> {
+    /// Takes the input's next bytes, up to the end of a line unless that line is very long.
+    fn take_lines(&mut self) -> Result<(), String> {
+        self.input.check_gap(self.has_advanced.take())?;
+        let mut lines = std::mem::take(&mut self.lines).into_inner();
+        lines.clear();
+        let starts_within_a_line = self.is_within_a_line;
+        self.is_within_a_line = true;
+        while self.is_within_a_line && lines.len() < LONGEST_REPAIRED_LINE {
+            let bytes = self.input.available()?;
+            let end = memchr::memrchr(b'\n', bytes).map(|last| last + 1);
+            self.is_within_a_line = end.is_none() && !bytes.is_empty();
+            let len = end.unwrap_or(bytes.len());
+            lines.extend_from_slice(&bytes[..len]);
+            self.input.consume(len);
+        }
+        if self.is_a_profile && !self.is_within_a_line {
+            let whole = lines.split_mut(|&byte| byte == b'\n').skip(starts_within_a_line.into());
+            for line in whole {
+                self.repair_count += u64::from(profile::repair(line));
+            }
+        }
+        self.lines = Cursor::new(lines);
+        Ok(())
+    }
 }
 
 impl Read for Watched<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.input.check_gap(self.has_advanced.take()).map_err(io::Error::other)?;
-        let count = self.input.available().map_err(io::Error::other)?.read(buffer)?;
-        self.input.consume(count);
-        Ok(count)
+        if self.lines.position() == self.lines.get_ref().len() as u64 {
+            self.take_lines().map_err(io::Error::other)?;
+        }
+        self.lines.read(buffer)
     }
 }
 
@@ -69,6 +122,7 @@ struct Reader<'a> {
     has_advanced: &'a Cell<bool>,
     store: Store,
     profile: Option<Profile>,
+    gpus: Vec<Properties>,
 }
 
 /// Any value. The store keeps what a snapshot needs of it.
@@ -145,13 +199,15 @@ impl<'de> Visitor<'de> for Any<'_, '_> {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut json: A) -> Result<Value, A::Error> {
         let mut fields: Vec<(Word, Value)> = Vec::new();
-        let key = |key: &[u8]| (Word::named(key), key == b"traceEvents");
+        let key =
+            |key: &[u8]| (Word::named(key), key == b"traceEvents", key == b"deviceProperties");
         while let Some(key) = json.next_key_seed(Text(key))? {
             match key {
-                (Some(word), _) if fields.iter().all(|field| field.0 != word) => {
+                (Some(word), ..) if fields.iter().all(|field| field.0 != word) => {
                     fields.push((word, json.next_value_seed(self.inner()?)?))
                 }
-                (_, true) if self.depth == 0 => {
+                (.., true) if self.depth == 0 => self.reader.gpus = json.next_value_seed(Gpus)?,
+                (_, true, _) if self.depth == 0 => {
                     let Reader { limits, has_advanced, profile, .. } = &mut *self.reader;
                     json.next_value_seed(
                         profile.get_or_insert_default().events(limits, has_advanced),

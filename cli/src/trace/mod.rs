@@ -3,6 +3,7 @@
 mod builder;
 mod fields;
 mod foreign;
+mod gpu;
 mod input;
 mod intervals;
 mod json;
@@ -112,6 +113,9 @@ struct Skipped {
     cut_rows: u64,
     unknown_entries: u64,
     empty_intervals: u64,
+    rows_of_totals: u64,
+    /// Lines of a profiler's trace whose quotes or backslashes were not escaped.
+    invalid_names: u64,
 }
 
 #[derive(Debug, Default)]
@@ -132,6 +136,10 @@ pub struct Trace {
     pub job_held: Steps,
     /// What the job could have held at its last failed request: its own bytes and the free ones.
     pub available_bytes: Option<usize>,
+    /// The size of the job's device, where the file says.
+    pub device_bytes: Option<usize>,
+    /// Names the job's device, if Pageloom cannot serve PyTorch there.
+    pub unserved_device: Option<&'static str>,
     /// Whether PyTorch had expandable segments, where the file says.
     pub was_expandable: Option<bool>,
     /// The events are only the blocks that were live at one moment.
@@ -197,7 +205,7 @@ impl Trace {
                 Err("--snapshot-device is for snapshots and profiler traces, and this is neither"
                     .into())
             }
-            head => match intervals::Columns::at_start_of(head) {
+            head => match intervals::Columns::near_start_of(head) {
                 Some(columns) => intervals::read(input, columns, limits),
                 None => rmm::read(input, limits),
             },
@@ -213,6 +221,12 @@ impl Trace {
     pub fn event_count(&self) -> usize {
         let is_earlier = |event: &Event| self.place(event.line) == Place::MemoryEvent(0);
         self.recorded().iter().skip_while(|event| is_earlier(event)).count()
+    }
+
+    /// The most that the job's own allocator held, if the file tells that for all of its events.
+    pub fn recorded_peak_bytes(&self) -> Option<usize> {
+        let is_whole = self.job_held.first()?.0 == 0;
+        peak_of(&self.job_held).filter(|&bytes| is_whole && bytes >= self.peak_live_bytes)
     }
 
     pub fn place(&self, line: u32) -> Place {
@@ -233,6 +247,11 @@ impl Trace {
             (self.skipped.cut_rows, "last row, which is cut off"),
             (self.skipped.unknown_entries, "entry(s) with an unknown action"),
             (self.skipped.empty_intervals, "interval(s) of no length"),
+            (self.skipped.rows_of_totals, "row(s) of totals"),
+            (
+                self.skipped.invalid_names,
+                "name(s) that are not valid JSON, outside the memory events",
+            ),
         ];
         let skipped = skipped.into_iter().filter(|&(count, _)| count > 0);
         (self.remarks.iter().cloned())

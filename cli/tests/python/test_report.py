@@ -169,6 +169,18 @@ class Report(unittest.TestCase):
             self.assertIn("with 160 MiB live", self.browser.each("#verdict")[0])
             self.assertEqual(self.browser.each(".by-event text.failure"), ["out of memory"])
 
+    def test_a_leak_comes_first_with_its_line(self) -> None:
+        job = Job()
+        job.allocate(100 * MIB, "model.py:3:load")
+        for _ in range(50):
+            scratch = job.allocate(64 * MIB, "train.py:10:step")
+            job.allocate(2 * MIB, "/lib/site-packages/torch/loss.py:1:mean", "train.py:12:<b>step")
+            job.free(scratch)
+        self.show(job, width=390, flags="--memory 200MiB")
+        self.assertEqual(self.browser.each("header + div", "it.id"), ["leak"])
+        self.assertIn("is train.py:12, in <b>step, with 72 MiB", self.browser.each("#leak")[0])
+        self.assertEqual(self.browser.each("#spill"), [])
+
     def test_a_snapshot_made_under_pageloom_tells_what_was_held_at_its_end(self) -> None:
         job = training(1 << 40, [256], layers=2)
         job.history = [entry for entry in job.history if "segment" not in entry["action"]]
@@ -200,5 +212,6 @@ class Report(unittest.TestCase):
     def test_a_log_with_no_event_has_a_page_too(self) -> None:
         (self.folder / "log.csv").write_text("title\nThread,Time,Action,Pointer,Size,Stream\n")
         self.show(self.folder / "log.csv")
-        self.assertEqual(self.figures(), dict.fromkeys(["live", *ALLOCATORS], 0))
+        self.assertEqual(self.figures(), {"live": 0})
+        self.assertIn("nothing to judge", self.browser.each("#verdict")[0])
         self.assertEqual(self.browser.each("#notes li"), ["skipped 1 line(s) of other text"])

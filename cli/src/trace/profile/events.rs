@@ -75,7 +75,7 @@ impl Event {
             micros: self.micros.ok_or_else(|| missing("ts"))?,
             address: if has_failed { 0 } else { needed(0)? as u64 },
             bytes: needed(1)?,
-            is_of_the_cpu: needed(2)? == 0,
+            device_type: needed(2)?,
             device: needed(3)?,
             allocated: size(4),
             reserved: size(5),

@@ -1,6 +1,7 @@
 //! Turns the memory events of the PyTorch profiler's trace into a trace.
 
 mod events;
+mod repair;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -9,14 +10,17 @@ use foldhash::HashSet;
 use pageloom::hal::Bytes;
 
 use super::builder::{Builder, Record};
+use super::gpu::{self, Properties};
 use super::limits::{Limits, over, reserve_sparingly};
 use super::{Kind, Place, Trace, check_device, choose_device};
 use events::Events;
+pub use repair::repair;
 
 /// Held bytes are kept in these units, of which every block is a multiple.
 const UNIT: usize = 512;
 /// No block has this address.
 const OF_THE_REST: u64 = u64::MAX;
+const CPU: i64 = 0;
 
 struct MemoryEvent {
     has_failed: bool,
@@ -24,7 +28,8 @@ struct MemoryEvent {
     address: u64,
     /// Below zero for a free.
     bytes: i64,
-    is_of_the_cpu: bool,
+    /// A `c10::DeviceType`.
+    device_type: i64,
     device: i64,
     /// The allocator's totals after the event.
     allocated: Option<usize>,
@@ -49,6 +54,7 @@ struct OfDevice {
     /// The time of the earliest event, and what was live before it.
     start: Option<(f64, usize)>,
     peak_allocated: usize,
+    device_type: i64,
 }
 
 #[derive(Default)]
@@ -71,7 +77,7 @@ impl Profile {
     fn add(&mut self, event: MemoryEvent, limits: &Limits) -> Result<(), String> {
         let MemoryEvent { has_failed, micros, address, bytes, allocated, reserved, .. } = event;
         self.count += 1;
-        if event.is_of_the_cpu || bytes == 0 || (address == 0 && !has_failed) {
+        if event.device_type == CPU || bytes == 0 || (address == 0 && !has_failed) {
             return Ok(());
         }
         self.kept_count += 1;
@@ -80,6 +86,7 @@ impl Profile {
         }
         limits.check_data(self.kept_count * size_of::<Kept>())?;
         let device = self.devices.entry(check_device(event.device.max(0) as usize)?).or_default();
+        device.device_type = event.device_type;
         if let Some(after) = allocated.filter(|_| !has_failed) {
             let before = (after as i64).saturating_sub(bytes).max(0) as usize;
             device.start =
@@ -92,7 +99,12 @@ impl Profile {
         Ok(())
     }
 
-    pub fn into_trace(mut self, wanted: Option<u32>, limits: &Limits) -> Result<Trace, String> {
+    pub fn into_trace(
+        mut self,
+        wanted: Option<u32>,
+        gpus: &[Properties],
+        limits: &Limits,
+    ) -> Result<Trace, String> {
         if self.devices.is_empty() {
             return Err(match self.count {
                 0 => {
@@ -106,9 +118,15 @@ impl Profile {
         let (device, remark) = choose_device(&counts, wanted)?;
         let of_device = self.devices.remove(&device).unwrap_or_default();
         drop(self);
+        let gpu = gpus.iter().find(|gpu| gpu.id == Some(device as f64));
+        let name = gpu.and_then(|gpu| gpu.name.as_deref()).unwrap_or_default();
+        let unserved_device = gpu::unserved(of_device.device_type, name);
+        let device_bytes = gpu.and_then(|gpu| gpu.total_bytes).map(|bytes| bytes as usize);
         let mut trace = of_device.into_trace(limits)?;
         trace.remarks.splice(..0, remark);
-        Ok(Trace { device: Some(device), ..trace })
+        // A size that cannot hold the live bytes is not that of this device.
+        let device_bytes = device_bytes.filter(|&bytes| bytes >= trace.peak_live_bytes.max(1));
+        Ok(Trace { device: Some(device), device_bytes, unserved_device, ..trace })
     }
 }
 

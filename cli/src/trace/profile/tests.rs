@@ -69,6 +69,29 @@ fn each_spelling_and_each_vendor_gives_the_same_trace() {
 }
 
 #[test]
+fn a_name_that_the_profiler_did_not_escape_is_skipped_and_counted() {
+    let names = [
+        r#"{"bias": "none", "r": 8}(4): build"#,
+        r#"f("a", "b")"#,
+        r"C:\users\app\models\net.py(9): forward",
+    ];
+    // The padding puts the name at each place near the end of the input's buffer.
+    for (name, padding) in
+        names.iter().flat_map(|name| [0, 65_380, 65_420, 65_460].map(|it| (name, it)))
+    {
+        let lines = "\n".repeat(padding);
+        let loose =
+            format!("[{lines}\n{{\"ph\": \"X\", \"name\": \"{name}\", \"pid\": 1,\n\"ts\": 1}},\n");
+        let trace = read(sample().replacen('[', &loose, 1)).unwrap();
+        assert_eq!(trace.events, read(sample()).unwrap().events, "{name}");
+        assert!(trace.notes().any(|note| note.starts_with("skipped 1 name(s)")), "{name}");
+    }
+    let damaged = sample().replacen("\"[memory]\",", "\"[memory]\" \"cat\": \"\",", 1);
+    assert!(read(damaged).unwrap_err().contains("the JSON is damaged"));
+    assert!(read(sample()).unwrap().notes().all(|note| !note.contains("name(s)")));
+}
+
+#[test]
 fn a_free_that_was_not_seen_and_a_request_that_failed_are_told() {
     let failed = event(3, 0, 7000, 0, 1).replace("[memory]", "[OutOfMemory]");
     let trace =
@@ -135,9 +158,16 @@ fn an_interval_ends_just_before_its_upper_bound() {
         INTERVALS.replace(',', "\t") + "\n\t\t\n",
         INTERVALS.replace(',', "  "),
         reversed.collect(),
+        INTERVALS.replace(",4,", ",4.0,"),
+        INTERVALS.replace("b,", "sum,"),
+        format!("{INTERVALS}Total,,,150\n"),
+        format!("{INTERVALS}TOTAL,0,9,150\n"),
+        format!("{INTERVALS},9,21,150\n"),
     ] {
         assert_eq!(read(text).unwrap().events, clean.events);
     }
+    assert_eq!(sizes(&read(format!("Buffers of one step\n\n{INTERVALS}")).unwrap()), sizes(&clean));
+    assert_eq!(read(format!("{INTERVALS}all,9,10,150\n")).unwrap().peak_live_bytes, 150);
     for (row, cause) in
         [("d,5,2,8", "line 6: lower, 5, is above"), ("d,5", "line 6: upper \"\" is not")]
     {

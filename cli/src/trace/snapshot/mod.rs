@@ -26,7 +26,7 @@ pub struct Snapshot {
     store: Store,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Frame<'a> {
     pub name: Cow<'a, str>,
     pub filename: Cow<'a, str>,

@@ -1,10 +1,8 @@
 //! `pageloom generate`, as a user runs it.
 
-mod common;
-
 use std::collections::{HashMap, HashSet};
 
-use common::{Run, pageloom, replay};
+use crate::common::{Run, pageloom, replay};
 
 const KINDS: [&str; 18] = [
     "growing",

@@ -1,8 +1,6 @@
 //! `--conf`, as a user gives it to `replay` and `report`.
 
-mod common;
-
-use common::{pageloom, replay};
+use crate::common::{pageloom, replay};
 
 const LOG: &str = "Thread,Time,Action,Pointer,Size,Stream
 1,00:00:00.0,allocate,0xa00,3145728,0

@@ -1,8 +1,5 @@
 //! Runs the command.
 
-// Each test program uses a part of this.
-#![allow(dead_code)]
-
 use std::io::Write;
 use std::process::{Command, Stdio};
 

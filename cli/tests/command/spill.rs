@@ -1,8 +1,6 @@
 //! Spill, as `replay` and `report` show it.
 
-mod common;
-
-use common::{pageloom, replay};
+use crate::common::{pageloom, replay};
 
 const MIB: u64 = 1 << 20;
 

@@ -1,8 +1,6 @@
-//! The command, as a user runs it.
+//! `pageloom replay` and `pageloom devices`.
 
-mod common;
-
-use common::{pageloom, replay};
+use crate::common::{pageloom, replay};
 
 const TRACES: [&str; 2] = [
     concat!(env!("CARGO_MANIFEST_DIR"), "/../traces/resnet_fixed.csv.gz"),

@@ -1,10 +1,8 @@
 //! `pageloom report`, as a user runs it. `python/test_report.py` opens its pages in a browser.
 
-mod common;
-
 use std::fs;
 
-use common::{pageloom, replay};
+use crate::common::{pageloom, replay};
 
 const LOG: &str = "Thread,Time,Action,Pointer,Size,Stream
 1,00:00:00.0,allocate,0xa00,8388608,0
@@ -49,6 +47,7 @@ fn the_models_hold_what_pytorch_held_and_the_smallest_cap_lasts_three_passes() {
             let error = all[key]["peak_held_bytes"].as_f64().unwrap() / on_a_gpu - 1.0;
             assert!(error.abs() < 0.002, "{name}, {key}: {error}");
         }
+        assert!(all["leak"].is_null(), "{name}");
         let cap = all["pageloom"]["smallest_cap_bytes"].as_u64().unwrap();
         let status = |cap| replay(&file, &format!("--passes 3 --cap {cap}"), "").status;
         assert_eq!([cap, cap - (2 << 20)].map(status), [0, 1], "{name}");
