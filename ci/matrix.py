@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -109,12 +110,14 @@ class Run:
         return ", ".join(f"{count} {outcome}" for count, outcome in counts if count) or "-"
 
 
-def build(*arguments: str) -> Path:
-    """The program that cargo builds with these arguments."""
-    command = ["cargo", *arguments, "--locked", "--message-format=json-render-diagnostics"]
-    output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
-    programs = [json.loads(line).get("executable") for line in output.splitlines()]
-    return Path([program for program in programs if program][-1])
+def build() -> dict[tuple[str, str], Path]:
+    """Builds the workspace, and returns its programs by their kind and name."""
+    output = subprocess.run(ROOT / "ci/build", stdout=subprocess.PIPE, text=True, check=True).stdout
+    programs = {}
+    for message in map(json.loads, output.splitlines()):
+        if program := message.get("executable"):
+            programs[message["target"]["kind"][0], message["target"]["name"]] = Path(program)
+    return programs
 
 
 def run_tests(run: Run, tests: Path) -> None:
@@ -241,11 +244,13 @@ def main() -> int:
     if unknown := set(arguments.rows) - set(names):
         parser.error(f"unknown row: {', '.join(sorted(unknown))}")
 
-    tests = build("test", "--quiet", "--no-run", "-p", "pageloom-tests", "--test", "device")
-    pageloom = build("build", "--quiet", "-p", "pageloom-cli")
-    examples = [build("build", "--quiet", "-p", "pageloom", "--example", name) for name in EXAMPLES]
+    programs = build()
+    tests, pageloom = programs["test", "device"], programs["bin", "pageloom"]
+    examples = [programs["example", name] for name in EXAMPLES]
     rows = [row for row in ROWS if row.name in (arguments.rows or names)]
-    runs = [run_row(row, tests, pageloom, examples, traces) for row in rows]
+    # A real GPU's tests read its free memory, so its rows run one at a time.
+    with ThreadPoolExecutor(1 if shutil.which("nvidia-smi") else os.cpu_count()) as threads:
+        runs = list(threads.map(lambda row: run_row(row, tests, pageloom, examples, traces), rows))
     print_results(runs)
     return int(any(run.counts[column, "failed"] for run in runs for column in COLUMNS))
 

@@ -107,6 +107,16 @@ pub fn open_device_of(backend: AnyBackend, index: u32) -> Result<Device> {
     }
 }
 
+/// Never called. It makes this crate compile the allocator for the default backend. A build with debug
+/// assertions then shares that code, where each program would otherwise compile it again.
+#[cfg(debug_assertions)]
+#[doc(hidden)]
+pub fn instantiate(stream: &Stream) -> Result<()> {
+    let allocator = Allocator::shared(stream.device())?;
+    resource::Resource::new(allocator.clone()).allocate(1, stream)?.read_to_vec(0..1)?;
+    allocator.trim().map(drop)
+}
+
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;

@@ -31,8 +31,8 @@ def test_a_tensor_spills_is_reported_and_comes_home(python):
     said = python(
         START
         + """
-    batch, cache = block(200, 1), block(100, 2)
-    assert figures() == figures(torch.accelerator) == (44, 44, 1)
+    batch, cache = block(208, 1), block(100, 2)
+    assert figures() == figures(torch.accelerator) == (52, 52, 1)
     assert (values(batch), values(cache), cache[-1].item()) == ({1}, {2}, 2)
     assert values(batch[: 100 << 20].copy_(cache)) == {2}
     assert torch.cuda.memory_reserved() == 256 << 20 and torch.cuda.memory_stats()["num_ooms"] == 0
@@ -41,7 +41,7 @@ def test_a_tensor_spills_is_reported_and_comes_home(python):
     for _ in range(40):
         block(100)
     address = cache.data_ptr()
-    assert pageloom.bring_home() == 0 and figures() == (0, 44, 1)
+    assert pageloom.bring_home() == 0 and figures() == (0, 52, 1)
     assert (cache.data_ptr(), values(cache)) == (address, {2})
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.reset_accumulated_memory_stats()
