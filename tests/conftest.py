@@ -28,18 +28,18 @@ class Sample(NamedTuple):
 
 def samples():
     """Each fenced block, but a shell's by the command. Inline commands count as "inline"."""
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        markdown = path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]:
+        page, markdown = str(path.relative_to(ROOT)), path.read_text(encoding="utf-8")
         pattern = r"(?ms)^ *```(\w*)[^\n]*\n(.*?)^ *```|`((?:\w+=\S+ )*(?:cargo |ci/)[^`]+)`"
         for match in re.finditer(pattern, markdown):
             language, text = ("inline", match[3]) if match[3] else match.group(1, 2)
             line = markdown.count("\n", 0, match.start()) + 1
             if language != "sh":
-                yield Sample(path.name, line, language, textwrap.dedent(text))
+                yield Sample(page, line, language, textwrap.dedent(text))
                 continue
             for command in re.finditer(r"(?m)^ *([^#\s](?:\\\n|.)*)", text):
                 below = text.count("\n", 0, command.start()) + 1
-                yield Sample(path.name, line + below, language, command[1])
+                yield Sample(page, line + below, language, command[1])
 
 
 def pytest_generate_tests(metafunc):

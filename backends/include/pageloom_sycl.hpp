@@ -5,7 +5,7 @@
 //     const auto native = pageloom::native_queue(queue);
 //
 // `*native` is what SyclBackend::adopt, SyclBackend::adopt_queue and pageloom_adopt_sycl_queue take.
-// Keep `native` for as long as Pageloom uses the queue. See "Adoption" in docs/backends.md.
+// Keep `native` for as long as Pageloom uses the queue. See docs/reference/sycl.md.
 
 #ifndef PAGELOOM_SYCL_HPP
 #define PAGELOOM_SYCL_HPP

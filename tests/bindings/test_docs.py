@@ -26,10 +26,12 @@ def packages(run):
 
 
 @pytest.fixture
-def shell(tmp_path):
+def shell(tmp_path, libraries):
     """Runs a command in a folder that has the files which the samples name."""
-    for name in "ci", "traces":
+    for name in "bindings", "ci", "traces":
         (tmp_path / name).symlink_to(ROOT / name)
+    (tmp_path / "target").mkdir()
+    (tmp_path / "target/release").symlink_to(libraries)
     shutil.copy(ROOT / "cli/tests/python/tiny.pickle", tmp_path / "snapshot.pickle")
     for name in "script.py", "train.py":
         (tmp_path / name).write_text("import pageloom\npageloom.Allocator().allocate(1 << 20)\n")
@@ -67,6 +69,8 @@ def assert_names_exist(command, packages):
         for kind in "test", "example", "bench", "bin":
             name = after.get(f"--{kind}", "NAME")
             assert name == "NAME" or (kind, name) in targets
+        if "--path" in after:
+            assert (ROOT / after["--path"] / "Cargo.toml").is_file()
     elif words[:2] == ["pip", "install"]:
         assert (ROOT / words[2] / "pyproject.toml").is_file()
     elif words[0] == "python3" or Path(words[0]).suffix:
@@ -89,7 +93,7 @@ def test_a_command_works(sh_sample, shell, packages):
     command = re.sub(BUILT_COMMAND, "pageloom", sh_sample.text)
     if server := re.search(r"pageloom .*\b(vllm|sglang|verl)\b", command):
         pytest.skip(f"this needs {server[1]}, a model and a GPU")
-    if re.match(rf"{VARIABLES}(ci/row \S+ )?(python -m )?pageloom ", command):
+    if re.match(rf"{VARIABLES}(ci/row \S+ )?(python -m )?pageloom |cc ", command):
         shell(command)
     else:
         assert_names_exist(command, packages)
@@ -115,11 +119,12 @@ def test_a_trace_replays(csv_sample, shell, tmp_path):
 
 
 def test_a_dependency_is_the_workspaces(toml_sample, packages):
-    ours = r'([\w-]+) = { version = "(.*?)", path = "\.\./pageloom/(.*?)" }'
+    ours = r'([\w-]+) = { version = "(.*?)", path = "\.\./pageloom/(.*?)"(?:, features = (.*))? }'
     if match := re.search(ours, toml_sample.text):
         package = packages[match[1]]
         assert package["version"].startswith(match[2])
         assert (ROOT / match[3] / "Cargo.toml").samefile(package["manifest_path"])
+        assert set(json.loads(match[4] or "[]")) <= set(package["features"])
     else:
         assert toml_sample.text in (ROOT / "Cargo.toml").read_text()
 

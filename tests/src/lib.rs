@@ -11,12 +11,24 @@ pub use spy::{Call, Outstanding, Spy};
 // The Rust samples of docs/ are tested here, since a published crate cannot include those files.
 #[cfg(doctest)]
 mod docs {
-    #[doc = include_str!("../../docs/adding-a-backend.md")]
+    #[doc = include_str!("../../docs/design/adding-a-backend.md")]
     struct AddingABackend;
-    #[doc = include_str!("../../docs/backends.md")]
-    struct Backends;
-    #[doc = include_str!("../../docs/resources.md")]
+    #[doc = include_str!("../../docs/guides/graphs.md")]
+    struct Graphs;
+    #[doc = include_str!("../../docs/guides/growable-buffers.md")]
+    struct GrowableBuffers;
+    #[doc = include_str!("../../docs/guides/streams.md")]
+    struct Streams;
+    #[doc = include_str!("../../docs/reference/cuda.md")]
+    struct Cuda;
+    #[doc = include_str!("../../docs/reference/level-zero.md")]
+    struct LevelZero;
+    #[doc = include_str!("../../docs/reference/resources.md")]
     struct Resources;
+    #[doc = include_str!("../../docs/reference/sycl.md")]
+    struct Sycl;
+    #[doc = include_str!("../../docs/start/rust.md")]
+    struct QuickStart;
 }
 
 /// A mebibyte.

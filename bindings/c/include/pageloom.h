@@ -1,4 +1,4 @@
-// Pageloom: a GPU allocator that moves idle pages to where they are needed. See docs/c.md.
+// Pageloom: a GPU allocator that moves idle pages to where they are needed. See docs/reference/c.md.
 // Made by ci/header from bindings/c/abi; do not edit.
 //
 // Any thread can call any function. A call that fails changes nothing, and leaves its cause in

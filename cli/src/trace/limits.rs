@@ -1,4 +1,4 @@
-//! How much a file may hold. `docs/command.md` lists these.
+//! How much a file may hold. `docs/reference/formats.md` lists these.
 
 use pageloom::hal::Bytes;
 

@@ -36,7 +36,7 @@ fn a_job_larger_than_the_default_device_has_a_report() {
     assert_eq!(figures("-", "", &log)["pageloom"]["smallest_cap_bytes"], 128u64 << 30);
 }
 
-/// The ratios are what PyTorch 2.11 held on a GPU: see `docs/benchmarks.md`.
+/// The ratios are what PyTorch 2.11 held on an H200, in `benchmarks/run peers`.
 #[test]
 fn the_models_hold_what_pytorch_held_and_the_smallest_cap_lasts_three_passes() {
     for (name, ratios) in [("resnet_fixed", [1.220, 1.008]), ("streams_serving", [11.519, 6.928])] {

@@ -1,4 +1,4 @@
-"""Makes docs/report.png: the top of the report on FILE, or on a trace of the repository.
+"""Makes docs/reference/report.png: the top of the report on FILE, or on a trace of the repository.
 
 Usage: python3 cli/tests/python/picture.py [FILE]. It needs chromium, chromedriver and pngquant.
 """
@@ -23,4 +23,4 @@ with tempfile.TemporaryDirectory() as folder, closing(Browser()) as browser:
     browser.open(page, WIDTH, round(browser.evaluate(f"{LAST_ROW}.getBoundingClientRect().bottom")))
     shrink = ["pngquant", "--strip", "--nofs", "128", "-"]
     small = subprocess.run(shrink, input=browser.screenshot(), stdout=subprocess.PIPE, check=True)
-(ROOT / "docs/report.png").write_bytes(small.stdout)
+(ROOT / "docs/reference/report.png").write_bytes(small.stdout)

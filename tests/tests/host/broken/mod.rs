@@ -138,7 +138,7 @@ fn each_fault_fails_the_case_that_is_meant_for_it() {
     println!("the suite catches {} broken backends", CAUGHT.len());
 }
 
-/// A fault that a new case catches belongs in the other list, and leaves docs/adding-a-backend.md.
+/// A fault that a new case catches belongs in the other list, and leaves docs/design/adding-a-backend.md.
 #[test]
 fn the_faults_that_the_docs_call_unseen_fail_no_case() {
     for &fault in UNSEEN {
