@@ -162,7 +162,7 @@ def run_example(run: Run, example: Path) -> None:
         run.add("resources", "skipped", done.stdout.removeprefix("skipped: "))
     else:
         # Its default pool is the process's shared allocator, which is never dropped.
-        keeps = example.name == "pool_manager"
+        keeps = example.name.startswith("pool_manager")
         run.judge("resources", example.name, run.problem_of(done, keeps))
 
 

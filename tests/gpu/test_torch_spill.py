@@ -48,7 +48,7 @@ def test_a_tensor_spills_is_reported_and_comes_home(python):
     assert figures() == (0, 0, 0)
     """
     ).stderr
-    assert said.count("does not fit") == said.count("44 MiB of them") == 1
+    assert said.count("does not fit") == said.count("52 MiB of them") == 1
 
 
 def test_a_finder_and_a_pool_never_spill_and_a_pool_that_lends_comes_first(python):

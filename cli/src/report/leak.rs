@@ -48,7 +48,7 @@ impl Leak {
     pub fn headline(&self) -> String {
         let [first, last] = self.low_bytes;
         format!(
-            "Live bytes grow from step to step, by {}: this looks like a leak.",
+            "Live bytes grow from step to step, by at least {}: this looks like a leak.",
             Bytes(last - first)
         )
     }

@@ -149,9 +149,18 @@ fn survives(case: Case, kind: ErrorKind, first: usize, count: usize) -> bool {
 }
 
 #[test]
-fn no_byte_changes_a_leak_is_counted_and_the_next_request_works() {
+fn no_byte_changes_a_leak_is_counted_and_the_next_request_works_with_aliasing() {
+    fail_each_call(true);
+}
+
+#[test]
+fn no_byte_changes_a_leak_is_counted_and_the_next_request_works_without_aliasing() {
+    fail_each_call(false);
+}
+
+fn fail_each_call(aliasing: bool) {
     let mut runs = 0;
-    for (aliasing, has_host_pages) in [(true, false), (false, false), (true, true), (false, true)] {
+    for has_host_pages in [false, true] {
         let case = Case { aliasing, has_host_pages };
         for (kind, count) in [
             (ErrorKind::OutOfMemory, 1),
