@@ -36,7 +36,8 @@ def test_a_tensor_spills_is_reported_and_comes_home(python):
     assert (values(batch), values(cache), cache[-1].item()) == ({1}, {2}, 2)
     assert values(batch[: 100 << 20].copy_(cache)) == {2}
     assert torch.cuda.memory_reserved() == 256 << 20 and torch.cuda.memory_stats()["num_ooms"] == 0
-    assert "under spill=512 MiB" in runs_out(lambda: block(500))
+    error = runs_out(lambda: block(500))
+    assert "under spill=512 MiB" in error and "a larger spill" in error
     del batch
     for _ in range(40):
         block(100)

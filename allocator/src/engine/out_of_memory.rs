@@ -177,6 +177,9 @@ pub(super) fn out_of_memory<B: AllocatorBackend>(
         Bytes(stats.cap_bytes),
         account.describe(),
     );
+    if settings.spill_bytes > 0 && stats.spilled_bytes.saturating_add(len) > settings.spill_bytes {
+        message += ". An ordinary block may also fit with a larger spill";
+    }
     if let Some([first, last]) = growth {
         message += &format!(
             ". Live bytes grow from step to step, which may be a leak: their low points rose from {} to {}. \

@@ -129,15 +129,21 @@ fn is_python(frame: &Frame) -> bool {
     frame.filename.ends_with(".py") || frame.filename.starts_with('<')
 }
 
-/// The innermost frame of the job's own Python, or else of any Python, or else of any code.
-pub fn site(snapshot: &Snapshot, stack: usize) -> Option<Frame<'_>> {
-    let frames = || snapshot.frames(stack).take(SHOWN_FRAMES);
+/// The frames of the job's own Python, the innermost first.
+pub fn own_frames(snapshot: &Snapshot, stack: usize) -> impl Iterator<Item = Frame<'_>> {
     let is_of_a_library = |frame: &Frame| {
         ["-packages/", "/lib/python3", "/torch/", "/torchinductor_", "<frozen "]
             .iter()
             .any(|part| frame.filename.contains(part))
     };
-    (frames().find(|frame| is_python(frame) && !is_of_a_library(frame)))
+    let frames = snapshot.frames(stack).take(SHOWN_FRAMES);
+    frames.filter(move |frame| is_python(frame) && !is_of_a_library(frame))
+}
+
+/// The innermost frame of the job's own Python, or else of any Python, or else of any code.
+pub fn site(snapshot: &Snapshot, stack: usize) -> Option<Frame<'_>> {
+    let frames = || snapshot.frames(stack).take(SHOWN_FRAMES);
+    (own_frames(snapshot, stack).next())
         .or_else(|| frames().find(is_python))
         .or_else(|| frames().next())
 }

@@ -75,10 +75,14 @@ impl Contender {
 impl Job<'_> {
     /// On a host device of its own, with room to spare for `live_bytes`. Its untouched pages cost no RAM.
     pub fn builder(live_bytes: usize, cap_bytes: usize) -> Result<AllocatorBuilder, Failure> {
-        let host = HostBackend::builder().device_bytes((64 << 30).max(2 * live_bytes)).build()?;
-        Ok(Allocator::builder(&Device::open(host.into(), 0)?)
-            .cap_bytes(cap_bytes)
-            .expect_slow_calls())
+        Ok(Self::builder_on_a_device_of((64 << 30).max(2 * live_bytes))?.cap_bytes(cap_bytes))
+    }
+
+    pub fn builder_on_a_device_of(bytes: usize) -> Result<AllocatorBuilder, Failure> {
+        let host = HostBackend::builder()
+            .device_bytes((bytes - bytes % CAP_STEP).max(CAP_STEP))
+            .build()?;
+        Ok(Allocator::builder(&Device::open(host.into(), 0)?).expect_slow_calls())
     }
 
     /// What a model holds in the course of one pass, with no cap.

@@ -40,12 +40,18 @@ impl fmt::Display for Cost {
         let seconds = |calls: usize| calls as f64 * SECONDS_PER_CALL;
         write!(
             f,
-            "Within {cap}, Pageloom makes {} for this file's events, which take about {:.2} s on an H200. \
-             When the job repeats those events, it makes {}, or {:.2} s.",
+            "Within {cap}, Pageloom makes {} for this file's events, which take about {:.2} s on an H200. ",
             counted(first, "driver call"),
             seconds(first),
+        )?;
+        if last == 0 {
+            return write!(f, "A job that repeats those events makes no more.");
+        }
+        write!(
+            f,
+            "Each repeat of those events makes {} more, or {:.2} s.",
             count(last),
-            seconds(last),
+            seconds(last)
         )
     }
 }

@@ -28,7 +28,7 @@ pub fn text(trace: &Trace, study: &Study, verdict: &Verdict) -> String {
         "\npeak live  {}\n{:31}{:>12}{:>14}",
         Bytes(trace.peak_live_bytes),
         "",
-        "peak held",
+        "held, no cap",
         "smallest cap"
     );
     for need in &comparison.needs {

@@ -6,15 +6,18 @@ use std::fmt;
 use pageloom::hal::Bytes;
 use pageloom::{LowPoint, Trend};
 
-use super::blocks::{live_after, site};
+use super::blocks::{live_after, own_frames, site};
 use super::words::{counted, plain, within_the_file};
-use crate::trace::{Action, Trace};
+use crate::trace::{Action, Snapshot, Trace};
+
+/// The line that allocates is often in a helper, so this many of its callers are named too.
+const SHOWN_CALLERS: usize = 2;
 
 pub struct Leak {
     /// The live bytes at an early and at a late low point.
     pub low_bytes: [usize; 2],
     places: [String; 2],
-    /// The line of code that has added the most between them, if the file has stacks.
+    /// The line of code that has added the most between them, with its callers, if the file has stacks.
     pub line: Option<String>,
     /// What that line, or else the blocks of one size, have added: their bytes, and their count.
     added: (usize, usize),
@@ -48,7 +51,7 @@ impl Leak {
     pub fn headline(&self) -> String {
         let [first, last] = self.low_bytes;
         format!(
-            "Live bytes grow from step to step, by at least {}: this looks like a leak.",
+            "Live bytes grow from step to step, by at least {} in all: this looks like a leak.",
             Bytes(last - first)
         )
     }
@@ -64,15 +67,15 @@ fn index_of(trace: &Trace, low: LowPoint) -> Option<usize> {
 /// The line of code whose live bytes have grown the most between two events, with the bytes and the
 /// blocks that it has added. Blocks without a stack are grouped by their size.
 fn largest_source(trace: &Trace, indices: [usize; 2]) -> Option<(Option<String>, (usize, usize))> {
-    let (mut sources, mut sites) = (BTreeMap::<_, [(usize, usize); 2]>::new(), BTreeMap::new());
+    let (mut sources, mut lines) = (BTreeMap::<_, [(usize, usize); 2]>::new(), BTreeMap::new());
     for (moment, index) in indices.into_iter().enumerate() {
         for block in live_after(trace, index + 1) {
             let len = trace.events[block as usize].len;
-            let frame = trace.snapshot.as_ref().and_then(|snapshot| {
+            let line = trace.snapshot.as_ref().and_then(|snapshot| {
                 let stack = snapshot.stack_id(block as usize);
-                sites.entry(stack).or_insert_with(|| site(snapshot, stack)).clone()
+                lines.entry(stack).or_insert_with(|| line_of(snapshot, stack)).clone()
             });
-            let (bytes, count) = &mut sources.entry(frame.ok_or(len)).or_default()[moment];
+            let (bytes, count) = &mut sources.entry(line.ok_or(len)).or_default()[moment];
             *bytes += len;
             *count += 1;
         }
@@ -81,8 +84,15 @@ fn largest_source(trace: &Trace, indices: [usize; 2]) -> Option<(Option<String>,
         (source, (after.0.saturating_sub(before.0), after.1.saturating_sub(before.1)))
     });
     let (source, added) = added.max_by_key(|(_, added)| *added)?;
-    let line = source.ok().map(|it| plain(&format!("{}:{}, in {}", it.filename, it.line, it.name)));
-    Some((line, added))
+    Some((source.ok(), added))
+}
+
+fn line_of(snapshot: &Snapshot, stack: usize) -> Option<String> {
+    let callers = own_frames(snapshot, stack).skip(1).take(SHOWN_CALLERS);
+    let frames = std::iter::once(site(snapshot, stack)?).chain(callers);
+    let places: Vec<_> =
+        frames.map(|it| format!("{}:{} in {}", it.filename, it.line, it.name)).collect();
+    Some(plain(&places.join(", called from ")))
 }
 
 impl fmt::Display for Leak {

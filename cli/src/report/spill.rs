@@ -6,6 +6,7 @@ use pageloom::ErrorKind;
 use pageloom::hal::Bytes;
 
 use super::contender::{Job, PASSES};
+use super::study::Memory;
 use super::words::{count, counted};
 use crate::failure::Failure;
 use crate::replay::Player;
@@ -21,15 +22,21 @@ pub struct Spill {
 }
 
 impl Spill {
-    /// Replays the job within `memory_bytes`. It is `None` if the settings rule spill out, or if the job
+    /// Replays the job within `memory`. It is `None` if the settings rule spill out, or if the job
     /// is too large to replay so.
-    pub fn of(job: Job, memory_bytes: usize) -> Result<Option<Self>, Failure> {
+    pub fn of(job: Job, memory: Memory) -> Result<Option<Self>, Failure> {
         if job.conf.is("guard", true) {
             return Ok(None);
         }
         job.progress.begin("Pageloom: replaying with spill".into());
         let request = job.trace.last_failed_request;
-        let builder = Job::builder(job.live_bytes_with(request), memory_bytes)?;
+        let memory_bytes = memory.bytes;
+        // With spill, an allocator leaves a headroom at its device's end, and none under a cap.
+        let builder = if memory.is_of_the_device {
+            Job::builder_on_a_device_of(memory_bytes)?
+        } else {
+            Job::builder(job.live_bytes_with(request), memory_bytes)?
+        };
         let allocator = job.conf.build(builder.spill_bytes(usize::MAX).spill_quietly())?;
         let mut player = Player::new(&allocator, job.trace, false, None, job.progress)?;
         // The request that failed counts as an event. It is freed at once, so only the count shows its spill.
@@ -79,7 +86,10 @@ impl fmt::Display for Spill {
             counted(self.events, "event"),
         )?;
         if self.has_a_failed_request {
-            write!(f, " The rest of the step that failed would need more.")?;
+            write!(
+                f,
+                " The rest of the step that failed is not in the file, so set `spill` well above that."
+            )?;
         }
         Ok(())
     }

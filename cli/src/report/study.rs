@@ -39,6 +39,8 @@ pub struct Memory {
     pub bytes: usize,
     /// The job may have had less, since other memory on its device is not in the file.
     pub is_a_bound: bool,
+    /// It is the end of the job's device, and no cap that the user has given.
+    pub is_of_the_device: bool,
     /// Whether the job's own allocator has completed the job in `bytes`, if the file shows that.
     own_fits: Option<bool>,
 }
@@ -93,17 +95,27 @@ impl Memory {
         let (held, request) = (trace.recorded_peak_bytes(), trace.last_failed_request);
         if let Some(bytes) = given_bytes {
             let has_run = request.is_none() && held.is_some_and(|held| held <= bytes);
-            return Some(Self { bytes, is_a_bound: false, own_fits: has_run.then_some(true) });
+            return Some(Self {
+                bytes,
+                is_a_bound: false,
+                is_of_the_device: false,
+                own_fits: has_run.then_some(true),
+            });
         }
         let own_fits = Some(request.is_none());
         if let Some(bytes) = trace.available_bytes {
-            return Some(Self { bytes, is_a_bound: false, own_fits });
+            return Some(Self { bytes, is_a_bound: false, is_of_the_device: true, own_fits });
         }
         // The device had no room for the failed request beside what the job held.
         let refused =
             request.zip(held).map(|(it, held)| held.saturating_add(it.len.saturating_sub(1)));
         let bound = trace.device_bytes.into_iter().chain(refused).min()?;
-        Some(Self { bytes: bound.max(held.unwrap_or(0)), is_a_bound: true, own_fits })
+        Some(Self {
+            bytes: bound.max(held.unwrap_or(0)),
+            is_a_bound: true,
+            is_of_the_device: true,
+            own_fits,
+        })
     }
 }
 
@@ -162,10 +174,9 @@ impl Comparison {
             needs.push(Need::of(job, model, job.held_by_a_model(model), memory)?);
         }
         let pageloom = Need::of(job, Contender::Pageloom, held_by_pageloom, memory)?;
-        let spill = match &pageloom.cost {
-            Some(cost) if may_spill && pageloom.fits == Some(false) => {
-                Spill::of(job, cost.cap_bytes)?
-            }
+        let has_run_out = pageloom.fits == Some(false) && pageloom.cost.is_some();
+        let spill = match memory {
+            Some(memory) if may_spill && has_run_out => Spill::of(job, memory)?,
             _ => None,
         };
         needs.push(pageloom);

@@ -145,7 +145,9 @@ fn the_request(
     FailedRequest { len, live_bytes, line, .. }: FailedRequest,
 ) -> String {
     let (len, live, place) = (Bytes(len), Bytes(live_bytes), within_the_file(trace, line));
-    format!("At {place} the job asked for {len} in vain, with {live} live.")
+    format!(
+        "At {place} the job asked for {len} in vain, with {live} live. Its later requests may need more."
+    )
 }
 
 fn the_needs(trace: &Trace, comparison: &Comparison) -> Option<String> {

@@ -163,3 +163,10 @@ fn a_leak_is_told_first_and_gets_no_spill() {
     // A cache that fills and then stays level is no leak.
     assert_eq!(job(1, 100).0["leak"], Value::Null);
 }
+
+#[test]
+fn the_advised_spill_covers_the_headroom_that_spill_leaves_on_the_device() {
+    let trace = Profile { device_bytes: 8 * GIB, ..A10 }.of(&[(1, 7 * GIB), (0, 2 * GIB)]);
+    assert_eq!(report(&trace, "").0["spill_bytes"], GIB + 8 * GIB / 16);
+    assert_eq!(report(&trace, "--memory 8GiB").0["spill_bytes"], GIB);
+}

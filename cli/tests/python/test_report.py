@@ -174,11 +174,12 @@ class Report(unittest.TestCase):
         job.allocate(100 * MIB, "model.py:3:load")
         for _ in range(50):
             scratch = job.allocate(64 * MIB, "train.py:10:step")
-            job.allocate(2 * MIB, "/lib/site-packages/torch/loss.py:1:mean", "train.py:12:<b>step")
+            job.allocate(2 * MIB, "/site-packages/loss.py:1:mean", "a.py:12:<b>", "a.py:30:main")
             job.free(scratch)
         self.show(job, width=390, flags="--memory 200MiB")
         self.assertEqual(self.browser.each("header + div", "it.id"), ["leak"])
-        self.assertIn("is train.py:12, in <b>step, with 72 MiB", self.browser.each("#leak")[0])
+        line = "is a.py:12 in <b>, called from a.py:30 in main, with 72 MiB"
+        self.assertIn(line, self.browser.each("#leak")[0])
         self.assertEqual(self.browser.each("#spill"), [])
 
     def test_a_snapshot_made_under_pageloom_tells_what_was_held_at_its_end(self) -> None:
