@@ -88,7 +88,7 @@ impl fmt::Display for Spill {
         if self.has_a_failed_request {
             write!(
                 f,
-                " The rest of the step that failed is not in the file, so set `spill` well above that."
+                " The rest of the step that failed would need more, so set `spill` well above that."
             )?;
         }
         Ok(())
