@@ -176,6 +176,18 @@ def run_adapter_quirks(run: Run, pageloom: Path) -> None:
             run.judge("other", f"check with {quirk}", run.problem_of(check))
 
 
+def run_under_valgrind(run: Run, tests: Path) -> None:
+    """Intel's first adapter reads freed memory in a wait for an event of a released queue."""
+    if shutil.which("valgrind") is None:
+        run.lack("other", "the check for a use after free needs valgrind")
+        return
+    flags = ["--quiet", "--error-exitcode=1", "--undef-value-errors=no"]
+    flags.append(f"--suppressions={ROOT}/tests/loader.supp")
+    done = run.execute("valgrind", *flags, tests, "sycl::conformance::work_outlives_its_stream")
+    has_run = "1 passed" in done.stdout
+    run.judge("other", "valgrind", run.problem_of(done) or (None if has_run else done.stdout))
+
+
 def run_row(row: Row, tests: Path, pageloom: Path, examples: list[Path], traces: list[Path]) -> Run:
     print(f"row {row.name}", file=sys.stderr)
     run = Run(row)
@@ -196,6 +208,8 @@ def run_row(row: Row, tests: Path, pageloom: Path, examples: list[Path], traces:
         broken = run.execute(pageloom, "check", STAND_IN_FAIL="zeMemAllocHost:0:0x70000002")
         noticed = broken.returncode == 1 and " 1 failed" in broken.stdout
         run.judge("other", "check on a failing driver", None if noticed else broken.stdout)
+    if row.name == "sycl-v1":
+        run_under_valgrind(run, tests)
     if row.name == "sycl-cuda":
         run_adapter_quirks(run, pageloom)
     adopts_queues = row.name in ("sycl-v1", "sycl-v2", "oldest-sycl")

@@ -6,25 +6,44 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use pageloom_hal::{Result, StreamHandle};
 
 use super::{EventHandle, Runtime, lock};
+
+/// Tells a queue's events that the queue is gone, and so that all of its work has ended.
+///
+/// The runtime must not be asked about an event after that. In Unified Runtime's first Level Zero adapter,
+/// a wait reads the event's command list, which the queue's release has freed.
+#[derive(Clone, Default)]
+pub(super) struct QueueEnd(Arc<RwLock<bool>>);
+
+impl QueueEnd {
+    /// Call this before the queue is released. It returns once no thread is asking about its events.
+    pub(super) fn announce(&self) {
+        *self.0.write().unwrap_or_else(PoisonError::into_inner) = true;
+    }
+}
 
 /// The event of one barrier. It is live for as long as anyone holds it.
 pub(super) struct Event {
     pub(super) device: u32,
     handle: EventHandle,
     seen_signalled: AtomicBool,
+    queue_end: QueueEnd,
 }
 
 impl Event {
     /// With `wait`, it blocks until the answer is yes.
     pub(super) fn is_signalled(&self, runtime: &impl Runtime, wait: bool) -> Result<bool> {
-        // SAFETY: the caller holds the event, so it was not recycled.
-        let signalled = self.seen_signalled.load(Ordering::Acquire)
-            || unsafe { runtime.is_signalled(self.device, self.handle, wait) }?;
+        if self.seen_signalled.load(Ordering::Acquire) {
+            return Ok(true);
+        }
+        let queue_is_gone = self.queue_end.0.read().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the caller holds the event, so it was not recycled. The lock keeps its queue.
+        let signalled =
+            *queue_is_gone || unsafe { runtime.is_signalled(self.device, self.handle, wait) }?;
         self.seen_signalled.fetch_or(signalled, Ordering::Release);
         Ok(signalled)
     }
@@ -48,19 +67,21 @@ impl Events {
     ///
     /// # Safety
     ///
-    /// `queue` is a live queue of `device` that no other thread is using, and `after` is of the
-    /// same context.
+    /// `queue` is a live queue of `device` that no other thread is using, and `queue_end` is its own.
+    /// `after` is of the same context.
     pub(super) unsafe fn barrier(
         &self,
         runtime: &impl Runtime,
         device: u32,
         queue: StreamHandle,
+        queue_end: &QueueEnd,
         after: Option<Arc<Event>>,
     ) -> Result<Arc<Event>> {
         sweep(runtime, &mut lock(&self.0), SWEPT_PER_BARRIER);
         // SAFETY: the caller's promise, and `after` is held below.
         let handle = unsafe { runtime.barrier(device, queue, after.as_ref().map(|it| it.handle)) }?;
-        let event = Arc::new(Event { device, handle, seen_signalled: AtomicBool::new(false) });
+        let (seen_signalled, queue_end) = (AtomicBool::new(false), queue_end.clone());
+        let event = Arc::new(Event { device, handle, seen_signalled, queue_end });
         lock(&self.0).push_back(Issued { event: Arc::clone(&event), _after: after });
         Ok(event)
     }

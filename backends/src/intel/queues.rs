@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use pageloom_hal::{Error, Result, StreamHandle};
 
+use super::events::QueueEnd;
 use super::{Link, Runtime, lock};
 
 /// Names a queue of Pageloom's own on each device, as the null stream does in CUDA.
@@ -18,6 +19,7 @@ pub(super) struct Queue {
     pub(super) device: u32,
     pub(super) id: u64,
     pub(super) link: Link,
+    pub(super) end: QueueEnd,
     /// Locked during each call on the queue, and empty once it is gone.
     handle: Mutex<Option<StreamHandle>>,
 }
@@ -28,18 +30,26 @@ impl Queue {
         lock(&self.handle).as_ref().map(|&handle| call(handle))
     }
 
-    /// No call gets the handle after this one.
+    /// No call gets the handle after this one. The queue's work must have ended.
     pub(super) fn take(&self) -> Option<StreamHandle> {
-        lock(&self.handle).take()
+        let handle = lock(&self.handle).take();
+        self.end.announce();
+        handle
     }
 
     /// Whether it is gone now.
     fn destroy_if_idle(&self, runtime: &impl Runtime) -> bool {
         let mut handle = lock(&self.handle);
-        // SAFETY: the queue is live and locked, and is destroyed only if it is idle.
-        handle.take_if(|&mut queue| unsafe {
-            matches!(runtime.is_idle(queue), Ok(true)) && runtime.destroy_queue(queue).is_ok()
-        });
+        let Some(queue) = *handle else { return true };
+        // SAFETY: the queue is live and locked.
+        if !matches!(unsafe { runtime.is_idle(queue) }, Ok(true)) {
+            return false;
+        }
+        self.end.announce();
+        // SAFETY: the queue is live, locked and idle.
+        if unsafe { runtime.destroy_queue(queue) }.is_ok() {
+            *handle = None;
+        }
         handle.is_none()
     }
 }
@@ -115,7 +125,13 @@ impl Queues {
 
     fn new_queue(&self, device: u32, handle: StreamHandle, link: Link) -> Arc<Queue> {
         let id = self.last_id.fetch_add(1, Ordering::Relaxed) + 1;
-        Arc::new(Queue { device, id, link, handle: Mutex::new(Some(handle)) })
+        Arc::new(Queue {
+            device,
+            id,
+            link,
+            end: QueueEnd::default(),
+            handle: Mutex::new(Some(handle)),
+        })
     }
 }
 
