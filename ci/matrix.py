@@ -32,12 +32,17 @@ class Row:
     replay_flags: tuple[str, ...] = ()
     stand_in: bool = False
     optional: bool = False
+    quirk: str = ""
 
 
 ROWS = [
     Row("host", ("host",), "host::"),
     Row("host-no-aliasing", ("host",), "host_without_aliasing::", ("--no-aliasing",)),
     Row("cuda", ("cuda",), "cuda::", stand_in=True),
+    Row("hip", ("hip",), "hip::", stand_in=True),
+    # Its unmap does not wait for every stream, so only this row can show a missing fence.
+    Row("hip-7.1", ("hip",), "hip::", stand_in=True, quirk="null-stream-paging"),
+    Row("amd-runtime", ("amd-runtime",), ""),
     # With CUDA's stand-in too, for the test of two vendors in one process.
     Row("level-zero", ("cuda", "level-zero"), "level_zero::", stand_in=True),
     Row("sycl-v1", ("cuda", "sycl-v1"), "sycl::", stand_in=True),
@@ -46,16 +51,34 @@ ROWS = [
     Row("sycl-cuda", ("cuda", "sycl-cuda"), "sycl::", stand_in=True),
     Row("intel-driver", ("intel-driver",), "level_zero::driver::", optional=True),
     Row("cuda-gpu", ("cuda-gpu",), "cuda::", optional=True),
+    Row("hip-on-nvidia-gpu", ("hip-on-nvidia-gpu",), "hip::", optional=True),
     Row("sycl-gpu", ("sycl-gpu",), "sycl::", optional=True),
 ]
 
-# What `pageloom devices` must find out about an adapter that has each of the stand-in's quirks.
-ADAPTER_QUIRKS = {
-    "no-aliasing": "aliasing no, enforced read-only yes",
-    "no-set-access": "aliasing yes, enforced read-only no",
-    "wide-access": "aliasing yes, enforced read-only no",
-    "integrated": "64 GiB shared with the host",
-    "no-gpu": "no GPU with virtual memory (OpenCL adapter: none; HIP adapter: urPlatformGet failed",
+# For each row, what `pageloom devices` must find out about a driver with each quirk.
+QUIRKS = {
+    "cuda": {
+        "false-rdma": "known fault: it claims GPUDirect RDMA",
+        "full-node": "host pages yes",
+        "forbidden-node": "host pages yes",
+    },
+    "hip": {
+        "summed-access": "uses plain allocations",
+        "late-release": "uses plain allocations",
+        "lost-writes": "uses plain allocations",
+        "rdna": "aliasing no",
+        "hip-6": "not available: the HIP runtime is too old",
+    },
+    "level-zero": {"wide-addresses": "driver: Intel's", "overcommit": "64 GiB free"},
+    "sycl-v2": {"wide-addresses": "driver: Intel's"},
+    "sycl-cuda": {
+        "no-aliasing": "aliasing no, enforced read-only yes",
+        "no-set-access": "aliasing yes, enforced read-only no",
+        "wide-access": "aliasing yes, enforced read-only no",
+        "integrated": "64 GiB shared with the host",
+        "no-gpu": "not available: the SYCL runtime finds no GPU with virtual memory (OpenCL adapter: "
+        "none; HIP adapter: urPlatformGet failed",
+    },
 }
 
 
@@ -86,7 +109,9 @@ class Run:
         try:
             return subprocess.run(
                 words,
-                env=os.environ | {"STAND_IN_REPORT": "1"} | variables,
+                env=os.environ
+                | {"STAND_IN_REPORT": "1", "STAND_IN_QUIRK": self.row.quirk}
+                | variables,
                 capture_output=True,
                 text=True,
                 timeout=TIMEOUT_SECONDS,
@@ -166,12 +191,13 @@ def run_example(run: Run, example: Path) -> None:
         run.judge("resources", example.name, run.problem_of(done, keeps))
 
 
-def run_adapter_quirks(run: Run, pageloom: Path) -> None:
-    for quirk, expected in ADAPTER_QUIRKS.items():
+def run_quirks(run: Run, pageloom: Path) -> None:
+    for quirk, expected in QUIRKS.get(run.row.name, {}).items():
         listing = run.execute(pageloom, "devices", STAND_IN_QUIRK=quirk).stdout
-        found = listing.partition("sycl:")[2].partition("\nhost:")[0]
+        backend = run.row.tests.removesuffix("::").replace("_", "-")
+        found = re.findall(rf"^{backend}:.*(?:\n .*)*", listing, re.MULTILINE)[0]
         run.judge("other", f"devices with {quirk}", None if expected in found else listing)
-        if quirk != "no-gpu":
+        if "not available" not in expected:
             check = run.execute(pageloom, "check", STAND_IN_QUIRK=quirk)
             run.judge("other", f"check with {quirk}", run.problem_of(check))
 
@@ -195,11 +221,16 @@ def run_row(row: Row, tests: Path, pageloom: Path, examples: list[Path], traces:
     if setup.returncode == MISSING:
         run.lack("other", setup.stderr)
         return run
+    if row.name == "amd-runtime":
+        said = run.execute(pageloom, "check").stderr
+        run.judge("other", "check", None if "HIP 6.3 finds no AMD GPU" in said else said)
+        return run
     run_tests(run, tests)
     if row.name == "intel-driver":
         # With no GPU it can map no device memory.
         return run
-    run.judge("other", "check", run.problem_of(run.execute(pageloom, "check")))
+    check = run.execute(pageloom, "check", "--full", f"--output={os.devnull}")
+    run.judge("other", "check --full", run.problem_of(check))
     # No variable takes aliasing from the host backend, so they would repeat the row before.
     if row.name != "host-no-aliasing":
         for example in examples:
@@ -210,8 +241,7 @@ def run_row(row: Row, tests: Path, pageloom: Path, examples: list[Path], traces:
         run.judge("other", "check on a failing driver", None if noticed else broken.stdout)
     if row.name == "sycl-v1":
         run_under_valgrind(run, tests)
-    if row.name == "sycl-cuda":
-        run_adapter_quirks(run, pageloom)
+    run_quirks(run, pageloom)
     adopts_queues = row.name in ("sycl-v1", "sycl-v2", "oldest-sycl")
     if adopts_queues and shutil.which("g++") is None:
         run.lack("other", "the SYCL programs need g++")

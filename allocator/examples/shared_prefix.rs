@@ -18,8 +18,8 @@ fn prefix_byte(offset: usize) -> u8 {
 
 fn main() -> Result<()> {
     let device = pageloom::open_device(0)?;
-    if !device.capabilities().aliasing {
-        println!("skipped: {device} has no aliasing, so each fork would be a copy");
+    if !(device.capabilities().aliasing && device.capabilities().enforced_read_only) {
+        println!("skipped: {device} cannot share read-only pages, so each fork would be a copy");
         return Ok(());
     }
     let (allocator, stream) = (Allocator::new(&device)?, device.create_stream()?);

@@ -99,9 +99,7 @@ pub fn open_device_of(backend: AnyBackend, index: u32) -> Result<Device> {
     match Device::open(backend.clone(), index) {
         // Drivers that cannot map a page say so with all sorts of codes.
         Err(error) if !matches!(error.kind(), OutOfMemory | DeviceLost) => {
-            let device = Device::open_plain(backend, index)?;
-            tracing::info!(%error, "opened a device without virtual memory");
-            Ok(device)
+            Device::open_plain_because(backend, index, error)
         }
         result => result,
     }

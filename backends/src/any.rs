@@ -3,13 +3,15 @@
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use pageloom_hal::{
-    Access, Address, Backend, BackendId, CopyBackend, DeviceInfo, FenceHandle, Granularity,
-    MemoryHandle, MemoryKind, MemoryOptions, PlainBackend, Result, Rows, StreamBackend,
-    StreamHandle, StreamInfo, VirtualMemoryBackend,
+    Access, Address, Backend, BackendId, CopyBackend, DeviceInfo, DriverInfo, FenceHandle,
+    Granularity, MemoryHandle, MemoryKind, MemoryOptions, PlainBackend, Result, Rows,
+    StreamBackend, StreamHandle, StreamInfo, VirtualMemoryBackend,
 };
 
 #[cfg(feature = "cuda")]
 use crate::CudaBackend;
+#[cfg(feature = "hip")]
+use crate::HipBackend;
 use crate::HostBackend;
 #[cfg(feature = "level-zero")]
 use crate::LevelZeroBackend;
@@ -28,6 +30,7 @@ mod signatures {
         fn id(&self) -> BackendId;
         fn device_count(&self) -> u32;
         fn open(&self, device: u32) -> Result<DeviceInfo>;
+        fn describe_driver(&self, device: u32) -> Result<DriverInfo>;
         fn free_bytes(&self, device: u32) -> Result<Option<usize>>;
         fn free_host_bytes(&self, device: u32) -> Result<Option<usize>>;
         fn can_access_peer(&self, device: u32, peer: u32) -> Result<bool>;
@@ -63,6 +66,7 @@ mod signatures {
         ) -> Result<()>;
         unsafe fn get_access(&self, device: u32, address: Address, accessor: u32)
         -> Result<Access>;
+        unsafe fn check_pointer_query(&self, device: u32, address: Address) -> Result<()>;
         unsafe fn export(&self, device: u32, memory: MemoryHandle) -> Result<OwnedFd>;
         unsafe fn import(
             &self,
@@ -146,6 +150,9 @@ pub enum AnyBackend {
     /// NVIDIA's driver.
     #[cfg(feature = "cuda")]
     Cuda(CudaBackend),
+    /// AMD's runtime.
+    #[cfg(feature = "hip")]
+    Hip(HipBackend),
     /// Intel's driver.
     #[cfg(feature = "level-zero")]
     LevelZero(LevelZeroBackend),

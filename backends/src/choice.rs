@@ -22,16 +22,19 @@ pub enum BackendKind {
     Sycl,
     /// `host`
     Host,
+    /// `hip`
+    Hip,
 }
 
 impl BackendKind {
     /// Every backend, in the order in which `auto` tries them.
-    pub const ALL: &[Self] = &[Self::Cuda, Self::LevelZero, Self::Sycl, Self::Host];
+    pub const ALL: &[Self] = &[Self::Cuda, Self::Hip, Self::LevelZero, Self::Sycl, Self::Host];
 
     /// Its name in `PAGELOOM_BACKEND`, which is also its cargo feature.
     pub fn name(self) -> &'static str {
         match self {
             Self::Cuda => "cuda",
+            Self::Hip => "hip",
             Self::LevelZero => "level-zero",
             Self::Sycl => "sycl",
             Self::Host => "host",
@@ -48,6 +51,8 @@ impl BackendKind {
         match self {
             #[cfg(feature = "cuda")]
             Self::Cuda => crate::CudaBackend::load().map(Into::into),
+            #[cfg(feature = "hip")]
+            Self::Hip => crate::HipBackend::load().map(Into::into),
             #[cfg(feature = "level-zero")]
             Self::LevelZero => crate::LevelZeroBackend::load().map(Into::into),
             #[cfg(feature = "sycl")]

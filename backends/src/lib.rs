@@ -14,26 +14,36 @@
 //! # Ok::<(), pageloom_hal::Error>(())
 //! ```
 
+#[cfg(any(feature = "hip", feature = "level-zero", feature = "sycl"))]
+mod aligned;
 mod any;
+#[cfg(any(feature = "hip", feature = "level-zero", feature = "sycl"))]
+mod call;
 mod choice;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "hip")]
+mod hip;
 mod host;
 #[cfg(any(feature = "level-zero", feature = "sycl"))]
 mod intel;
 #[cfg(feature = "level-zero")]
 mod level_zero;
-#[cfg(any(feature = "cuda", feature = "level-zero", feature = "sycl"))]
+#[cfg(any(feature = "cuda", feature = "hip", feature = "level-zero", feature = "sycl"))]
 mod library;
-#[cfg(any(feature = "cuda", feature = "level-zero", feature = "sycl"))]
+#[cfg(any(feature = "cuda", feature = "hip", feature = "level-zero", feature = "sycl"))]
 mod ram;
 #[cfg(feature = "sycl")]
 mod sycl;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod trial;
 
 pub use any::AnyBackend;
 pub use choice::{BackendKind, Choice};
 #[cfg(feature = "cuda")]
 pub use cuda::CudaBackend;
+#[cfg(feature = "hip")]
+pub use hip::HipBackend;
 pub use host::{HostBackend, HostBuilder};
 #[cfg(any(feature = "level-zero", feature = "sycl"))]
 pub use intel::AdoptedStream;

@@ -8,7 +8,7 @@
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use crate::{
-    Access, Address, BackendId, DeviceInfo, Error, ErrorKind, FenceHandle, Granularity,
+    Access, Address, BackendId, DeviceInfo, DriverInfo, Error, ErrorKind, FenceHandle, Granularity,
     MemoryHandle, MemoryKind, MemoryOptions, Result, Rows, StreamHandle, StreamInfo,
 };
 
@@ -48,6 +48,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Makes `device` ready for use, if it is not yet, and describes it.
     fn open(&self, device: u32) -> Result<DeviceInfo>;
 
+    /// The version and the known faults of the driver of an open `device`. By default there are none.
+    fn describe_driver(&self, device: u32) -> Result<DriverInfo> {
+        Ok(DriverInfo::default())
+    }
+
     /// How much of the device's memory no process holds, if the driver can tell. By default it cannot.
     fn free_bytes(&self, device: u32) -> Result<Option<usize>> {
         Ok(None)
@@ -69,9 +74,10 @@ pub unsafe trait Backend: Send + Sync + 'static {
 ///
 /// A size is *whole* when it is a positive multiple of the minimum granularity for that size.
 /// `device` is always the device that the reservation or the memory was made for. None of these
-/// calls waits for queued work.
+/// calls waits for queued work, unless the device has [`unmap_waits`](crate::Capabilities::unmap_waits)
+/// or [`map_waits`](crate::Capabilities::map_waits).
 ///
-/// Each method returns [`ErrorKind::Unsupported`] by default. A backend that claims
+/// Each method but `check_pointer_query` returns [`ErrorKind::Unsupported`] by default. A backend that claims
 /// [`export`](crate::Capabilities::export) implements `export` and `import`, and one that claims
 /// [`virtual_memory`](crate::Capabilities::virtual_memory) all the others.
 ///
@@ -182,6 +188,17 @@ pub unsafe trait VirtualMemoryBackend: Backend {
     /// `address` is the start of a mapping, and `accessor` is as for `set_access`.
     unsafe fn get_access(&self, device: u32, address: Address, accessor: u32) -> Result<Access> {
         unsupported(self, "get_access")
+    }
+
+    /// Checks that the driver's own pointer query knows a mapping for device memory. Libraries such as
+    /// oneDNN refuse any other pointer. If it does not, the error is [`ErrorKind::Unsupported`], and
+    /// says which drivers do. The default finds no fault.
+    ///
+    /// # Safety
+    ///
+    /// `address` is the start of a mapping of the device's own memory.
+    unsafe fn check_pointer_query(&self, device: u32, address: Address) -> Result<()> {
+        Ok(())
     }
 
     /// A new descriptor, close-on-exec, that keeps `memory` alive for another process to import.

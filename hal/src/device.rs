@@ -4,11 +4,12 @@ use std::any::Any;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
+use crate::probe::Findings;
 use crate::{
-    Backend, BackendId, Bytes, Capabilities, DeviceInfo, Error, ErrorKind, Granularity,
-    ProcessGuard, Result, VirtualMemoryBackend, probe,
+    Backend, BackendId, Bytes, Capabilities, DeviceInfo, DriverInfo, Error, ErrorKind, Granularity,
+    ProcessGuard, Result, StreamHandle, VirtualMemoryBackend, probe,
 };
 
 /// One device of a backend. Clones are cheap, and share it.
@@ -19,6 +20,9 @@ struct Inner<B> {
     backend_id: BackendId,
     index: u32,
     info: DeviceInfo,
+    /// It is `None` during the trial.
+    findings: Option<Findings>,
+    grants_too_much: OnceLock<bool>,
     granularity: Granularity,
     process: ProcessGuard,
     driver_calls: AtomicU64,
@@ -32,6 +36,10 @@ pub(crate) type Erased = dyn Any + Send + Sync;
 /// [`Device::granularity`] is the granularity for this size. Level Zero's is largest from here up.
 const TYPICAL_PAGE_BYTES: usize = 2 << 20;
 
+/// Some drivers fail with a code of no clear meaning while they still report 2 GiB as free. With less
+/// than this free, such a failure counts as the end of memory.
+const NEARLY_FULL_BYTES: usize = 4 << 30;
+
 impl<B: VirtualMemoryBackend> Device<B> {
     /// Opens the device `index`, and tries each capability that its driver claims on a real page.
     ///
@@ -44,15 +52,30 @@ impl<B: VirtualMemoryBackend> Device<B> {
     }
 
     fn open_and_probe(backend: Arc<B>, index: u32) -> Result<Self> {
-        let mut info = backend.open(index)?;
+        let info = backend.open(index)?;
         if !info.capabilities.virtual_memory {
-            let message = format!("{} has no virtual memory management", info.name);
+            let faults = backend.describe_driver(index)?.faults;
+            let message = if faults.is_empty() {
+                format!("{} has no virtual memory management", info.name)
+            } else {
+                format!("its virtual memory cannot be trusted: {}", faults.join("; "))
+            };
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let granularity = backend.granularity(index, TYPICAL_PAGE_BYTES)?;
-        let device = |info| Self::described(&backend, index, info, granularity);
-        info.capabilities = probe::capabilities(&device(info.clone()))?;
-        Ok(device(info))
+        let device =
+            |findings| Self::described(&backend, index, info.clone(), findings, granularity);
+        Ok(device(Some(probe::run(&device(None))?)))
+    }
+
+    /// Whether the driver may grant more memory than the device has free. Such memory is slow, or fails
+    /// later, so its count of the free bytes is the only limit that a caller can rely on.
+    ///
+    /// Unless the backend knows, the first call asks the driver for more than the whole device.
+    pub fn overcommits(&self) -> bool {
+        self.0.info.overcommits
+            || !self.capabilities().virtual_memory
+            || *self.0.grants_too_much.get_or_init(|| probe::grants_too_much(self))
     }
 
     /// The granularity of pages and reservations of 2 MiB and more.
@@ -90,14 +113,32 @@ impl<B: Backend> Device<B> {
     ///
     /// [`ErrorKind::InvalidArgument`] if there is no such device.
     pub fn open_plain(backend: B, index: u32) -> Result<Self> {
+        Self::open_plain_with(backend, index, Findings::default())
+    }
+
+    /// As [`open_plain`](Self::open_plain), where virtual memory is of no use for `reason`.
+    /// [`why_no_virtual_memory`](Self::why_no_virtual_memory) tells that reason.
+    pub fn open_plain_because(backend: B, index: u32, reason: impl fmt::Display) -> Result<Self> {
+        let why_no_virtual_memory = Some(reason.to_string());
+        Self::open_plain_with(
+            backend,
+            index,
+            Findings { why_no_virtual_memory, ..Findings::default() },
+        )
+    }
+
+    fn open_plain_with(backend: B, index: u32, findings: Findings) -> Result<Self> {
         Self::open_with(backend, index, |backend, index| {
-            let info = DeviceInfo { capabilities: Capabilities::default(), ..backend.open(index)? };
             let unit = Granularity { minimum: TYPICAL_PAGE_BYTES, recommended: TYPICAL_PAGE_BYTES };
-            Ok(Self::described(&backend, index, info, unit))
+            Ok(Self::described(&backend, index, backend.open(index)?, Some(findings), unit))
         })
     }
 
-    fn open_with(backend: B, index: u32, open: fn(Arc<B>, u32) -> Result<Self>) -> Result<Self> {
+    fn open_with(
+        backend: B,
+        index: u32,
+        open: impl FnOnce(Arc<B>, u32) -> Result<Self>,
+    ) -> Result<Self> {
         let (name, count) = (backend.name(), backend.device_count());
         if index >= count {
             let message = format!("there is no {name} device {index}: the backend has {count}");
@@ -107,12 +148,23 @@ impl<B: Backend> Device<B> {
             .map_err(|error| error.context(format_args!("cannot open {name} device {index}")))
     }
 
-    fn described(backend: &Arc<B>, index: u32, info: DeviceInfo, granularity: Granularity) -> Self {
+    fn described(
+        backend: &Arc<B>,
+        index: u32,
+        mut info: DeviceInfo,
+        findings: Option<Findings>,
+        granularity: Granularity,
+    ) -> Self {
+        if let Some(findings) = &findings {
+            info.capabilities = findings.capabilities;
+        }
         Self(Arc::new(Inner {
             backend: Arc::clone(backend),
             backend_id: backend.id(),
             index,
             info,
+            findings,
+            grants_too_much: OnceLock::new(),
             granularity,
             process: ProcessGuard::current(),
             driver_calls: AtomicU64::new(0),
@@ -153,6 +205,35 @@ impl<B: Backend> Device<B> {
     /// Whether it can export memory, and memory that may never be exported loses nothing by that.
     pub fn has_cheap_export(&self) -> bool {
         self.capabilities().export && self.0.info.cheap_export
+    }
+
+    /// Set if every mapped page slows its launches or copies: the page size at which that cost is small
+    /// even on a full device.
+    pub fn efficient_page_bytes(&self) -> Option<usize> {
+        self.0.info.efficient_page_bytes
+    }
+
+    /// The handles that all name the driver's own default stream. Intel's drivers have no such stream.
+    pub fn default_stream_handles(&self) -> &'static [StreamHandle] {
+        self.0.info.default_stream_handles
+    }
+
+    /// The version of its driver, and what is known to be wrong with that driver.
+    pub fn driver(&self) -> Result<DriverInfo> {
+        let mut driver = self.call(|backend, index| backend.describe_driver(index))?;
+        driver.faults.extend(self.why_libraries_refuse_mappings().map(String::from));
+        Ok(driver)
+    }
+
+    /// Set if the driver's pointer query does not know mapped memory. Kernels can use such memory, but
+    /// libraries such as oneDNN refuse it.
+    pub fn why_libraries_refuse_mappings(&self) -> Option<&str> {
+        self.0.findings.as_ref()?.pointer_fault.as_deref()
+    }
+
+    /// The reason that was given to [`open_plain_because`](Self::open_plain_because).
+    pub fn why_no_virtual_memory(&self) -> Option<&str> {
+        self.0.findings.as_ref()?.why_no_virtual_memory.as_deref()
     }
 
     /// How much of its memory no process holds, if the driver can tell.
@@ -223,6 +304,23 @@ impl<B: Backend> Device<B> {
     pub(crate) fn counted_call<T>(&self, call: impl FnOnce(&B, u32) -> Result<T>) -> Result<T> {
         self.0.driver_calls.fetch_add(1, Ordering::Relaxed);
         self.call(call)
+    }
+
+    /// As `counted_call`, for a call that takes memory. It has worked in the trial, so on a device that
+    /// is nearly full, a driver's code of no clear meaning is the end of memory.
+    pub(crate) fn paging_call<T>(&self, call: impl FnOnce(&B, u32) -> Result<T>) -> Result<T> {
+        self.counted_call(call).map_err(|error| {
+            let is_unclear = error.kind() == ErrorKind::Other && self.0.findings.is_some();
+            if is_unclear
+                && let (Some(call), Some(code)) = (error.call(), error.code())
+                && let Ok(Some(free @ ..NEARLY_FULL_BYTES)) = self.free_bytes()
+            {
+                let meaning =
+                    format!("taken for out of memory, since only {} is free", Bytes(free));
+                return Error::driver(ErrorKind::OutOfMemory, call, code, meaning);
+            }
+            error
+        })
     }
 }
 

@@ -17,7 +17,7 @@
 //!
 //! # Queued work
 //!
-//! No driver's unmap waits for queued work. So every safe copy here blocks until it is done, and
+//! No driver's unmap can be relied on to wait for queued work. So every safe copy here blocks until it is done, and
 //! whoever queues work in `unsafe` code keeps the memory mapped until a [`Fence`] has passed.
 
 #[cfg(not(all(unix, target_pointer_width = "64")))]
@@ -59,6 +59,6 @@ pub use process::ProcessGuard;
 pub use reservation::Reservation;
 pub use stream::Stream;
 pub use types::{
-    Access, Address, BackendId, Bytes, Capabilities, DeviceInfo, FenceHandle, Granularity,
-    Location, MemoryHandle, MemoryKind, MemoryOptions, StreamHandle, StreamInfo,
+    Access, Address, BackendId, Bytes, Capabilities, DeviceInfo, DriverInfo, FenceHandle,
+    Granularity, Location, MemoryHandle, MemoryKind, MemoryOptions, StreamHandle, StreamInfo,
 };

@@ -57,7 +57,7 @@ impl<B: VirtualMemoryBackend> Mapping<B> {
         self.device().check_accessible_from(accessor)?;
         // SAFETY: the range is this one mapping, and the accessor was checked. Whoever queued
         // work on it, in `unsafe` code, promised to keep its access until that work is done.
-        self.device().counted_call(|backend, index| unsafe {
+        self.device().paging_call(|backend, index| unsafe {
             backend.set_access(index, self.address(), self.size(), accessor.index(), access)
         })?;
         if accessor == self.device() {
@@ -97,6 +97,11 @@ impl<B: VirtualMemoryBackend> Mapping<B> {
         // SAFETY: the address starts this mapping, and the accessor was checked.
         self.device()
             .call(|b, index| unsafe { b.get_access(index, self.address(), accessor.index()) })
+    }
+
+    pub(crate) fn check_pointer_query(&self) -> Result<()> {
+        // SAFETY: the address starts this mapping, and each caller has made it of device memory.
+        self.device().call(|b, index| unsafe { b.check_pointer_query(index, self.address()) })
     }
 
     /// Unmaps it. Dropping does the same, but cannot report.

@@ -58,7 +58,7 @@ impl<B: VirtualMemoryBackend> PhysicalMemory<B> {
             return Err(Error::new(ErrorKind::OutOfMemory, message));
         }
         // SAFETY: the size and the capability were checked above.
-        let handle = device.counted_call(|b, index| unsafe { b.create(index, size, options) })?;
+        let handle = device.paging_call(|b, index| unsafe { b.create(index, size, options) })?;
         Ok(Self::own(device, handle, size, granularity, options))
     }
 

@@ -82,7 +82,7 @@ impl<B: VirtualMemoryBackend> Reservation<B> {
         self.claim(offset, memory)?;
         let (address, size) = (self.address() + offset, memory.size());
         // SAFETY: `claim` checked the range and the aliasing, and holds both for us.
-        let mapped = self.device().counted_call(|backend, index| unsafe {
+        let mapped = self.device().paging_call(|backend, index| unsafe {
             backend.map(index, address, size, memory.handle())
         });
         if let Err(error) = mapped {

@@ -158,6 +158,29 @@ pub struct Capabilities {
     pub host_pages: bool,
     /// Physical memory can be exported to another process, as a file descriptor.
     pub export: bool,
+    /// An unmap blocks the host until the device's queued work has finished. That need not cover every
+    /// stream, so it is no substitute for a fence.
+    pub unmap_waits: bool,
+    /// A map can block the host until some of the device's queued work has finished.
+    pub map_waits: bool,
+}
+
+/// A backend's description of a device's driver.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DriverInfo {
+    /// The driver's name and version, such as `CUDA 13.0`, if it has one.
+    pub version: Option<String>,
+    /// What is known to be wrong with the driver, and what follows from that. Each is one sentence
+    /// with no full stop.
+    pub faults: Vec<String>,
+}
+
+impl DriverInfo {
+    /// Describes a driver.
+    pub fn new(version: Option<String>, faults: Vec<String>) -> Self {
+        Self { version, faults }
+    }
 }
 
 /// A backend's description of a device.
@@ -177,13 +200,29 @@ pub struct DeviceInfo {
     /// [Exportable](MemoryOptions::exportable) memory costs no more than other memory, and takes no
     /// file descriptor, until it is exported.
     pub cheap_export: bool,
+    /// Set if every mapped page slows the device's launches or copies: the page size at which that cost
+    /// is small even on a full device. It is a power of two.
+    pub efficient_page_bytes: Option<usize>,
+    /// The driver is known to grant more memory than the device has free.
+    pub overcommits: bool,
+    /// The handles that all name the driver's own default stream, if it has one.
+    pub default_stream_handles: &'static [StreamHandle],
 }
 
 impl DeviceInfo {
     /// Describes a device.
     pub fn new(name: impl Into<String>, total_bytes: usize, capabilities: Capabilities) -> Self {
-        let (uuid, integrated, cheap_export) = (None, false, false);
-        Self { name: name.into(), total_bytes, capabilities, uuid, integrated, cheap_export }
+        Self {
+            name: name.into(),
+            total_bytes,
+            capabilities,
+            uuid: None,
+            integrated: false,
+            cheap_export: false,
+            efficient_page_bytes: None,
+            overcommits: false,
+            default_stream_handles: &[],
+        }
     }
 
     /// This description, with the bytes of the device's UUID.

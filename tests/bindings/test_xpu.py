@@ -39,3 +39,21 @@ def test_install_says_what_is_wrong(run, python, tmp_path, has_loader, variables
         run("cc", "-shared", "-x", "c", "/dev/null", "-o", loader)
     said = python(SCRIPT, **{"PAGELOOM_BACKEND": "", "LD_LIBRARY_PATH": tmp_path, **variables})
     assert said.stdout.startswith("False") and words in said.stdout
+
+
+COLLECTIVES = """
+    import os
+    from pageloom import _xpu
+
+    _xpu.protect_collectives()
+    print(*sorted(f"{name[9:-8]}={os.environ[name]}" for name in os.environ if "CCL_SYCL" in name))
+"""
+
+
+def test_collectives_copy_through_their_own_buffers(python):
+    alone = python(COLLECTIVES)
+    assert alone.stdout == "ALLGATHERV=1 ALLREDUCE=1 ALLTOALL=1 BROADCAST=1 REDUCE_SCATTER=1\n"
+    assert not alone.stderr
+    among_others = python(COLLECTIVES, WORLD_SIZE=2, CCL_SYCL_ALLREDUCE_TMP_BUF=0)
+    assert "ALLREDUCE=0" in among_others.stdout and "wrong sums" in among_others.stderr
+    assert "send and receive" in among_others.stderr

@@ -47,6 +47,12 @@ void each_device_holds_bytes() {
     for (const int device : {1, 0}) {
         require(!xpu::Queues::all().has_one_on(device), "a device is opened only when it is used");
         sycl::queue queue = new_queue(device);
+        if (device == 0) {
+            require(failure_of([&] { xpu::allocate(len, 0, &queue); }) == PAGELOOM_UNSUPPORTED,
+                    "a second device is refused");
+            // The rest runs as in another process.
+            xpu::only_device = -1;
+        }
         const Bytes sent = pattern(device);
         Bytes received(len);
         void *block = xpu::allocate(len, device, &queue);

@@ -113,7 +113,8 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
 
     /// Sets one page size for all requests over 1 MiB: a multiple of 2 MiB and of the device's granularity.
     /// By default pages have 2 MiB, 16 MiB for requests from 64 MiB, and 64 MiB for requests from 512 MiB.
-    /// Without aliasing, the last two are 4 MiB and 16 MiB.
+    /// Without aliasing, the last two are 4 MiB and 16 MiB. Where [each page slows the
+    /// device](Device::efficient_page_bytes), as on Intel's GPUs, all three are 16 MiB.
     pub fn page_bytes(mut self, bytes: usize) -> Self {
         self.settings.page_bytes = Some(bytes);
         self
@@ -262,6 +263,13 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
                 format!("{} lacks the capability `export`, for exportable pages", self.device);
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
+        if self.settings.waits == Some(false) && self.device.capabilities().map_waits {
+            let message = format!(
+                "waits=false cannot be kept on {}, whose driver waits for queued work at each map",
+                self.device
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         self.check_spill()?;
         if self.device.capabilities().virtual_memory {
             let ahead = self.settings.spill_ahead_bytes;
@@ -285,9 +293,13 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         }
         static SAID: AtomicBool = AtomicBool::new(false);
         if !SAID.swap(true, Ordering::Relaxed) {
+            let reason = self
+                .device
+                .why_no_virtual_memory()
+                .map_or(String::new(), |why| format!(" ({why})"));
             say(format_args!(
                 "{} has no virtual memory, so it gets a pool over plain allocations, whose idle \
-                 memory cannot move",
+                 memory cannot move{reason}",
                 self.device
             ));
         }

@@ -17,6 +17,8 @@ pub(crate) struct Settings {
     pub slack: f64,
     pub max_slack: f64,
     pub page_bytes: Option<usize>,
+    /// The device's own statement of the page size that does not slow it.
+    pub efficient_page_bytes: Option<usize>,
     pub aliasing: bool,
     /// `None` means 8 for each held page.
     pub max_spare_mappings: Option<usize>,
@@ -71,6 +73,7 @@ impl Settings {
             slack: 0.01,
             max_slack: 2.0,
             page_bytes: None,
+            efficient_page_bytes: device.efficient_page_bytes(),
             aliasing: device.capabilities().aliasing,
             max_spare_mappings: None,
             waits: None,

@@ -109,7 +109,7 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
         let to_release = std::mem::take(&mut self.to_release);
         let refusal = match search.wait_on_host(driver, &self.host_waits, to_release) {
             Ok(Some((mut driver, to_release))) => {
-                match self.call_the_driver(&mut driver, to_release) {
+                match self.call_the_driver(&mut driver, to_release, search.may_unmap) {
                     Ok(None) => return Ok(Outcome::Placed(self.finish(&mut *driver.state()?))),
                     Ok(Some(refusal)) => Ok(refusal),
                     Err(error) => Err(error),
@@ -132,6 +132,7 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
         &mut self,
         driver: &mut Driver<B>,
         to_release: Vec<Claim>,
+        may_unmap: bool,
     ) -> Result<Option<Outcome>> {
         let (table, mut released) = (&self.engine.table, Vec::new());
         let mut ready = driver.unmap(to_release, &mut released);
@@ -163,19 +164,25 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
             self.alias_pages.extend(table.pages_in(run.range.clone(), run.heap));
         }
         self.alias_pages.extend(new_pages.iter().map(|(page, _)| page.clone()));
-        let Err(error) = self.map_alias(driver, alias.start) else { return Ok(None) };
+        let Err(error) = self.map_alias(driver, alias.start, may_unmap) else { return Ok(None) };
         driver.call(|mapper| mapper.roll_back(new_pages.iter().map(|(page, _)| page.start)));
         if matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::OutOfAddressSpace) {
-            return driver.evict_aliases(0).map(|_| Some(Outcome::AliasRefused));
+            if may_unmap {
+                driver.evict_aliases(0)?;
+            }
+            return Ok(Some(Outcome::AliasRefused));
         }
         Err(error)
     }
 
-    fn map_alias(&mut self, driver: &mut Driver<B>, address: usize) -> Result<()> {
+    fn map_alias(&mut self, driver: &mut Driver<B>, address: usize, may_unmap: bool) -> Result<()> {
         let usual = MAPPINGS_PER_PAGE * self.engine.ledger.page_count();
         let most = self.engine.settings.max_spare_mappings.unwrap_or(usual);
-        let evicted_count = driver.evict_aliases(most.saturating_sub(self.alias_pages.len()))?;
-        self.avoidable_calls += 2 * self.alias_pages.len() + evicted_count;
+        if may_unmap {
+            self.avoidable_calls +=
+                driver.evict_aliases(most.saturating_sub(self.alias_pages.len()))?;
+        }
+        self.avoidable_calls += 2 * self.alias_pages.len();
         driver.call(|mapper| mapper.map_alias(address, &self.alias_pages))
     }
 

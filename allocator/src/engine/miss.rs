@@ -284,6 +284,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
             held: engine.ledger.held_bytes(),
             peak: state.budget.peak().max(in_use),
             budget,
+            release_above: engine.release_above(state, in_use),
             limit: engine.ledger.cap().min(state.headroom.hard_limit()),
             may_alias: self.may_alias,
             longest_wait: Readiness::Now,
@@ -297,6 +298,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
         } else if arena.is_on_host {
             // Host pages count against no cap. New ones take the place of the tag's idle ones.
             (ask.held, ask.budget, ask.limit) = (idle.bytes(), idle.bytes(), usize::MAX);
+            ask.release_above = ask.budget;
             return (ask, 0);
         }
         (ask, in_use)

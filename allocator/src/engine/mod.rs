@@ -40,7 +40,7 @@ use crate::owners::{self, Holder, Owner};
 use crate::pages::{Ledger, Mapper};
 use crate::policy::Table;
 use crate::stream::{
-    Announcement, CaptureGuard, CaptureSource, Capturing, Deferred, Receipt, SyncPoint,
+    Announcement, CaptureGuard, CaptureSource, Capturing, Deferred, Receipt, SyncPoint, Wait,
 };
 pub(crate) use arena::Phase;
 pub(crate) use backing::{TagPages, bring_home};
@@ -395,10 +395,33 @@ impl<B: AllocatorBackend> Engine<B> {
         (state.budget.bytes(in_use, state.headroom.soft_limit()), in_use)
     }
 
+    /// Idle pages are released to hold no more than this, with `in_use` bytes of pages in use. An unmap that
+    /// waits would stall the job, so such a device keeps its pages for as long as `max_slack` allows.
+    fn release_above(&self, state: &State<B>, in_use: usize) -> usize {
+        let soft_limit = state.headroom.soft_limit();
+        if self.unmap_waits() {
+            state.budget.most_bytes(in_use, soft_limit)
+        } else {
+            state.budget.bytes(in_use, soft_limit)
+        }
+    }
+
+    fn unmap_waits(&self) -> bool {
+        self.ledger.device.capabilities().unmap_waits
+    }
+
+    /// Whether `guard` permits an unmap, which on some devices is a wait for all work. The caller holds no lock.
+    fn may_unmap(&self, guard: &CaptureGuard) -> bool {
+        !self.unmap_waits() || guard.enter_to_wait(Wait::WholeDevice).is_some()
+    }
+
     /// Notes that a request was served, with `in_use` bytes of pages in use.
     fn note_growth(&self, State { budget, headroom, .. }: &mut State<B>, in_use: usize) {
         budget.note_in_use(in_use);
-        headroom.note_growth(self.ledger.held_bytes(), budget);
+        // A free must not wait. So where an unmap does, only a later miss restores the soft headroom.
+        if !self.unmap_waits() {
+            headroom.note_growth(self.ledger.held_bytes(), budget);
+        }
     }
 
     fn is_over_the_cap(&self) -> bool {
@@ -474,7 +497,7 @@ impl<B: AllocatorBackend> Drop for Engine<B> {
         if self.ledger.device.process().check().is_err() {
             return;
         }
-        // An unmap waits for nothing.
+        // An unmap cannot be relied on to wait.
         if let Err(error) = self.wait_for_all_frees() {
             tracing::warn!(%error, "an allocator's pages were leaked: work may still use them");
             if let (Ok(state), Ok(mapper)) = (self.state.get_mut(), self.mapper.get_mut()) {

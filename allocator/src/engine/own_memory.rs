@@ -208,15 +208,18 @@ impl<'a, B: AllocatorBackend> OwnMemory<'a, B> {
     /// Gives back all that is `wanted` and that no work uses, and says whether there was any. What the
     /// driver refuses stays counted as held, and does not keep the rest. A mapping is tried again the next time.
     pub(crate) fn release_complete(&self, wanted: impl Fn(&Freed<B>) -> bool) -> Result<bool> {
-        let is_plain = |freed: &Freed<B>| matches!(freed.memory, Memory::Plain(_));
-        let has_plain =
-            self.deferred()?.iter().any(|entry| is_plain(&entry.item) && wanted(&entry.item));
-        // The driver's free of plain memory may wait for the whole device.
-        let permit = if has_plain { self.guard.enter_to_wait(Wait::WholeDevice) } else { None };
+        // The driver's free of plain memory may wait for the whole device, and so may some drivers' unmaps.
+        let waits = |freed: &Freed<B>| {
+            matches!(freed.memory, Memory::Plain(_))
+                || (freed.mapping().is_some() && self.engine.unmap_waits())
+        };
+        let any_waits =
+            self.deferred()?.iter().any(|entry| waits(&entry.item) && wanted(&entry.item));
+        let permit = if any_waits { self.guard.enter_to_wait(Wait::WholeDevice) } else { None };
         self.guard.poll()?;
         // Under the driver lock, nobody sees a mapping that is neither deferred nor unmapped.
         let (mut driver, ledger) = (self.engine.driver()?, &self.engine.ledger);
-        let can_go = |freed: &Freed<B>| wanted(freed) && (permit.is_some() || !is_plain(freed));
+        let can_go = |freed: &Freed<B>| wanted(freed) && (permit.is_some() || !waits(freed));
         let (complete, mut result) = self.deferred()?.take_complete(can_go);
         let (any, mut plain, mut values) = (!complete.is_empty(), Vec::new(), Vec::new());
         for freed in complete {

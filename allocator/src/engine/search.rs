@@ -1,6 +1,6 @@
 //! One request's search for room: its limit, its waits, and what it tries when no plan fits.
 
-use pageloom_hal::{Error, ErrorKind, Result, Stream};
+use pageloom_hal::{Error, ErrorKind, MemoryKind, Result, Stream};
 
 use super::driver::Driver;
 use super::idle::{Claim, Idle};
@@ -20,6 +20,8 @@ pub(super) struct Search<'a, B: AllocatorBackend> {
     /// The bytes that the request needs.
     size: usize,
     guard: CaptureGuard,
+    /// False if an unmap would be a wait that the guard forbids.
+    pub may_unmap: bool,
     /// False once the guard has refused a wait for a fence.
     can_wait_on_host: bool,
     /// False once the guard has refused a wait for the whole device.
@@ -65,6 +67,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             engine,
             stream,
             size,
+            may_unmap: engine.may_unmap(&guard),
             can_wait_on_host: true,
             guard,
             can_synchronize: true,
@@ -158,7 +161,9 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
     /// Takes both locks, with the records as fresh as they can be without a wait.
     pub(super) fn lock(&self) -> Result<Locks<'a, B>> {
         let mut driver = self.engine.driver()?;
-        driver.sweep()?;
+        if self.may_unmap {
+            driver.sweep()?;
+        }
         let device_limit = driver.ask_device_limit();
         let mut state = driver.state()?;
         state.headroom.device_limit = device_limit;
@@ -192,7 +197,8 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             budget,
             self.limit(state),
         );
-        (Ask { longest_wait: self.longest_wait(), ..ask }, in_use)
+        let release_above = self.engine.release_above(state, in_use);
+        (Ask { longest_wait: self.longest_wait(), release_above, ..ask }, in_use)
     }
 
     /// Lowers the limit, since the driver or the upstream has refused to let `bytes` be held.
@@ -203,6 +209,11 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
 
     /// Marks the runs as never ready that need a wait for the whole device, if such a wait was refused.
     pub(super) fn leave_out_refused_waits(&self, state: &State<B>, idle: &mut Idle) {
+        if !self.may_unmap {
+            for run in &mut idle.runs {
+                run.to_unmap = Readiness::Never;
+            }
+        }
         if self.can_synchronize {
             return;
         }
@@ -329,8 +340,13 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             return Ok(true);
         }
         // A driver can have more than it reports: it may evict managed memory, or shrink its own pools.
-        let may_have_more = self.obstacles.is_device_full && engine.settings.headroom_bytes == 0;
-        Ok(could_fit && may_have_more && std::mem::replace(&mut self.trusts_the_device, false))
+        // One that overcommits would grant anything, so its count of the device's own memory is final.
+        let (device, kind) = (&engine.ledger.device, engine.settings.kind);
+        let may_have_more = could_fit
+            && self.obstacles.is_device_full
+            && engine.settings.headroom_bytes == 0
+            && (kind != MemoryKind::Device || device.is_integrated() || !device.overcommits());
+        Ok(may_have_more && std::mem::replace(&mut self.trusts_the_device, false))
     }
 
     /// Waits for freed memory that is still in use, and says whether any of it is complete.

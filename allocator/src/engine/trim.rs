@@ -34,7 +34,8 @@ pub(super) fn release_pages<B: AllocatorBackend>(
     callers_stream: Option<&Stream<B>>,
 ) -> Result<usize> {
     wait_for_frees(engine, guard, callers_stream, |_| true)?;
-    Ok(release_unused_pages(engine)? + chunks::release_idle(engine, guard, true)?)
+    let of_pages = if engine.may_unmap(guard) { release_unused_pages(engine)? } else { 0 };
+    Ok(of_pages + chunks::release_idle(engine, guard, true)?)
 }
 
 /// Gives back the idle pages, aliases and segments that no work uses. Returns the bytes of the device's pages.
@@ -65,6 +66,9 @@ pub(super) fn release_pages_of<B: AllocatorBackend>(
     callers_stream: Option<&Stream<B>>,
     wanted: impl Fn(&Arena<B>) -> bool,
 ) -> Result<()> {
+    if !engine.may_unmap(guard) {
+        return Ok(());
+    }
     let is_wanted = |arena: &Arena<B>| wanted(arena) && arena.phase != Phase::Frozen;
     wait_for_frees(engine, guard, callers_stream, is_wanted)?;
     engine.driver()?.release_idle(|state| Idle::of_listed(state, is_wanted))

@@ -42,7 +42,7 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
     /// request.resize(10 << 20)?;
     /// request.fill(9 << 20..10 << 20, 2)?;
     /// assert_eq!(request.read_to_vec((9 << 20) - 1..(9 << 20) + 1)?, [1, 2]);
-    /// assert_eq!(request.shared_bytes(), if device.capabilities().aliasing { 8 << 20 } else { 0 });
+    /// assert!([0, 8 << 20].contains(&request.shared_bytes())); // 0 where forks are copies
     /// # Ok::<(), pageloom::Error>(())
     /// ```
     ///

@@ -30,8 +30,17 @@ impl Budget {
     /// The most that should be held while `in_use` bytes of pages are in use. The slack does not reach
     /// beyond `soft_limit`.
     pub(crate) fn bytes(&self, in_use: usize, soft_limit: usize) -> usize {
+        self.bytes_with(self.slack(), in_use, soft_limit)
+    }
+
+    /// As `bytes`, once the slack has grown as far as it may.
+    pub(crate) fn most_bytes(&self, in_use: usize, soft_limit: usize) -> usize {
+        self.bytes_with(self.max_slack, in_use, soft_limit)
+    }
+
+    fn bytes_with(&self, slack: f64, in_use: usize, soft_limit: usize) -> usize {
         let peak = self.peak.max(in_use);
-        let with_slack = peak.saturating_add((peak as f64 * self.slack()) as usize);
+        let with_slack = peak.saturating_add((peak as f64 * slack) as usize);
         with_slack.min(soft_limit.max(peak))
     }
 

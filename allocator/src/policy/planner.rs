@@ -47,6 +47,8 @@ pub(crate) struct Ask<'a> {
     /// The most bytes of pages that have been in use, with this request.
     pub peak: usize,
     pub budget: usize,
+    /// Idle pages are released to stay within this. It is the budget, unless an unmap is costly.
+    pub release_above: usize,
     /// The most that can be held.
     pub limit: usize,
     pub may_alias: bool,
@@ -172,6 +174,7 @@ impl<'a> Ask<'a> {
             held,
             peak: 0,
             budget,
+            release_above: budget,
             limit,
             may_alias: false,
             longest_wait,
@@ -289,7 +292,7 @@ fn pages_to_release<'a>(
         (run.heap <= ask.heap, run.heap, run.to_unmap, Reverse(run.range.start))
     });
     // Busy pages count towards the budget, since a later miss can release them. No larger page goes instead.
-    let (mut above_the_budget, mut above_the_limit) = (over(ask.budget), over(ask.limit));
+    let (mut above_the_budget, mut above_the_limit) = (over(ask.release_above), over(ask.limit));
     let mut release = Vec::new();
     for readiness in ask.waits().filter(|readiness| *readiness <= wait) {
         for run in &runs {

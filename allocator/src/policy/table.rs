@@ -26,6 +26,9 @@ const ROWS: [(usize, usize, usize); HEAP_COUNT] = [
     (512 * MIB, 64 * MIB, 16 * MIB),
 ];
 
+/// No device is slowed by this many pages, so a small cap needs no large ones.
+const HARMLESS_PAGE_COUNT: usize = 512;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Table([(usize, usize); HEAP_COUNT]);
 
@@ -34,7 +37,12 @@ impl Table {
         let mut rows = ROWS.map(|(smallest, page, without_aliasing)| {
             (smallest, if settings.aliasing { page } else { without_aliasing })
         });
+        let for_the_cap = 1 << (settings.cap_bytes / HARMLESS_PAGE_COUNT).max(1).ilog2();
+        let least_page = settings.efficient_page_bytes.unwrap_or(0).min(for_the_cap);
         for (heap, (smallest, page)) in rows.iter_mut().enumerate() {
+            if heap != SMALL {
+                *page = least_page.max(*page);
+            }
             *page = match (settings.chunks, settings.page_bytes) {
                 // A chunk has no pages, so any free block of it can change arenas.
                 (Some(_), _) => UNIT,

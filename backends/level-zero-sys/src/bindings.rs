@@ -397,6 +397,7 @@ pub type ze_external_memory_import_fd_t = _ze_external_memory_import_fd_t;
 pub type ze_external_memory_export_fd_t = _ze_external_memory_export_fd_t;
 pub type ze_physical_mem_desc_t = _ze_physical_mem_desc_t;
 pub type ze_physical_mem_properties_t = _ze_physical_mem_properties_t;
+pub type ze_device_usablemem_size_ext_properties_t = _ze_device_usablemem_size_ext_properties_t;
 pub type ze_init_flags_t = u32;
 pub const ZE_INIT_FLAG_GPU_ONLY: _ze_init_flag_t = _ze_init_flag_t(1);
 pub const ZE_INIT_FLAG_VPU_ONLY: _ze_init_flag_t = _ze_init_flag_t(2);
@@ -955,6 +956,22 @@ impl Default for _ze_physical_mem_properties_t {
         }
     }
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct _ze_device_usablemem_size_ext_properties_t {
+    pub stype: ze_structure_type_t,
+    pub pNext: *mut ::std::os::raw::c_void,
+    pub currUsableMemSize: u64,
+}
+impl Default for _ze_device_usablemem_size_ext_properties_t {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub struct LevelZero {
     __library: ::libloading::Library,
     pub zeInit:
@@ -975,6 +992,13 @@ pub struct LevelZero {
         unsafe extern "C" fn(
             hDriver: ze_driver_handle_t,
             version: *mut ze_api_version_t,
+        ) -> ze_result_t,
+        ::libloading::Error,
+    >,
+    pub zeDriverGetProperties: Result<
+        unsafe extern "C" fn(
+            hDriver: ze_driver_handle_t,
+            pDriverProperties: *mut ze_driver_properties_t,
         ) -> ze_result_t,
         ::libloading::Error,
     >,
@@ -1147,6 +1171,15 @@ pub struct LevelZero {
         ) -> ze_result_t,
         ::libloading::Error,
     >,
+    pub zeMemGetAllocProperties: Result<
+        unsafe extern "C" fn(
+            hContext: ze_context_handle_t,
+            ptr: *const ::std::os::raw::c_void,
+            pMemAllocProperties: *mut ze_memory_allocation_properties_t,
+            phDevice: *mut ze_device_handle_t,
+        ) -> ze_result_t,
+        ::libloading::Error,
+    >,
     pub zeMemGetAddressRange: Result<
         unsafe extern "C" fn(
             hContext: ze_context_handle_t,
@@ -1282,6 +1315,8 @@ impl LevelZero {
         let zeInitDrivers = unsafe { __library.get(b"zeInitDrivers\0") }.map(|sym| *sym);
         let zeDriverGetApiVersion =
             unsafe { __library.get(b"zeDriverGetApiVersion\0") }.map(|sym| *sym);
+        let zeDriverGetProperties =
+            unsafe { __library.get(b"zeDriverGetProperties\0") }.map(|sym| *sym);
         let zeDeviceGet = unsafe { __library.get(b"zeDeviceGet\0") }.map(|sym| *sym);
         let zeDeviceGetSubDevices =
             unsafe { __library.get(b"zeDeviceGetSubDevices\0") }.map(|sym| *sym);
@@ -1317,6 +1352,8 @@ impl LevelZero {
         let zeMemAllocDevice = unsafe { __library.get(b"zeMemAllocDevice\0") }.map(|sym| *sym);
         let zeMemAllocHost = unsafe { __library.get(b"zeMemAllocHost\0") }.map(|sym| *sym);
         let zeMemFree = unsafe { __library.get(b"zeMemFree\0") }.map(|sym| *sym);
+        let zeMemGetAllocProperties =
+            unsafe { __library.get(b"zeMemGetAllocProperties\0") }.map(|sym| *sym);
         let zeMemGetAddressRange =
             unsafe { __library.get(b"zeMemGetAddressRange\0") }.map(|sym| *sym);
         let zeContextMakeMemoryResident =
@@ -1346,6 +1383,7 @@ impl LevelZero {
             zeDriverGet,
             zeInitDrivers,
             zeDriverGetApiVersion,
+            zeDriverGetProperties,
             zeDeviceGet,
             zeDeviceGetSubDevices,
             zeDeviceGetProperties,
@@ -1370,6 +1408,7 @@ impl LevelZero {
             zeMemAllocDevice,
             zeMemAllocHost,
             zeMemFree,
+            zeMemGetAllocProperties,
             zeMemGetAddressRange,
             zeContextMakeMemoryResident,
             zeContextEvictMemory,
@@ -1417,6 +1456,18 @@ impl LevelZero {
         unsafe {
             (self.zeDriverGetApiVersion.as_ref().expect("Expected function, got error."))(
                 hDriver, version,
+            )
+        }
+    }
+    pub unsafe fn zeDriverGetProperties(
+        &self,
+        hDriver: ze_driver_handle_t,
+        pDriverProperties: *mut ze_driver_properties_t,
+    ) -> ze_result_t {
+        unsafe {
+            (self.zeDriverGetProperties.as_ref().expect("Expected function, got error."))(
+                hDriver,
+                pDriverProperties,
             )
         }
     }
@@ -1715,6 +1766,22 @@ impl LevelZero {
         ptr: *mut ::std::os::raw::c_void,
     ) -> ze_result_t {
         unsafe { (self.zeMemFree.as_ref().expect("Expected function, got error."))(hContext, ptr) }
+    }
+    pub unsafe fn zeMemGetAllocProperties(
+        &self,
+        hContext: ze_context_handle_t,
+        ptr: *const ::std::os::raw::c_void,
+        pMemAllocProperties: *mut ze_memory_allocation_properties_t,
+        phDevice: *mut ze_device_handle_t,
+    ) -> ze_result_t {
+        unsafe {
+            (self.zeMemGetAllocProperties.as_ref().expect("Expected function, got error."))(
+                hContext,
+                ptr,
+                pMemAllocProperties,
+                phDevice,
+            )
+        }
     }
     pub unsafe fn zeMemGetAddressRange(
         &self,

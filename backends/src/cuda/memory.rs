@@ -15,9 +15,11 @@ use pageloom_hal::{
 use super::CudaBackend;
 use super::context::beside_captures;
 use super::error::{INVALID_VALUE, OUT_OF_MEMORY, cu};
+use crate::trial::{Trial, is_inconclusive};
 
-/// `CU_MEM_LOCATION_TYPE_DEVICE` and `CU_MEM_LOCATION_TYPE_HOST_NUMA`.
+/// `CU_MEM_LOCATION_TYPE_DEVICE`, `_HOST` and `_HOST_NUMA`.
 const ON_DEVICE: i32 = 1;
+const ON_HOST: i32 = 2;
 const ON_HOST_NODE: i32 = 3;
 
 /// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
@@ -89,6 +91,43 @@ impl Properties {
     }
 }
 
+impl CudaBackend {
+    /// A driver that does not know an attribute lacks the feature.
+    fn claims(&self, device: u32, attribute: u32) -> bool {
+        self.attribute(device, attribute).is_ok_and(|value| value != 0)
+    }
+
+    /// Whether the device's pages can have the flag for GPUDirect RDMA. Before release 615, WSL's driver
+    /// claims that they can, and then refuses access to them.
+    fn has_rdma(&self, device: u32) -> Result<bool> {
+        let known = &self.slot(device)?.rdma_works;
+        if let Some(&works) = known.get() {
+            return Ok(works);
+        }
+        if !self.claims(device, HAS_RDMA) {
+            return Ok(false);
+        }
+        let works = match self.try_a_page(device, true) {
+            Err(error) if is_inconclusive(&error) => return Err(error),
+            Err(_) => self.try_a_page(device, false).map(|()| false)?,
+            Ok(()) => true,
+        };
+        Ok(*known.get_or_init(|| works))
+    }
+
+    fn try_a_page(&self, device: u32, with_rdma: bool) -> Result<()> {
+        let size = self.granularity(device, 1)?.recommended;
+        let usual = Properties::new(self, device, MemoryOptions::default());
+        // SAFETY: the size is whole, and the new memory fills the reservation.
+        unsafe {
+            let mut trial = Trial::new(self, device, size)?;
+            trial
+                .add(Properties { rdma_capable: with_rdma.into(), ..usual }.create(size)?, size)?;
+            trial.grant_access()
+        }
+    }
+}
+
 // SAFETY: each method is the driver's own call, whose rules the trait's contract includes.
 unsafe impl VirtualMemoryBackend for CudaBackend {
     fn granularity(&self, device: u32, _size: usize) -> Result<Granularity> {
@@ -137,14 +176,16 @@ unsafe impl VirtualMemoryBackend for CudaBackend {
         options: MemoryOptions,
     ) -> Result<MemoryHandle> {
         self.context(device)?;
-        // A driver that does not know an attribute lacks the feature.
-        let has = |attribute| {
-            options.location == Location::Device
-                && self.attribute(device, attribute).is_ok_and(|value| value != 0)
-        };
-        let rdma_capable = has(HAS_RDMA).into();
-        let properties = Properties { rdma_capable, ..Properties::new(self, device, options) };
-        if options.registrable && has(HAS_FABRIC) {
+        let mut properties = Properties::new(self, device, options);
+        if options.location == Location::Host {
+            // The nearest node can be full before the others, and a container may permit no node at all.
+            let on_any_node = Properties { location: [ON_HOST, 0], ..properties };
+            return properties
+                .create(size)
+                .or_else(|error| on_any_node.create(size).or(Err(error)));
+        }
+        properties.rdma_capable = self.has_rdma(device)?.into();
+        if options.registrable && self.claims(device, HAS_FABRIC) {
             let handle_types = properties.handle_types | FABRIC;
             match (Properties { handle_types, ..properties }).create(size) {
                 // A device claims fabric handles even where the process has no channel for them.

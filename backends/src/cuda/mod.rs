@@ -12,11 +12,15 @@ mod stream;
 
 use std::ffi::{CStr, c_int, c_void};
 use std::fmt;
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys;
-use pageloom_hal::{Backend, BackendId, Capabilities, DeviceInfo, Error, ProcessGuard, Result};
+use pageloom_hal::{
+    Backend, BackendId, Capabilities, DeviceInfo, DriverInfo, Error, ProcessGuard, Result,
+    StreamHandle,
+};
 
 use context::Context;
 use error::cu;
@@ -44,6 +48,8 @@ struct Slot {
     context: OnceLock<Context>,
     /// The application was seen in another context of the device, such as a green one.
     has_other_contexts: AtomicBool,
+    /// For a device that claims GPUDirect RDMA: whether pages with that flag work.
+    rdma_works: OnceLock<bool>,
 }
 
 impl CudaBackend {
@@ -88,8 +94,12 @@ impl CudaBackend {
     }
 
     fn new(devices: impl IntoIterator<Item = sys::CUdevice>) -> Self {
-        let slot =
-            |device| Slot { device, context: OnceLock::new(), has_other_contexts: false.into() };
+        let slot = |device| Slot {
+            device,
+            context: OnceLock::new(),
+            has_other_contexts: false.into(),
+            rdma_works: OnceLock::new(),
+        };
         let devices = devices.into_iter().map(slot).collect();
         Self(Arc::new(Driver {
             id: BackendId::unique(),
@@ -138,6 +148,11 @@ impl CudaBackend {
     }
 }
 
+/// WSL reaches a GPU through this device file. Its driver puts what does not fit into the host's memory.
+fn is_on_wsl() -> bool {
+    Path::new("/dev/dxg").exists()
+}
+
 // SAFETY: each method is the driver's own, and `in_context` restores the thread's context.
 unsafe impl Backend for CudaBackend {
     fn name(&self) -> &'static str {
@@ -174,8 +189,30 @@ unsafe impl Backend for CudaBackend {
             claims.export = true;
         }
         let is_integrated = self.attribute(device, IS_INTEGRATED)? != 0;
-        let info = DeviceInfo::new(name, total_bytes, claims).uuid(uuid);
+        let mut info = DeviceInfo::new(name, total_bytes, claims).uuid(uuid);
+        info.overcommits = is_on_wsl();
+        // The null handle and `CU_STREAM_LEGACY`.
+        info.default_stream_handles = &[StreamHandle(0), StreamHandle(1)];
         Ok(info.integrated(is_integrated).cheap_export(true))
+    }
+
+    fn describe_driver(&self, device: u32) -> Result<DriverInfo> {
+        let (slot, mut version, mut faults) = (self.slot(device)?, 0, Vec::new());
+        // SAFETY: the driver writes one integer.
+        unsafe { cu!(cuDriverGetVersion(&mut version)) }?;
+        if slot.rdma_works.get() == Some(&false) {
+            faults.push("it claims GPUDirect RDMA and cannot map such pages, so no network card can reach Pageloom's memory".into());
+        }
+        if loader::functions().cuCtxRecordEvent.is_none() {
+            faults.push("before CUDA 12.5 it has no fence for a whole device, so a framework's streams pass pages to each other only at the cap".into());
+        }
+        if is_on_wsl() {
+            faults.push("under WSL it overcommits, so Pageloom takes no more than the bytes that it reports as free".into());
+        }
+        Ok(DriverInfo::new(
+            Some(format!("CUDA {}.{}", version / 1000, version % 1000 / 10)),
+            faults,
+        ))
     }
 
     fn free_bytes(&self, device: u32) -> Result<Option<usize>> {

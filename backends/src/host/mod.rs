@@ -223,7 +223,8 @@ unsafe impl Backend for HostBackend {
         capabilities.enforced_read_only = true;
         capabilities.host_pages = self.0.settings.host_bytes != Some(0);
         capabilities.export = true;
-        let info = DeviceInfo::new("Host memory", self.0.settings.device_bytes, capabilities);
+        let mut info = DeviceInfo::new("Host memory", self.0.settings.device_bytes, capabilities);
+        info.default_stream_handles = &[StreamHandle(0)];
         // Every process numbers these devices alike.
         Ok(info.uuid(u128::from(device).to_be_bytes()))
     }

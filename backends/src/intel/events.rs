@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use pageloom_hal::{Result, StreamHandle};
 
+use super::queues::Queue;
 use super::{EventHandle, Runtime, lock};
 
 /// Tells a queue's events that the queue is gone, and so that all of its work has ended.
@@ -67,20 +68,20 @@ impl Events {
     ///
     /// # Safety
     ///
-    /// `queue` is a live queue of `device` that no other thread is using, and `queue_end` is its own.
-    /// `after` is of the same context.
+    /// `handle` is the one that `queue.with` has passed, and `after` is of the same context.
     pub(super) unsafe fn barrier(
         &self,
         runtime: &impl Runtime,
-        device: u32,
-        queue: StreamHandle,
-        queue_end: &QueueEnd,
+        queue: &Queue,
+        handle: StreamHandle,
         after: Option<Arc<Event>>,
     ) -> Result<Arc<Event>> {
         sweep(runtime, &mut lock(&self.0), SWEPT_PER_BARRIER);
+        let device = queue.device;
         // SAFETY: the caller's promise, and `after` is held below.
-        let handle = unsafe { runtime.barrier(device, queue, after.as_ref().map(|it| it.handle)) }?;
-        let (seen_signalled, queue_end) = (AtomicBool::new(false), queue_end.clone());
+        let handle =
+            unsafe { runtime.barrier(device, handle, after.as_ref().map(|it| it.handle)) }?;
+        let (seen_signalled, queue_end) = (AtomicBool::new(false), queue.end.clone());
         let event = Arc::new(Event { device, handle, seen_signalled, queue_end });
         lock(&self.0).push_back(Issued { event: Arc::clone(&event), _after: after });
         Ok(event)

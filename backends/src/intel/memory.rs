@@ -32,6 +32,25 @@ fn as_too_large(error: Error, kind: ErrorKind, meaning: &str) -> Error {
     }
 }
 
+impl<R: Runtime> Intel<R> {
+    /// # Safety
+    ///
+    /// As for `Driver::set_resident`.
+    unsafe fn set_resident(
+        &self,
+        user: u32,
+        address: Address,
+        size: usize,
+        is_resident: bool,
+    ) -> Result<()> {
+        match self.runtime(user)?.intels_driver(user)? {
+            // SAFETY: the caller's promise.
+            Some(driver) => unsafe { driver.set_resident(address, size, is_resident) },
+            None => Ok(()),
+        }
+    }
+}
+
 // SAFETY: each method is the driver's own call. The contract rules out the misuses that the driver
 // would accept in silence.
 unsafe impl<R: Runtime> VirtualMemoryBackend for Intel<R> {
@@ -42,23 +61,25 @@ unsafe impl<R: Runtime> VirtualMemoryBackend for Intel<R> {
     }
 
     unsafe fn reserve(&self, device: u32, size: usize) -> Result<Address> {
-        let (runtime, page) = (self.runtime(device)?, self.granularity(device, size)?.recommended);
-        let address = runtime.reserve(device, size).map_err(|error| {
-            as_too_large(error, ErrorKind::OutOfAddressSpace, "out of addresses")
-        })?;
-        // No alignment can be asked for, or is promised.
-        if !address.0.is_multiple_of(page as u64) {
-            // SAFETY: this is the range that was just reserved.
-            unsafe { runtime.free(device, address, size) }?;
-            let message = format!("the driver reserved {address}, not a multiple of its page size");
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        Ok(address)
+        // With 57-bit addresses, a power of two from 8 GiB up is its own page size. The reservation is
+        // aligned for the largest piece of memory that fits into it.
+        let (runtime, largest_piece) = (self.runtime(device)?, 1 << size.ilog2());
+        let alignment = self.granularity(device, largest_piece)?.recommended;
+        let reserve = |size| {
+            let reserved = runtime.reserve(device, size);
+            reserved
+                .map_err(|it| as_too_large(it, ErrorKind::OutOfAddressSpace, "out of addresses"))
+        };
+        // SAFETY: this is the range that was just reserved.
+        let free = |address, size| unsafe { runtime.free(device, address, size) };
+        self.0.padded.reserve(device, size, alignment, reserve, free)
     }
 
     unsafe fn free(&self, device: u32, address: Address, size: usize) -> Result<()> {
-        // SAFETY: the caller passes one whole, empty reservation.
-        unsafe { self.runtime(device)?.free(device, address, size) }
+        let runtime = self.runtime(device)?;
+        // SAFETY: the caller passes one whole, empty reservation, and this is the driver's range of it.
+        let free = |address, size| unsafe { runtime.free(device, address, size) };
+        self.0.padded.free(device, address, size, free)
     }
 
     unsafe fn create(
@@ -97,15 +118,25 @@ unsafe impl<R: Runtime> VirtualMemoryBackend for Intel<R> {
     unsafe fn unmap(&self, device: u32, address: Address, size: usize) -> Result<()> {
         let runtime = self.runtime(device)?;
         let granted = lock(&self.0.access.0).get(&(device, address)).cloned().unwrap_or_default();
-        let mut peers = granted.keys().filter(|&&accessor| accessor != device);
-        // SAFETY: the caller passes one whole mapping that no work touches.
-        unsafe {
-            let lend = |&peer: &u32, lent| runtime.lend(peer, address, size, lent);
-            let taken_back = peers.clone().try_for_each(|peer| lend(peer, false));
-            if let Err(error) = taken_back.and_then(|()| runtime.unmap(device, address, size)) {
-                let _ = peers.try_for_each(|peer| lend(peer, true));
-                return Err(error);
+        let peers = granted.into_keys().filter(|&accessor| accessor != device);
+        // On the i915 kernel driver, each map lists the memory as resident and no unmap takes it off that
+        // list. A launch would read the entries of a page that has moved, even after its release.
+        let mut evicted = Vec::new();
+        let evict_and_unmap = || {
+            for user in peers.chain([device]) {
+                // SAFETY: the caller passes one whole mapping that no work touches.
+                unsafe { self.set_resident(user, address, size, false) }?;
+                evicted.push(user);
             }
+            // SAFETY: as above.
+            unsafe { runtime.unmap(device, address, size) }
+        };
+        if let Err(error) = evict_and_unmap() {
+            for user in evicted {
+                // SAFETY: the mapping still stands. The caller has the first error to report.
+                let _ = unsafe { self.set_resident(user, address, size, true) };
+            }
+            return Err(error);
         }
         lock(&self.0.access.0).remove(&(device, address));
         Ok(())
@@ -128,7 +159,7 @@ unsafe impl<R: Runtime> VirtualMemoryBackend for Intel<R> {
         let (granted, lent) = (table.entry((device, address)).or_default(), access != Access::None);
         if accessor != device && granted.contains_key(&accessor) != lent {
             // SAFETY: the caller passes one whole mapping, and a peer with no work on it.
-            unsafe { runtime.lend(accessor, address, size, lent) }?;
+            unsafe { self.set_resident(accessor, address, size, lent) }?;
         }
         match lent {
             true => granted.insert(accessor, access),
@@ -145,6 +176,13 @@ unsafe impl<R: Runtime> VirtualMemoryBackend for Intel<R> {
         let table = lock(&self.0.access.0);
         let access = table.get(&(device, address)).and_then(|granted| granted.get(&accessor));
         Ok(access.copied().unwrap_or(Access::None))
+    }
+
+    unsafe fn check_pointer_query(&self, device: u32, address: Address) -> Result<()> {
+        match self.runtime(device)?.intels_driver(device)? {
+            Some(driver) => driver.check_pointer_query(address),
+            None => Ok(()),
+        }
     }
 
     unsafe fn export(&self, device: u32, memory: MemoryHandle) -> Result<OwnedFd> {

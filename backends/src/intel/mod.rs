@@ -4,9 +4,10 @@
 //! Each supplies the bare calls, as a [`Runtime`]. The HAL's contract is made to hold here.
 
 mod adopted;
-mod call;
+mod code;
 mod context;
 mod copy;
+mod driver;
 mod events;
 mod link;
 mod memory;
@@ -14,14 +15,17 @@ mod queues;
 mod runtime;
 mod stream;
 
-use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::{fmt, ptr};
 
-use pageloom_hal::{Backend, BackendId, DeviceInfo, Error, ProcessGuard, Result};
+use pageloom_hal::{Backend, BackendId, DeviceInfo, DriverInfo, Error, ProcessGuard, Result};
 
+use crate::aligned::PaddedReservations;
 pub use adopted::AdoptedStream;
-pub(crate) use call::{Code, call, list, made, text};
+#[cfg(feature = "level-zero")]
+pub(crate) use code::is_ready;
 pub(crate) use context::{Handle, LazyContext};
+pub(crate) use driver::{Driver, level_zero};
 use events::Events;
 pub(crate) use link::Link;
 use memory::AccessTable;
@@ -38,6 +42,7 @@ struct Shared<R: Runtime> {
     process: ProcessGuard,
     runtime: R,
     access: AccessTable,
+    padded: PaddedReservations,
     queues: Queues,
     events: Events,
 }
@@ -49,6 +54,7 @@ impl<R: Runtime> Intel<R> {
             process: ProcessGuard::current(),
             runtime,
             access: AccessTable::default(),
+            padded: PaddedReservations::default(),
             queues: Queues::default(),
             events: Events::default(),
         }))
@@ -98,11 +104,34 @@ unsafe impl<R: Runtime> Backend for Intel<R> {
     }
 
     fn open(&self, device: u32) -> Result<DeviceInfo> {
-        self.runtime(device)?.open(device)
+        let runtime = self.runtime(device)?;
+        let mut info = runtime.open(device)?;
+        if let Some(driver) = runtime.intels_driver(device)? {
+            driver.complete(&mut info)?;
+        }
+        Ok(info)
+    }
+
+    fn describe_driver(&self, device: u32) -> Result<DriverInfo> {
+        let runtime = self.runtime(device)?;
+        match runtime.intels_driver(device)? {
+            Some(driver) => driver.describe(),
+            None => Ok(DriverInfo::new(runtime.driver_version(device), Vec::new())),
+        }
     }
 
     fn free_bytes(&self, device: u32) -> Result<Option<usize>> {
-        Ok(self.runtime(device)?.free_bytes(device))
+        let runtime = self.runtime(device)?;
+        let Some(driver) = runtime.intels_driver(device)? else {
+            return Ok(runtime.free_bytes(device));
+        };
+        if let Some(free) = driver.free_bytes()? {
+            return Ok(Some(free));
+        }
+        // The management interface counts the part that the driver keeps for itself as free.
+        let Some(free) = runtime.free_bytes(device) else { return Ok(None) };
+        let kept = runtime.open(device)?.total_bytes.saturating_sub(driver.advertised_bytes()?);
+        Ok(Some(free.saturating_sub(kept)))
     }
 
     fn free_host_bytes(&self, _device: u32) -> Result<Option<usize>> {
@@ -130,4 +159,19 @@ impl<R: Runtime> fmt::Debug for Intel<R> {
 /// No lock here guards a change of several steps, so a panic leaves nothing half done.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Asks `get` for a count, with a null array, and then for that many items. Each starts as `blank`.
+pub(crate) fn list<T: Copy>(
+    blank: T,
+    mut get: impl FnMut(&mut u32, *mut T) -> Result<()>,
+) -> Result<Vec<T>> {
+    let mut count = 0;
+    get(&mut count, ptr::null_mut())?;
+    let mut items = vec![blank; count as usize];
+    if count > 0 {
+        get(&mut count, items.as_mut_ptr())?;
+        items.truncate(count as usize);
+    }
+    Ok(items)
 }

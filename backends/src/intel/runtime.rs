@@ -7,6 +7,8 @@ use pageloom_hal::{
     Access, Address, DeviceInfo, MemoryHandle, MemoryKind, MemoryOptions, Result, StreamHandle,
 };
 
+use super::Driver;
+
 /// The runtime's handle of an event, which is signalled once.
 #[derive(Clone, Copy)]
 pub struct EventHandle(pub(crate) u64);
@@ -37,7 +39,16 @@ pub unsafe trait Runtime: Send + Sync + 'static {
 
     fn device_count(&self) -> u32;
     fn open(&self, device: u32) -> Result<DeviceInfo>;
-    fn free_bytes(&self, device: u32) -> Option<usize>;
+    /// Intel's driver under `device`. It is `None` for another vendor's GPU.
+    fn intels_driver(&self, device: u32) -> Result<Option<Driver>>;
+    /// The runtime's own answer, where Intel's driver gives none.
+    fn free_bytes(&self, _device: u32) -> Option<usize> {
+        None
+    }
+    /// The version of another vendor's driver.
+    fn driver_version(&self, _device: u32) -> Option<String> {
+        None
+    }
     /// Whether the two can use each other's events and addresses at all.
     fn share_context(&self, device: u32, other: u32) -> bool;
     /// Never true of two GPUs. Intel's driver imports a mapping for another GPU once, and keeps that
@@ -64,8 +75,6 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     }
     /// The range may also be vacant.
     unsafe fn unmap(&self, device: u32, address: Address, size: usize) -> Result<()>;
-    /// Tells the driver that `peer` starts, or stops, using one whole mapping.
-    unsafe fn lend(&self, peer: u32, address: Address, size: usize, lent: bool) -> Result<()>;
     unsafe fn export(&self, device: u32, memory: MemoryHandle) -> Result<OwnedFd>;
     unsafe fn import(&self, device: u32, from: BorrowedFd<'_>, size: usize)
     -> Result<MemoryHandle>;

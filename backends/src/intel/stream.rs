@@ -24,8 +24,7 @@ impl<R: Runtime> Shared<R> {
     fn barrier(&self, queue: &Queue, after: Option<Arc<Event>>) -> Option<Result<Arc<Event>>> {
         // SAFETY: `with` passes a live queue of that device, and keeps other threads out.
         queue.with(|it| unsafe {
-            let barrier =
-                |after| self.events.barrier(&self.runtime, queue.device, it, &queue.end, after);
+            let barrier = |after| self.events.barrier(&self.runtime, queue, it, after);
             match after {
                 None => queue.link.follow().and_then(|()| barrier(None)),
                 after => barrier(after).and_then(|event| queue.link.lead().map(|()| event)),
@@ -43,8 +42,7 @@ impl<R: Runtime> Shared<R> {
     /// As `drain`, but only for what the backend has queued. So it works when the link does not.
     pub(super) fn drain_own(&self, queue: &Queue) -> Result<()> {
         // SAFETY: `with` passes a live queue of that device, and keeps other threads out.
-        let barrier =
-            |it| unsafe { self.events.barrier(&self.runtime, queue.device, it, &queue.end, None) };
+        let barrier = |it| unsafe { self.events.barrier(&self.runtime, queue, it, None) };
         queue
             .with(barrier)
             .map_or(Ok(()), |event| event?.is_signalled(&self.runtime, true).map(drop))

@@ -10,7 +10,8 @@ use pageloom_hal::{Capabilities, DeviceInfo, Error, ErrorKind, MemoryHandle, Res
 
 use super::events::EventPools;
 use super::loader::{self, Found};
-use crate::intel::{Handle, LazyContext, call, list, made, text};
+use crate::call::{call, made, text};
+use crate::intel::{self, Handle, LazyContext, list};
 
 /// The bare calls of Level Zero.
 pub struct LevelZeroRuntime {
@@ -33,7 +34,7 @@ pub(super) struct Driver {
 
 impl LevelZeroRuntime {
     pub(super) fn load() -> Result<Self> {
-        let api = loader::api()?;
+        let api = intel::level_zero()?;
         Ok(Self::new(api, &loader::devices(api)?, None))
     }
 
@@ -44,7 +45,7 @@ impl LevelZeroRuntime {
         context: ze_context_handle_t,
         devices: &[*mut c_void],
     ) -> Result<Self> {
-        let api = loader::api()?;
+        let api = intel::level_zero()?;
         let mut known = loader::devices(api)?;
         let mut take = |&wanted: &*mut c_void| {
             let place = known.iter().position(|found| found.device == wanted.cast());
@@ -94,18 +95,20 @@ impl LevelZeroRuntime {
         })
     }
 
+    pub(super) fn handles(&self, device: u32) -> Result<intel::Driver> {
+        let (handle, context) = (self.driver(device).handle.0, self.context(device)?);
+        Ok(intel::Driver { api: self.api, handle, context, device: self.device(device) })
+    }
+
     pub(super) fn describe(&self, device: u32) -> Result<DeviceInfo> {
         let (api, handle, mut version) = (self.api, self.device(device), ZE_API_VERSION_1_0);
         let stype = ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES;
         let mut properties = ze_device_properties_t { stype, ..Default::default() };
-        let stype = ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES;
-        let blank = ze_device_memory_properties_t { stype, ..Default::default() };
-        // SAFETY: the driver writes one value of each type, and as many memories as it counted.
-        let memories = unsafe {
+        // SAFETY: the driver writes one value of each type.
+        unsafe {
             call!(api, zeDriverGetApiVersion(self.driver(device).handle.0, &mut version))?;
             call!(api, zeDeviceGetProperties(handle, &mut properties))?;
-            list(blank, |count, out| call!(api, zeDeviceGetMemoryProperties(handle, count, out)))?
-        };
+        }
         let mut name = text(&properties.name);
         if properties.flags & ZE_DEVICE_PROPERTY_FLAG_SUBDEVICE.0 != 0 {
             name += &format!(", sub-device {}", properties.subdeviceId);
@@ -115,8 +118,7 @@ impl LevelZeroRuntime {
         // An older driver might ignore the flag for host pages, which no probe could tell.
         claims.host_pages = version.0 >= ZE_API_VERSION_1_12.0;
         claims.export = api.zePhysicalMemGetProperties.is_ok();
-        // Physical memory comes from the first of a device's memories.
-        let total_bytes = memories.first().map_or(0, |memory| memory.totalSize as usize);
+        let total_bytes = self.handles(device)?.advertised_bytes()?;
         let is_integrated = properties.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED.0 != 0;
         let info = DeviceInfo::new(name, total_bytes, claims);
         Ok(info.uuid(properties.uuid.id).integrated(is_integrated))

@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 use level_zero_sys::*;
 use pageloom_hal::Result;
 
-use crate::intel::{Handle, call, made};
+use crate::call::{call, made};
+use crate::intel::Handle;
 
 const EVENTS_PER_POOL: usize = 256;
 

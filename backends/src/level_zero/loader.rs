@@ -1,15 +1,12 @@
-//! Opens the loader, and finds its drivers and devices.
+//! Finds the loader's drivers and devices.
 
 use std::ptr::null_mut;
-use std::sync::OnceLock;
 
 use level_zero_sys::*;
 use pageloom_hal::{Error, ErrorKind, Result};
 
-use crate::intel::{call, list};
-use crate::library::not_found;
-
-const LIBRARY: &str = "libze_loader.so.1";
+use crate::call::call;
+use crate::intel::list;
 
 /// A device that the loader lists.
 pub(super) struct Found {
@@ -17,23 +14,6 @@ pub(super) struct Found {
     pub(super) device: ze_device_handle_t,
     /// The GPU that it is, or is a part of.
     pub(super) root: ze_device_handle_t,
-}
-
-/// The loader, which is never closed. If the application has opened one, this is the same.
-pub(super) fn api() -> Result<&'static LevelZero> {
-    static API: OnceLock<Result<LevelZero>> = OnceLock::new();
-    let open = || {
-        // SAFETY: the loader's initialisers are sound to run, as in any program linked to it, and
-        // a function's signature never changes within version 1.
-        let api = unsafe { LevelZero::new(LIBRARY) }
-            .map_err(|error| not_found("Level Zero loader", &error))?;
-        if api.zeCommandListHostSynchronize.is_err() {
-            let message = "the Level Zero loader is too old: it lacks zeCommandListHostSynchronize";
-            return Err(Error::new(ErrorKind::DriverMissing, message));
-        }
-        Ok(api)
-    };
-    API.get_or_init(open).as_ref().map_err(Error::clone)
 }
 
 /// The GPUs of every driver, and after them their sub-devices.

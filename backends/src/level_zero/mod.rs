@@ -1,7 +1,6 @@
 //! Intel's driver, through the Level Zero loader.
 
 mod devices;
-mod error;
 mod events;
 mod loader;
 mod runtime;

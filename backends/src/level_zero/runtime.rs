@@ -13,8 +13,8 @@ use pageloom_hal::{
 };
 
 use super::devices::LevelZeroRuntime;
-use super::error::is_ready;
-use crate::intel::{EventHandle, Runtime, call, lock, made};
+use crate::call::{call, made};
+use crate::intel::{Driver, EventHandle, Runtime, is_ready, lock};
 
 const DESCRIPTOR: u32 = ZE_EXTERNAL_MEMORY_TYPE_FLAG_OPAQUE_FD.0;
 
@@ -58,9 +58,8 @@ unsafe impl Runtime for LevelZeroRuntime {
         self.context(device).and_then(|_| self.describe(device))
     }
 
-    fn free_bytes(&self, _device: u32) -> Option<usize> {
-        // Only the management interface knows, and starting that is the application's decision.
-        None
+    fn intels_driver(&self, device: u32) -> Result<Option<Driver>> {
+        self.handles(device).map(Some)
     }
 
     fn share_context(&self, device: u32, other: u32) -> bool {
@@ -140,17 +139,6 @@ unsafe impl Runtime for LevelZeroRuntime {
     unsafe fn unmap(&self, device: u32, address: Address, size: usize) -> Result<()> {
         // SAFETY: the caller passes a vacant range, or one whole mapping that no work touches.
         unsafe { call!(self.api, zeVirtualMemUnmap(self.context(device)?, address.0 as _, size)) }
-    }
-
-    unsafe fn lend(&self, peer: u32, address: Address, size: usize, lent: bool) -> Result<()> {
-        let (context, peer, start) = (self.context(peer)?, self.device(peer), address.0 as _);
-        // SAFETY: the caller passes one whole mapping, on which the peer has no work.
-        unsafe {
-            match lent {
-                true => call!(self.api, zeContextMakeMemoryResident(context, peer, start, size)),
-                false => call!(self.api, zeContextEvictMemory(context, peer, start, size)),
-            }
-        }
     }
 
     unsafe fn export(&self, device: u32, memory: MemoryHandle) -> Result<OwnedFd> {

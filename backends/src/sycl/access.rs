@@ -6,7 +6,8 @@ use unified_runtime_sys::*;
 
 use super::devices::SyclRuntime;
 use super::info::info;
-use crate::intel::{AccessCalls, Runtime, call};
+use crate::call::call;
+use crate::intel::{AccessCalls, Runtime};
 
 const READ_WRITE: u32 = UR_VIRTUAL_MEM_ACCESS_FLAG_READ_WRITE.0;
 const READ_ONLY: u32 = UR_VIRTUAL_MEM_ACCESS_FLAG_READ_ONLY.0;

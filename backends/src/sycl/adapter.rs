@@ -7,7 +7,8 @@ use pageloom_hal::Result;
 use unified_runtime_sys::*;
 
 use super::info::info;
-use crate::intel::{Handle, call, list};
+use crate::call::call;
+use crate::intel::{Handle, list};
 
 /// It is never released.
 pub(super) struct Adapter {

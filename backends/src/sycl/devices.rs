@@ -9,7 +9,8 @@ use unified_runtime_sys::*;
 use super::adapter::Adapter;
 use super::loader;
 use super::{ONLY_LEVEL_ZERO, SyclQueue};
-use crate::intel::{Handle, LazyContext, call, made};
+use crate::call::{call, made};
+use crate::intel::{Handle, LazyContext};
 
 /// The bare calls of Unified Runtime.
 pub struct SyclRuntime {

@@ -3,7 +3,7 @@
 use pageloom_hal::{Error, ErrorKind, Result};
 use unified_runtime_sys::*;
 
-use crate::intel::Code;
+use crate::call::Code;
 
 impl Code for ur_result_t {
     #[inline]

@@ -6,7 +6,7 @@ macro_rules! info {
     ($api:expr, $name:ident($($argument:expr),*), $blank:expr) => {{
         let mut value = $blank;
         let (size, out) = (size_of_val(&value), std::ptr::from_mut(&mut value).cast());
-        $crate::intel::call!($api, $name($($argument,)* size, out, std::ptr::null_mut())).map(|()| value)
+        $crate::call::call!($api, $name($($argument,)* size, out, std::ptr::null_mut())).map(|()| value)
     }};
 }
 pub(super) use info;

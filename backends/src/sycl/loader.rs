@@ -8,7 +8,7 @@ use pageloom_hal::{Error, ErrorKind, Result};
 use unified_runtime_sys::*;
 
 use super::adapter::Adapter;
-use crate::intel::call;
+use crate::call::call;
 use crate::library::not_found;
 
 /// The system knows an open library by this name too, wherever it came from. So if the application

@@ -14,7 +14,8 @@ use unified_runtime_sys::*;
 use super::adapter::has_virtual_memory;
 use super::devices::SyclRuntime;
 use super::info::info;
-use crate::intel::{AccessCalls, EventHandle, Runtime, call, made, text};
+use crate::call::{call, made, text};
+use crate::intel::{AccessCalls, Driver, EventHandle, Runtime, level_zero};
 
 fn no_descriptors() -> Error {
     Error::new(ErrorKind::Unsupported, "the SYCL runtime cannot share memory as a descriptor")
@@ -51,6 +52,40 @@ unsafe impl Runtime for SyclRuntime {
                 adapter.is_cuda() && self.keeps_access(device).is_ok_and(|keeps| keeps);
         }
         Ok(DeviceInfo::new(name, total as usize, claims).integrated(is_integrated))
+    }
+
+    fn intels_driver(&self, device: u32) -> Result<Option<Driver>> {
+        if !self.gpu(device).adapter.is_level_zero() {
+            return Ok(None);
+        }
+        let (api, gpu, mut native) = (self.api, self.device(device), [0; 3]);
+        // SAFETY: the platform is a handle, and each other call writes one native handle.
+        unsafe {
+            let platform = info!(
+                api,
+                urDeviceGetInfo(gpu, UR_DEVICE_INFO_PLATFORM),
+                null_mut::<ur_platform_handle_t_>()
+            )?;
+            call!(api, urPlatformGetNativeHandle(platform, &mut native[0]))?;
+            call!(api, urContextGetNativeHandle(self.context(device)?, &mut native[1]))?;
+            call!(api, urDeviceGetNativeHandle(gpu, &mut native[2]))?;
+        }
+        let [handle, context, device] = native;
+        Ok(Some(Driver {
+            api: level_zero()?,
+            handle: handle as _,
+            context: context as _,
+            device: device as _,
+        }))
+    }
+
+    fn driver_version(&self, device: u32) -> Option<String> {
+        let (api, gpu, adapter) = (self.api, self.device(device), self.gpu(device).adapter);
+        // SAFETY: the value is text.
+        let version = unsafe {
+            info!(api, urDeviceGetInfo(gpu, UR_DEVICE_INFO_DRIVER_VERSION), [0 as c_char; 512])
+        };
+        Some(format!("{}, through the {adapter}", text(&version.ok()?)))
     }
 
     fn free_bytes(&self, device: u32) -> Option<usize> {
@@ -137,11 +172,6 @@ unsafe impl Runtime for SyclRuntime {
     unsafe fn unmap(&self, device: u32, address: Address, size: usize) -> Result<()> {
         // SAFETY: the caller passes a vacant range, or one whole mapping that no work touches.
         unsafe { call!(self.api, urVirtualMemUnmap(self.context(device)?, address.0 as _, size)) }
-    }
-
-    /// The runtime has no such call: a mapping belongs to the context, with all its devices.
-    unsafe fn lend(&self, _peer: u32, _address: Address, _size: usize, _lent: bool) -> Result<()> {
-        Ok(())
     }
 
     unsafe fn export(&self, _device: u32, _memory: MemoryHandle) -> Result<OwnedFd> {

@@ -693,6 +693,13 @@ pub struct UnifiedRuntime {
         ) -> ur_result_t,
         ::libloading::Error,
     >,
+    pub urPlatformGetNativeHandle: Result<
+        unsafe extern "C" fn(
+            hPlatform: ur_platform_handle_t,
+            phNativePlatform: *mut ur_native_handle_t,
+        ) -> ur_result_t,
+        ::libloading::Error,
+    >,
     pub urDeviceGet: Result<
         unsafe extern "C" fn(
             hPlatform: ur_platform_handle_t,
@@ -710,6 +717,13 @@ pub struct UnifiedRuntime {
             propSize: usize,
             pPropValue: *mut ::std::os::raw::c_void,
             pPropSizeRet: *mut usize,
+        ) -> ur_result_t,
+        ::libloading::Error,
+    >,
+    pub urDeviceGetNativeHandle: Result<
+        unsafe extern "C" fn(
+            hDevice: ur_device_handle_t,
+            phNativeDevice: *mut ur_native_handle_t,
         ) -> ur_result_t,
         ::libloading::Error,
     >,
@@ -733,6 +747,13 @@ pub struct UnifiedRuntime {
     >,
     pub urContextRelease: Result<
         unsafe extern "C" fn(hContext: ur_context_handle_t) -> ur_result_t,
+        ::libloading::Error,
+    >,
+    pub urContextGetNativeHandle: Result<
+        unsafe extern "C" fn(
+            hContext: ur_context_handle_t,
+            phNativeContext: *mut ur_native_handle_t,
+        ) -> ur_result_t,
         ::libloading::Error,
     >,
     pub urContextCreateWithNativeHandle: Result<
@@ -972,12 +993,18 @@ impl UnifiedRuntime {
         let urAdapterGet = unsafe { __library.get(b"urAdapterGet\0") }.map(|sym| *sym);
         let urAdapterGetInfo = unsafe { __library.get(b"urAdapterGetInfo\0") }.map(|sym| *sym);
         let urPlatformGet = unsafe { __library.get(b"urPlatformGet\0") }.map(|sym| *sym);
+        let urPlatformGetNativeHandle =
+            unsafe { __library.get(b"urPlatformGetNativeHandle\0") }.map(|sym| *sym);
         let urDeviceGet = unsafe { __library.get(b"urDeviceGet\0") }.map(|sym| *sym);
         let urDeviceGetInfo = unsafe { __library.get(b"urDeviceGetInfo\0") }.map(|sym| *sym);
+        let urDeviceGetNativeHandle =
+            unsafe { __library.get(b"urDeviceGetNativeHandle\0") }.map(|sym| *sym);
         let urDeviceCreateWithNativeHandle =
             unsafe { __library.get(b"urDeviceCreateWithNativeHandle\0") }.map(|sym| *sym);
         let urContextCreate = unsafe { __library.get(b"urContextCreate\0") }.map(|sym| *sym);
         let urContextRelease = unsafe { __library.get(b"urContextRelease\0") }.map(|sym| *sym);
+        let urContextGetNativeHandle =
+            unsafe { __library.get(b"urContextGetNativeHandle\0") }.map(|sym| *sym);
         let urContextCreateWithNativeHandle =
             unsafe { __library.get(b"urContextCreateWithNativeHandle\0") }.map(|sym| *sym);
         let urUSMHostAlloc = unsafe { __library.get(b"urUSMHostAlloc\0") }.map(|sym| *sym);
@@ -1019,11 +1046,14 @@ impl UnifiedRuntime {
             urAdapterGet,
             urAdapterGetInfo,
             urPlatformGet,
+            urPlatformGetNativeHandle,
             urDeviceGet,
             urDeviceGetInfo,
+            urDeviceGetNativeHandle,
             urDeviceCreateWithNativeHandle,
             urContextCreate,
             urContextRelease,
+            urContextGetNativeHandle,
             urContextCreateWithNativeHandle,
             urUSMHostAlloc,
             urUSMDeviceAlloc,
@@ -1111,6 +1141,18 @@ impl UnifiedRuntime {
             )
         }
     }
+    pub unsafe fn urPlatformGetNativeHandle(
+        &self,
+        hPlatform: ur_platform_handle_t,
+        phNativePlatform: *mut ur_native_handle_t,
+    ) -> ur_result_t {
+        unsafe {
+            (self.urPlatformGetNativeHandle.as_ref().expect("Expected function, got error."))(
+                hPlatform,
+                phNativePlatform,
+            )
+        }
+    }
     pub unsafe fn urDeviceGet(
         &self,
         hPlatform: ur_platform_handle_t,
@@ -1144,6 +1186,18 @@ impl UnifiedRuntime {
                 propSize,
                 pPropValue,
                 pPropSizeRet,
+            )
+        }
+    }
+    pub unsafe fn urDeviceGetNativeHandle(
+        &self,
+        hDevice: ur_device_handle_t,
+        phNativeDevice: *mut ur_native_handle_t,
+    ) -> ur_result_t {
+        unsafe {
+            (self.urDeviceGetNativeHandle.as_ref().expect("Expected function, got error."))(
+                hDevice,
+                phNativeDevice,
             )
         }
     }
@@ -1182,6 +1236,18 @@ impl UnifiedRuntime {
     pub unsafe fn urContextRelease(&self, hContext: ur_context_handle_t) -> ur_result_t {
         unsafe {
             (self.urContextRelease.as_ref().expect("Expected function, got error."))(hContext)
+        }
+    }
+    pub unsafe fn urContextGetNativeHandle(
+        &self,
+        hContext: ur_context_handle_t,
+        phNativeContext: *mut ur_native_handle_t,
+    ) -> ur_result_t {
+        unsafe {
+            (self.urContextGetNativeHandle.as_ref().expect("Expected function, got error."))(
+                hContext,
+                phNativeContext,
+            )
         }
     }
     pub unsafe fn urContextCreateWithNativeHandle(

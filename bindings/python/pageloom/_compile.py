@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ INCLUDE = Path(__file__).with_name("include")
 PREBUILT = Path(__file__).with_name("prebuilt")
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 KNOWN_RELEASES = "PyTorch {}.{} to {}.{}".format(*OLDEST_TORCH, *NEWEST_TORCH)
+# Takes a source and an empty folder, and returns the source that is to be compiled.
+Convert = Callable[[Path, Path], Path]
 
 
 @contextmanager
@@ -106,17 +108,19 @@ def _cuda_headers(torch: Any) -> list[Path]:
     return folders
 
 
-def load(source: str, flags: list[str], libraries: list[str], torch: Any) -> ctypes.CDLL:
+def load(
+    source: str, flags: list[str], libraries: list[str], torch: Any, convert: Convert | None = None
+) -> ctypes.CDLL:
     framework = f"PyTorch {torch.__version__}"
     arguments = ["-O2", "-std=c++20", "-shared", "-fPIC", f"-I{INCLUDE}", *flags]
-    arguments += [str(SOURCES / source), str(library_path()), *libraries]
+    arguments += [str(library_path()), *libraries]
     digest = hashlib.sha256(repr([framework, arguments]).encode())
     for each in sorted([*SOURCES.iterdir(), *INCLUDE.iterdir()]):
         digest.update(each.read_bytes())
     adapter = _cache() / f"{Path(source).stem}-{digest.hexdigest()[:16]}.so"
     try:
         if not adapter.exists():
-            _build(arguments, adapter, framework)
+            _build(SOURCES / source, convert, arguments, adapter, framework)
         return ctypes.CDLL(str(adapter))
     except OSError as error:
         raise Error(
@@ -131,7 +135,9 @@ def _cache() -> Path:
     return Path(os.environ.get("PAGELOOM_CACHE") or Path(caches) / "pageloom").absolute()
 
 
-def _build(arguments: list[str], adapter: Path, framework: str) -> None:
+def _build(
+    source: Path, convert: Convert | None, arguments: list[str], adapter: Path, framework: str
+) -> None:
     names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "c++", "clang++"]
     compilers = [words for words in map(shlex.split, names) if shutil.which(words[0])]
     if not compilers:
@@ -142,7 +148,9 @@ def _build(arguments: list[str], adapter: Path, framework: str) -> None:
     adapter.parent.mkdir(parents=True, exist_ok=True)
     # Several ranks may build at once, so each builds in its own folder and renames the result.
     with tempfile.TemporaryDirectory(dir=adapter.parent) as folder:
-        command = [*compilers[0], *arguments, "-o", os.path.join(folder, adapter.name)]
+        if convert is not None:
+            source = convert(source, Path(folder))
+        command = [*compilers[0], str(source), *arguments, "-o", os.path.join(folder, adapter.name)]
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", check=False
         )

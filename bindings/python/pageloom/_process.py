@@ -7,7 +7,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from . import _native
 from ._errors import DriverMissingError, InvalidArgumentError, UnsupportedError
@@ -17,6 +17,7 @@ Setting = str | int | float | bool | None
 
 # Indexed by the C header's `pageloom_memory_kind`.
 KINDS: tuple[Kind, ...] = ("device", "host", "shared")
+# PyTorch for ROCm has loaded its own runtime, so HIP has no library to look for.
 _DRIVERS = {"cuda": ("NVIDIA", "libcuda.so.1"), "sycl": ("Intel", "libze_loader.so.1")}
 
 
@@ -81,18 +82,31 @@ def say_once(text: str) -> None:
     print(f"pageloom: {text}", file=sys.stderr)
 
 
+def backend_for(torch: Any) -> str | None:
+    """The backend that serves this build of PyTorch. A build for ROCm still says `torch.cuda`."""
+    for attribute, name in [("xpu", "sycl"), ("hip", "hip"), ("cuda", "cuda")]:
+        if getattr(torch.version, attribute, None):
+            return name
+    return None
+
+
+def is_for_xpu(torch: Any) -> bool:
+    return backend_for(torch) == "sycl"
+
+
 def prepare(framework: str, name: str, settings: dict[str, Setting]) -> None:
     """Makes Pageloom ready to serve a framework on the backend `name`.
 
     It starts no driver, so the process can still fork.
     """
-    vendor, library = _DRIVERS[name]
-    try:
-        ctypes.CDLL(library)
-    except OSError as error:
-        raise DriverMissingError(
-            f"Pageloom cannot serve {framework}: there is no {vendor} GPU driver ({error})"
-        ) from None
+    if name in _DRIVERS:
+        vendor, library = _DRIVERS[name]
+        try:
+            ctypes.CDLL(library)
+        except OSError as error:
+            raise DriverMissingError(
+                f"Pageloom cannot serve {framework}: there is no {vendor} GPU driver ({error})"
+            ) from None
     _native.require_backend(name)
     configure(**settings)
     _native.require_device_order()

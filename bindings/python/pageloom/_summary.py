@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from . import _native, torch
 from ._libraries import TENANTS
+from ._process import is_for_xpu
 from ._resources import Allocator
 
 # The keys are the C header's `pageloom_pool_kind` values.
@@ -101,7 +102,7 @@ def _rows(device: int, sums: dict[tuple[str, str], list[int]]) -> Iterator[Summa
     }
     if torch.is_installed():
         framework = sys.modules["torch"]
-        stats = (framework.cuda if framework.version.cuda else framework.xpu).memory_stats(device)
+        stats = (framework.xpu if is_for_xpu(framework) else framework.cuda).memory_stats(device)
         live = {"PyTorch": stats.get("requested_bytes.all.current", 0), **live}
     # The rest includes the free part of custom pools, since Pageloom counts their whole chunks as
     # live.

@@ -10,16 +10,16 @@ from typing import Any
 
 from . import _native
 from ._errors import Error
-from ._process import say_once
+from ._process import is_for_xpu, say_once
 
-_VARIABLES = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+_VARIABLES = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 _FRACTION = "per_process_memory_fraction"
 _BACKEND = re.compile(r"\s*backend\s*:")
 
 
 def install(torch: Any, adapter: ctypes.CDLL) -> None:
     # PyTorch for XPU has no `per_process_memory_fraction`.
-    gpu, served = (torch.cuda, {_FRACTION}) if torch.version.cuda else (torch.xpu, set())
+    gpu, served = (torch.xpu, set()) if is_for_xpu(torch) else (torch.cuda, {_FRACTION})
     for variable in _VARIABLES:
         _name_keys_without_effect(os.environ.get(variable, ""), served)
     usual = torch._C._accelerator_setAllocatorSettings
@@ -29,7 +29,7 @@ def install(torch: Any, adapter: ctypes.CDLL) -> None:
         _name_keys_without_effect(settings, set() if gpu.is_initialized() else served)
 
     torch._C._accelerator_setAllocatorSettings = set_settings
-    if torch.version.cuda:
+    if not is_for_xpu(torch):
         _hide_the_backend_key(torch, adapter)
     for package in [gpu, torch.accelerator]:
         empty_cache = _for_all(package.empty_cache, gpu.is_initialized)

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ._process import is_for_xpu
+
 
 def install(torch: Any, adapter: ctypes.CDLL) -> None:
     def with_spill(usual: Callable[[int], dict[str, Any]]) -> Callable[[int], dict[str, Any]]:
@@ -18,6 +20,6 @@ def install(torch: Any, adapter: ctypes.CDLL) -> None:
 
         return stats
 
-    own = "_cuda_memoryStats" if torch.version.cuda else "_xpu_memoryStats"
+    own = "_xpu_memoryStats" if is_for_xpu(torch) else "_cuda_memoryStats"
     for name in (own, "_accelerator_getDeviceStats"):
         setattr(torch._C, name, with_spill(getattr(torch._C, name)))

@@ -7,6 +7,27 @@ from typing import Any
 
 from . import _compile
 from ._errors import Error
+from ._process import say_once
+
+_COLLECTIVES = "ALLREDUCE", "REDUCE_SCATTER", "ALLGATHERV", "BROADCAST", "ALLTOALL"
+
+
+def protect_collectives() -> None:
+    """Makes oneCCL copy through buffers of its own.
+
+    Otherwise it shows a peer only the first page of a tensor, and the peer runs off that page's end.
+    """
+    for collective in _COLLECTIVES:
+        variable = f"CCL_SYCL_{collective}_TMP_BUF"
+        if os.environ.setdefault(variable, "1") != "1":
+            say_once(f"{variable} is not 1, so that collective can give wrong sums on XPU")
+    world_size = os.environ.get("WORLD_SIZE", "")
+    if world_size.isdecimal() and int(world_size) > 1:
+        say_once(
+            "on XPU, only all-reduce, reduce-scatter, all-gather, broadcast and all-to-all are safe "
+            "under Pageloom. Other calls of oneCCL, such as send and receive, can lose the device or "
+            "give wrong bytes"
+        )
 
 
 def load_adapter(torch: Any) -> ctypes.CDLL:

@@ -5,14 +5,19 @@ import functools
 import threading
 from typing import Any
 
-from . import _compile, _torch_settings, _torch_sharing, _torch_stats, _xpu
+from . import _compile, _rocm, _torch_settings, _torch_sharing, _torch_stats, _xpu
 from ._errors import Error, InvalidArgumentError, UnsupportedError
-from ._process import Setting, configure, prepare
+from ._process import Setting, backend_for, configure, is_for_xpu, prepare
 from ._resources import Allocator, Resource
 from ._tags import tag
 
 __all__ = ["install", "is_installed", "mem_pool"]
 
+_LOADERS = {
+    "cuda": _compile.load_cuda_adapter,
+    "hip": _rocm.load_adapter,
+    "sycl": _xpu.load_adapter,
+}
 _lock = threading.Lock()
 _adapter: ctypes.CDLL | None = None
 
@@ -29,14 +34,14 @@ def install(*, plain_graph_pools: bool | None = None, **settings: Setting) -> No
     global _adapter
     if plain_graph_pools is not None and not isinstance(plain_graph_pools, bool):
         raise InvalidArgumentError(f"plain_graph_pools is True or False, not {plain_graph_pools!r}")
-    if plain_graph_pools and getattr(_import_torch().version, "xpu", None):
+    if plain_graph_pools and is_for_xpu(_import_torch()):
         raise UnsupportedError("plain_graph_pools is for CUDA, and this PyTorch is for XPU")
     with _lock:
         if _adapter is None:
             _adapter = _install(settings)
         else:
             configure(**settings)
-        if plain_graph_pools is not None and _import_torch().version.cuda:
+        if plain_graph_pools is not None and not is_for_xpu(_import_torch()):
             _adapter.pageloom_torch_set_plain_graph_pools(ctypes.c_bool(plain_graph_pools))
 
 
@@ -81,11 +86,11 @@ def _import_torch() -> Any:
 
 def _install(settings: dict[str, Setting]) -> ctypes.CDLL:
     torch = _import_torch()
-    is_xpu = bool(getattr(torch.version, "xpu", None))
-    if not (torch.version.cuda or is_xpu):
+    backend, is_xpu = backend_for(torch), is_for_xpu(torch)
+    if backend is None:
         raise UnsupportedError(
             f"Pageloom cannot serve PyTorch {torch.__version__}: it was built without GPU support "
-            "for CUDA or XPU"
+            "for CUDA, ROCm or XPU"
         )
     if (torch.xpu if is_xpu else torch.cuda).is_initialized():
         raise Error(
@@ -93,15 +98,17 @@ def _install(settings: dict[str, Setting]) -> ctypes.CDLL:
             f"{'XPU' if is_xpu else 'CUDA'}. Call it first in the script, or start the script with "
             "`python -m pageloom run`"
         )
-    prepare("PyTorch", "sycl" if is_xpu else "cuda", settings)
+    prepare("PyTorch", backend, settings)
     with _compile.naming_the_known_releases(torch):
-        adapter = _xpu.load_adapter(torch) if is_xpu else _compile.load_cuda_adapter(torch)
+        adapter = _LOADERS[backend](torch)
     adapter.pageloom_torch_install.restype = ctypes.c_char_p
     if failure := adapter.pageloom_torch_install():
         raise Error(f"Pageloom cannot serve PyTorch: {failure.decode()}")
     _torch_settings.install(torch, adapter)
     _torch_stats.install(torch, adapter)
-    if torch.version.cuda:
+    if is_xpu:
+        _xpu.protect_collectives()
+    else:
         _torch_sharing.install(torch, adapter)
         if torch.__version__ < "2.12":
             _keep_the_generator_awake(torch)

@@ -12,11 +12,13 @@ use clap::{Args, ValueEnum, value_parser};
 use pageloom::hal::Bytes;
 
 use crate::failure::Failure;
+use crate::trace::{Limits, Trace};
 use crate::{ended_output, size};
 use job::{Job, Stop};
 
 /// Every kind has room for its blocks from this peak up.
 const SMALLEST_PEAK: usize = 1 << 20;
+const USUAL_BLOCKS: u32 = 100_000;
 
 #[derive(Args)]
 pub struct Options {
@@ -45,7 +47,7 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Kind {
+pub enum Kind {
     /// Sizes only grow, so no freed block fits a later request
     Growing,
     /// Small blocks that live long, between big ones that do not
@@ -100,7 +102,7 @@ impl Kind {
 pub fn run(options: &Options) -> Result<(), Failure> {
     let &Options { kind, seed, events, peak, .. } = options;
     let streams = options.streams.unwrap_or(kind.usual_streams());
-    let blocks = options.blocks.unwrap_or(100_000) as usize;
+    let blocks = options.blocks.unwrap_or(USUAL_BLOCKS) as usize;
     let refuse = |cause: String| Err(Failure::BadInput(cause));
     match kind {
         _ if peak < SMALLEST_PEAK => {
@@ -118,29 +120,43 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     }
 
     let mut output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-    let Err(stop) =
-        Job::start(&mut output, seed, events, peak, streams).and_then(|mut job| match kind {
-            Kind::Growing => kinds::growing(&mut job),
-            Kind::LongLived => kinds::long_lived(&mut job),
-            Kind::Phases => kinds::phases(&mut job),
-            Kind::ProducerConsumer => kinds::producer_consumer(&mut job),
-            Kind::ManyBlocks => kinds::many_blocks(&mut job, blocks),
-            Kind::Eviction => scattered::eviction(&mut job),
-            Kind::Offload => scattered::offload(&mut job),
-            Kind::KeptOutputs => scattered::kept_outputs(&mut job),
-            Kind::Serving => scattered::serving(&mut job),
-            Kind::KvCache => scattered::kv_cache(&mut job),
-            Kind::Dataframe => scattered::dataframe(&mut job),
-            Kind::TaskStreams => streams::task_streams(&mut job),
-            Kind::ShortStreams => streams::short_streams(&mut job),
-            Kind::TinyStreams => streams::tiny_streams(&mut job),
-            Kind::TokenBudget => full_device::token_budget(&mut job),
-            Kind::Ragged => full_device::ragged(&mut job),
-            Kind::Decode => full_device::decode(&mut job),
-            Kind::Chat => full_device::chat(&mut job),
-        });
-    ended_output(match stop {
-        Stop::Done => io::Write::flush(&mut output),
+    let job = Job::start(&mut output, seed, events, peak, streams);
+    ended_output(write(kind, job, blocks).and_then(|()| io::Write::flush(&mut output)))
+}
+
+/// The trace of seed 0.
+pub fn trace(kind: Kind, events: u64, peak: usize, streams: u32) -> Result<Trace, Failure> {
+    let mut rows = Vec::new();
+    let written =
+        write(kind, Job::start(&mut rows, 0, events, peak, streams), USUAL_BLOCKS as usize);
+    written.map_err(|error| Failure::Failed(error.to_string()))?;
+    Trace::read(&rows[..], None, &Limits::STATED).map_err(Failure::Failed)
+}
+
+/// Runs `job` until it has written all of its events.
+fn write(kind: Kind, job: Result<Job, Stop>, blocks: usize) -> io::Result<()> {
+    let Err(stop) = job.and_then(|mut job| match kind {
+        Kind::Growing => kinds::growing(&mut job),
+        Kind::LongLived => kinds::long_lived(&mut job),
+        Kind::Phases => kinds::phases(&mut job),
+        Kind::ProducerConsumer => kinds::producer_consumer(&mut job),
+        Kind::ManyBlocks => kinds::many_blocks(&mut job, blocks),
+        Kind::Eviction => scattered::eviction(&mut job),
+        Kind::Offload => scattered::offload(&mut job),
+        Kind::KeptOutputs => scattered::kept_outputs(&mut job),
+        Kind::Serving => scattered::serving(&mut job),
+        Kind::KvCache => scattered::kv_cache(&mut job),
+        Kind::Dataframe => scattered::dataframe(&mut job),
+        Kind::TaskStreams => streams::task_streams(&mut job),
+        Kind::ShortStreams => streams::short_streams(&mut job),
+        Kind::TinyStreams => streams::tiny_streams(&mut job),
+        Kind::TokenBudget => full_device::token_budget(&mut job),
+        Kind::Ragged => full_device::ragged(&mut job),
+        Kind::Decode => full_device::decode(&mut job),
+        Kind::Chat => full_device::chat(&mut job),
+    });
+    match stop {
+        Stop::Done => Ok(()),
         Stop::CannotWrite(error) => Err(error),
-    })
+    }
 }

@@ -73,7 +73,7 @@ impl Options {
                 return Err(Failure::BadInput(message));
             }
             return Ok((
-                Device::open(choice.backend, self.device).map_err(Failure::in_setup)?,
+                pageloom::open_device_of(choice.backend, self.device).map_err(Failure::in_setup)?,
                 None,
             ));
         }

@@ -55,6 +55,12 @@ impl Verdict {
             trace.unserved_device.map(|device| {
                 format!("The job ran on {device}. Pageloom cannot serve PyTorch there, so it is no cure.")
             }),
+            trace.untried_device.map(|device| {
+                format!(
+                    "The job ran on {device}. Pageloom's figure is for NVIDIA's driver, and Pageloom has not \
+                     run on such a GPU yet: try `pageloom check --full` there first."
+                )
+            }),
             the_cost(answer, trace, comparison),
         ];
         Self { answer, headline, reasons: reasons.into_iter().flatten().collect() }

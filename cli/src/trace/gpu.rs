@@ -49,14 +49,24 @@ impl<'de> Visitor<'de> for Gpus {
 }
 
 /// Names the device, if Pageloom cannot serve PyTorch on it. `device_type` is a `c10::DeviceType`.
-pub fn unserved(device_type: i64, name: &str) -> Option<&'static str> {
+pub fn unserved(device_type: i64) -> Option<&'static str> {
+    match device_type {
+        // CUDA, HIP and XPU.
+        1 | 6 | 12 => None,
+        13 => Some("an Apple GPU, with MPS"),
+        15 => Some("an Intel Gaudi"),
+        _ => Some("a device that is no GPU of NVIDIA, AMD or Intel"),
+    }
+}
+
+/// Names the device, if Pageloom has an adapter for it that has run on no such GPU.
+pub fn untried(device_type: i64, name: &str) -> Option<&'static str> {
     // PyTorch for ROCm can call its devices CUDA devices.
     let is_amd = ["AMD", "Radeon", "Instinct"].iter().any(|word| name.contains(word));
     match device_type {
-        1 | 12 if !is_amd => None,
+        1 if !is_amd => None,
         1 | 6 => Some("an AMD GPU, with ROCm"),
-        13 => Some("an Apple GPU, with MPS"),
-        15 => Some("an Intel Gaudi"),
-        _ => Some("a device that is neither NVIDIA's nor Intel's GPU"),
+        12 => Some("an Intel GPU"),
+        _ => None,
     }
 }

@@ -26,7 +26,8 @@ use crate::failure::Failure;
 use crate::note;
 use crate::progress::Progress;
 use input::Input;
-use limits::{Limits, over};
+pub use limits::Limits;
+use limits::over;
 pub use rmm::HEADER;
 pub use snapshot::{Frame, Snapshot};
 
@@ -140,6 +141,8 @@ pub struct Trace {
     pub device_bytes: Option<usize>,
     /// Names the job's device, if Pageloom cannot serve PyTorch there.
     pub unserved_device: Option<&'static str>,
+    /// The job's device, if Pageloom has never run on one of its kind.
+    pub untried_device: Option<&'static str>,
     /// Whether PyTorch had expandable segments, where the file says.
     pub was_expandable: Option<bool>,
     /// The events are only the blocks that were live at one moment.
@@ -194,7 +197,7 @@ impl<R: Read> Read for Shown<R> {
 }
 
 impl Trace {
-    fn read(bytes: impl Read, device: Option<u32>, limits: &Limits) -> Result<Self, String> {
+    pub fn read(bytes: impl Read, device: Option<u32>, limits: &Limits) -> Result<Self, String> {
         let input = Input::open(bytes, limits)?;
         match input.head() {
             [0x80, ..] | [b'}' | b']', b'q', 0, ..] | [b'(', b'd' | b'l', b'p', b'0', ..] => {

@@ -23,6 +23,27 @@ fn check_ends_in_one_line_that_counts_every_case() {
 }
 
 #[test]
+fn a_full_check_writes_all_that_it_prints_to_one_file() {
+    let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join("full-check.txt");
+    let (status, output, errors) =
+        check(&["--backend", "host", "--full", "-o", file.to_str().unwrap()], None);
+    assert!(status == 0 && errors.contains("full-check.txt"), "{output}{errors}");
+    assert_eq!(fs::read_to_string(&file).unwrap(), output);
+    for part in
+        ["capabilities: ", "passed   replay_of_serving", "under a cap of 2.", "unmap, 64 MiB"]
+    {
+        assert!(output.contains(part), "{part}: {output}");
+    }
+
+    let (status, output, errors) =
+        check(&["--backend", "host", "--full", "-o", "/no/such/folder"], None);
+    assert!(
+        status == 2 && output.is_empty() && errors.contains("cannot write /no/such"),
+        "{errors}"
+    );
+}
+
+#[test]
 fn check_refuses_what_the_machine_lacks() {
     for (arguments, cause) in [
         (["--backend", "host", "--device", "3"], "no host device 3"),
@@ -42,6 +63,7 @@ fn a_driver_that_is_too_old_is_never_called() {
     fs::create_dir_all(&folder).unwrap();
     for (backend, library, cause) in [
         ("cuda", "libcuda.so", "12.0 or later is needed"),
+        ("hip", "libamdhip64.so.7", "HIP 7.1 or later is needed"),
         ("level-zero", "libze_loader.so.1", "the Level Zero loader is too old"),
         ("sycl", "libur_loader.so.0", "from before oneAPI 2025.3"),
     ] {

@@ -118,12 +118,15 @@ fn pageloom_is_advised_with_its_cost_but_not_where_it_cannot_serve_pytorch() {
     let calls = figures["pageloom"]["driver_calls"][0].as_f64().unwrap();
     assert!(calls > 1600.0 && words.contains(&format!("about {:.2} s", calls * 20e-6)), "{words}");
 
-    for (gpu, device_type, name) in
-        [("AMD Instinct MI210", 1, "AMD"), ("", 6, "AMD"), ("", 13, "Apple")]
-    {
+    for (gpu, device_type, verdict, parts) in [
+        ("AMD Instinct MI210", 1, "only_pageloom_fits", ["AMD", "check --full"]),
+        ("", 6, "only_pageloom_fits", ["AMD", "check --full"]),
+        ("", 12, "only_pageloom_fits", ["Intel", "check --full"]),
+        ("", 13, "nothing_fits", ["Apple", "it is no cure"]),
+    ] {
         let (figures, words) = report(&Profile { gpu, device_type, ..small }.of(&scattered()), "");
-        assert_eq!(figures["verdict"], "nothing_fits");
-        assert!(words.contains(name) && words.contains("it is no cure"), "{words}");
+        assert_eq!(figures["verdict"], verdict);
+        assert!(parts.iter().all(|part| words.contains(part)), "{words}");
     }
 }
 

@@ -8,6 +8,8 @@ use crate::ErrorKind::InvalidArgument;
 use crate::{Access, Device, Location, MemoryOptions, PhysicalMemory, Reservation};
 
 list_cases![
+    the_drivers_pointer_query_knows_a_mapping,
+    a_reservation_can_have_a_large_power_of_two_as_its_size,
     granularity_is_a_power_of_two_for_every_size,
     reservations_are_aligned_and_disjoint,
     sizes_that_are_not_whole_are_refused,
@@ -182,4 +184,27 @@ fn a_fresh_thread_can_map<B: Conforming>(device: &Device<B>) -> Checked {
     };
     std::thread::scope(|scope| scope.spawn(work).join())
         .unwrap_or_else(|_| Err(super::Outcome::Failed("the thread panicked".into())))
+}
+
+fn the_drivers_pointer_query_knows_a_mapping<B: Conforming>(device: &Device<B>) -> Checked {
+    let (addresses, page) = addresses(device)?;
+    Ok(fresh(&addresses, 0, page)?.check_pointer_query()?)
+}
+
+/// On some of Intel's GPUs, such a size is its own granularity.
+fn a_reservation_can_have_a_large_power_of_two_as_its_size<B: Conforming>(
+    device: &Device<B>,
+) -> Checked {
+    let page = page_bytes(device)?;
+    for size in [8 << 30, 16 << 30] {
+        let addresses = match Reservation::new(device, size) {
+            // A driver may have fewer addresses than that.
+            Err(error) if error.kind() == crate::ErrorKind::OutOfAddressSpace => continue,
+            reserved => reserved?,
+        };
+        let alignment = device.granularity_for(size)?.recommended;
+        same(addresses.address().0 % alignment as u64, 0)?;
+        holds_bytes(&mut fresh(&addresses, size - page, page)?)?;
+    }
+    Ok(())
 }

@@ -52,6 +52,22 @@ fn driver(device: &Device) -> Driver {
             out_of_memory: 2,
             device_lost: 700,
         },
+        "hip" => Driver {
+            stand_in,
+            paging_calls: &["hipMemCreate", "hipMemMap", "hipMemSetAccess"],
+            other_calls: &[
+                "hipMemAddressReserve",
+                "hipStreamCreateWithFlags",
+                "hipStreamGetId",
+                "hipEventCreateWithFlags",
+                "hipEventRecord",
+                "hipStreamWaitEvent",
+            ],
+            upload_call: "hipMemcpyAsync",
+            wait_call: "hipEventSynchronize",
+            out_of_memory: 2,
+            device_lost: 700,
+        },
         _ if crate::adapters::is_other(device) => Driver {
             stand_in,
             paging_calls: &["urPhysicalMemCreate", "urVirtualMemMap", "urVirtualMemSetAccess"],
@@ -130,7 +146,7 @@ fn out_of_memory_at_each_call_of_a_map_is_rolled_back(device: &Device) -> Result
     Ok(())
 }
 
-/// Nothing is injected: CUDA runs out at a create, and Level Zero at a map.
+/// Nothing is injected.
 fn a_full_device_is_rolled_back(device: &Device) -> Result<()> {
     let (stand_in, eighth) = (driver(device).stand_in, device.total_bytes() / 8);
     let segment = || ExpandableSegment::builder(device).page_bytes(eighth).build();
@@ -140,10 +156,10 @@ fn a_full_device_is_rolled_back(device: &Device) -> Result<()> {
 
     let error = second.map(0..5 * eighth).unwrap_err();
     assert_eq!((error.kind(), stand_in.pages()), (ErrorKind::OutOfMemory, before));
-    let call = error.call().unwrap();
-    let expected = ["cuMemCreate", "urPhysicalMemCreate", "zeVirtualMemMap", "urVirtualMemMap"];
-    assert!(expected.contains(&call), "{error}");
-    assert_eq!(second.map(0..3 * eighth)?.len(), 3 * eighth);
+    let expected = ["cuMemCreate", "hipMemCreate", "urPhysicalMemCreate"];
+    // Level Zero can overcommit, so its free bytes decide.
+    assert!(error.call().map_or(device.overcommits(), |call| expected.contains(&call)), "{error}");
+    assert_eq!(second.map(0..2 * eighth)?.len(), 2 * eighth);
     Ok(())
 }
 

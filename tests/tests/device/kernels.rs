@@ -1,4 +1,4 @@
-//! Stream order against real kernels, on CUDA's own backend and on SYCL's adapter for it.
+//! Stream order against real kernels, on CUDA's own backend, on SYCL's adapter for it and behind HIP's stand-in.
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
@@ -241,7 +241,7 @@ fn kernels_read_the_forks_of_a_buffer(device: &Device) -> Result<()> {
         let stream = device.create_stream()?;
         let (mut fork, mut totals) =
             (prompt.fork(PREFIX, &stream)?, allocator.allocate(8, &stream)?);
-        assert_eq!(fork.shared_bytes(), BLOCK);
+        assert_eq!(fork.shared_bytes() == BLOCK, device.capabilities().enforced_read_only);
         fork.resize(PREFIX + TAIL)?;
         filler.fill_range(&stream, fork.address() + PREFIX, TAIL, number, Duration::ZERO);
         totals.fill(0..8, 0)?;

@@ -7,8 +7,10 @@
 mod adapters;
 mod allocator;
 mod buffers;
+mod child;
 mod cuda;
 mod faults;
+mod hip;
 mod intel;
 mod kernels;
 mod raw;
@@ -89,19 +91,48 @@ fn suites(kind: BackendKind) -> Vec<(&'static str, Vec<(&'static str, Test)>)> {
         ("resources", resources::tests()),
     ];
     if kind != BackendKind::Host {
-        suites.push(("faults", stand_in::only(faults::tests())));
+        let is_made_up = |it: &Device| !stand_in::has_a_gpu_behind(it);
+        suites.push((
+            "faults",
+            stand_in::only(only_if(
+                faults::tests(),
+                is_made_up,
+                "a real GPU's work cannot be paused",
+            )),
+        ));
     }
     if kind == BackendKind::Cuda {
         suites.push(("application", cuda::application::tests()));
         suites.push(("buffers", buffers::tests()));
-        suites.push(("troubles", stand_in::only(cuda::troubles::tests())));
+        suites.push(("troubles", stand_in::only(child::tests(cuda::troubles::TROUBLES))));
         suites.push(("kernels", stand_in::never(kernels::tests())));
         suites.push(("kernels", stand_in::never(kernels::native::tests())));
+    }
+    if kind == BackendKind::Hip {
+        let troubles = only_if(
+            child::tests(hip::TROUBLES),
+            |it| !stand_in::has_a_gpu_behind(it),
+            "a real GPU has no quirks",
+        );
+        suites.push(("application", stand_in::only(hip::tests())));
+        suites.push(("troubles", stand_in::only(troubles)));
+        suites.push((
+            "kernels",
+            only_if(
+                kernels::tests(),
+                stand_in::has_a_gpu_behind,
+                "the kernels need an NVIDIA GPU behind the stand-in",
+            ),
+        ));
     }
     let on_level_zero =
         |tests| only_if(tests, |it| !adapters::is_other(it), "the device is not Level Zero's");
     if [BackendKind::LevelZero, BackendKind::Sycl].contains(&kind) {
         suites.push(("application", on_level_zero(intel::application::tests())));
+        suites.push((
+            "troubles",
+            on_level_zero(stand_in::only(child::tests(intel::troubles::TROUBLES))),
+        ));
         suites.push(("vendors", vendors::tests()));
     }
     if kind == BackendKind::Sycl {
@@ -123,7 +154,7 @@ fn probes(kind: BackendKind) -> Vec<(&'static str, raw::Probe)> {
 }
 
 fn main() -> std::process::ExitCode {
-    if cuda::troubles::run_as_a_child() {
+    if child::run_as_a_child() {
         return std::process::ExitCode::SUCCESS;
     }
     let named: Option<BackendKind> = std::env::var("PAGELOOM_BACKEND")

@@ -16,6 +16,7 @@ impl StandIn {
         let name = match device.backend().name() {
             "host" => return None,
             "cuda" => "libcuda.so.1".into(),
+            "hip" => "libamdhip64.so.7".into(),
             _ if crate::adapters::is_other(device) => "libur_loader.so.0".into(),
             _ => std::env::var_os("ZE_ENABLE_ALT_DRIVERS")?,
         };
@@ -81,6 +82,7 @@ pub fn leaves_nothing(device: &Device, test: Test) -> Result<Completion, Failed>
     // command lists and plain allocations too.
     let unpooled: &[&CStr] = match device.backend().name() {
         "cuda" => &[c"allocations", c"contexts", c"streams", c"events"],
+        "hip" => &[c"allocations", c"streams", c"events"],
         "level-zero" => &[c"allocations", c"streams"],
         _ if crate::adapters::is_other(device) => &[c"allocations", c"streams", c"events"],
         _ => &[],
@@ -97,6 +99,12 @@ pub fn leaves_nothing(device: &Device, test: Test) -> Result<Completion, Failed>
         return Err(format!("the stand-in counted {before:?} before, and {after:?} after").into());
     }
     Ok(completion)
+}
+
+/// Whether this is HIP's stand-in, over a real NVIDIA GPU.
+pub fn has_a_gpu_behind(device: &Device) -> bool {
+    let behind = std::env::var_os("STAND_IN_BEHIND");
+    device.backend().name() == "hip" && behind.is_some_and(|name| StandIn::open(&name).is_none())
 }
 
 /// These tests, skipped on a real driver.

@@ -86,7 +86,11 @@ fn forks_start_with_the_prefix_and_grow_apart(device: &Device) -> Result<()> {
     }
     drop(parent);
     allocator.trim()?;
-    let shared = if device.capabilities().aliasing { 8 * MIB } else { 0 };
+    let shared = if device.capabilities().aliasing && device.capabilities().enforced_read_only {
+        8 * MIB
+    } else {
+        0
+    };
     assert_eq!(allocator.stats().held_bytes, shared + 3 * (12 * MIB - shared));
     for (number, fork) in (0..).zip(forks) {
         assert_eq!(fork.shared_bytes(), shared);

@@ -22,7 +22,11 @@ inline bool is_a_ticket(const std::string &handle) { return handle.starts_with("
 
 // Makes a handle that any PyTorch can open: version 2, then 'c' for memory from cudaMalloc.
 // `why_no_ticket` is the error message if the memory is of another kind.
-inline ShareableHandle share_plain(void *ptr, const std::string &why_no_ticket) {
+inline ShareableHandle share_plain([[maybe_unused]] void *ptr, const std::string &why_no_ticket) {
+#ifdef USE_ROCM
+    // HIP gives a handle for any pointer, and the kernel's driver fails later if the memory is not plain.
+    TORCH_CHECK(false, "Pageloom: ", why_no_ticket, ". Send a clone() of the tensor");
+#else
     void *function = nullptr;
     C10_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &function, 12000,
                                                     cudaEnableDefault, nullptr));
@@ -38,6 +42,7 @@ inline ShareableHandle share_plain(void *ptr, const std::string &why_no_ticket) 
     }
     return {static_cast<ptrdiff_t>(address - base),
             "\2c" + std::string(handle.reserved, sizeof handle.reserved)};
+#endif
 }
 
 // The export does not wait: PyTorch orders the receiver after the sender's stream, with an event.

@@ -6,11 +6,13 @@
 #include <pageloom.h>
 #include <pageloom_sycl.hpp>
 
+#include <atomic>
 #include <cstdio>
 #include <memory>
 #include <mutex>
 #include <shared_mutex>
 #include <stdexcept>
+#include <string>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -19,6 +21,7 @@ namespace pageloom::xpu {
 // A call of pageloom.h that has failed.
 struct Failure : std::runtime_error {
     explicit Failure(pageloom_status code) : runtime_error(pageloom_last_error()), status(code) {}
+    Failure(pageloom_status code, const std::string &message) : runtime_error(message), status(code) {}
 
     bool is_out_of_memory() const {
         return status == PAGELOOM_OUT_OF_MEMORY || status == PAGELOOM_OUT_OF_ADDRESS_SPACE;
@@ -79,11 +82,28 @@ class Queues {
     std::unordered_set<int> devices_;
 };
 
+// The device that has had the process's first block, or -1.
+inline std::atomic<int> only_device{-1};
+
+// PyTorch copies directly between two GPUs, even after enabling their peer access has failed. The driver then
+// imports a mapping once, and goes on using that page after it has moved.
+inline void require_the_only_device(int device) {
+    int first = -1;
+    if (!only_device.compare_exchange_strong(first, device) && first != device) {
+        throw Failure(PAGELOOM_UNSUPPORTED,
+                      "this process has blocks on XPU " + std::to_string(first) + ", and cannot use XPU " +
+                          std::to_string(device) +
+                          " too: Intel's driver would copy wrong bytes between the two. Use one "
+                          "process for each GPU");
+    }
+}
+
 // Throws on failure, since PyTorch would accept a null pointer as a tensor's memory.
 inline void *allocate(size_t size, int device, sycl::queue *queue) {
     void *ptr = nullptr;
     if (size != 0) {
         void *stream = Queues::all().stream_of(device, *queue);
+        require_the_only_device(device);
         require(pageloom_allocate(PAGELOOM_ALLOCATOR, size, 0, device, stream,
                                   PAGELOOM_LASTING_STREAM, &ptr));
     }

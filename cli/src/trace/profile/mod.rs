@@ -120,13 +120,14 @@ impl Profile {
         drop(self);
         let gpu = gpus.iter().find(|gpu| gpu.id == Some(device as f64));
         let name = gpu.and_then(|gpu| gpu.name.as_deref()).unwrap_or_default();
-        let unserved_device = gpu::unserved(of_device.device_type, name);
+        let unserved_device = gpu::unserved(of_device.device_type);
+        let untried_device = gpu::untried(of_device.device_type, name);
         let device_bytes = gpu.and_then(|gpu| gpu.total_bytes).map(|bytes| bytes as usize);
         let mut trace = of_device.into_trace(limits)?;
         trace.remarks.splice(..0, remark);
         // A size that cannot hold the live bytes is not that of this device.
         let device_bytes = device_bytes.filter(|&bytes| bytes >= trace.peak_live_bytes.max(1));
-        Ok(Trace { device: Some(device), device_bytes, unserved_device, ..trace })
+        Ok(Trace { device: Some(device), device_bytes, unserved_device, untried_device, ..trace })
     }
 }
 

@@ -47,7 +47,8 @@ pub extern "C" fn stand_in_pause(paused: bool) {
     PAUSED.store(paused, Ordering::Relaxed);
 }
 
-pub(crate) fn is_paused() -> bool {
+/// Whether a test has paused the queued work.
+pub fn is_paused() -> bool {
     PAUSED.load(Ordering::Relaxed)
 }
 

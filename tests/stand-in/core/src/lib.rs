@@ -9,6 +9,7 @@
 //! | `STAND_IN_ADDRESS_MIB` | the most addresses that can be reserved at once | no limit |
 //! | `STAND_IN_LAG` | for how many further calls queued work waits, unless it is waited for | 200 |
 //! | `STAND_IN_FAIL` | `NAME:SKIP:CODE`: that function returns `CODE` once, after `SKIP` calls | |
+//! | `STAND_IN_QUIRK` | the name of a [`Quirk`] | |
 //! | `STAND_IN_REPORT` | if set, the counts go to standard error at exit | |
 //!
 //! Each stand-in also exports the functions of [`control`].
@@ -18,6 +19,7 @@ mod counts;
 mod entry;
 mod machine;
 mod pages;
+mod quirk;
 mod settings;
 mod table;
 
@@ -25,5 +27,6 @@ pub use counts::{Counted, misuse};
 pub use entry::{Answer, Code, Out, guard, put};
 pub use machine::{Fence, Machine, Stream};
 pub use pages::{Mapping, Memory, Pages};
+pub use quirk::Quirk;
 pub use settings::Settings;
 pub use table::Table;

@@ -236,6 +236,12 @@ impl Pages {
         Ok(())
     }
 
+    /// The bytes of the plain allocations in the memory of `device`.
+    pub fn allocated_bytes(&self, device: u32) -> usize {
+        let is_there = |it: &&Allocation| (it.device, it.kind) == (device, MemoryKind::Device);
+        self.allocations.values().filter(is_there).map(|it| it.size).sum()
+    }
+
     /// The bytes, kind and device of the plain allocation that includes `address`.
     pub fn allocation_around(&self, address: u64) -> Option<(Range<u64>, MemoryKind, u32)> {
         let (range, found) = around(&self.allocations, address, |found| found.size)?;

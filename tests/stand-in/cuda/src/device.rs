@@ -2,10 +2,10 @@
 
 use std::ffi::{c_char, c_int};
 
-use stand_in_core::{Answer, Code, Out, put};
+use stand_in_core::{Answer, Code, Out, Quirk, put};
 
 use crate::code::{self, INVALID_DEVICE, INVALID_VALUE, require};
-use crate::quirk::Quirk;
+use crate::quirk::HIDDEN_BYTES;
 use crate::{Driver, enter};
 
 const NAME: &[u8] = b"CUDA stand-in";
@@ -102,7 +102,8 @@ extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> Code {
     enter("cuMemGetInfo_v2", |driver| {
         let device = &driver.machine.devices[driver.current_device()? as usize];
         let held = device.total_bytes() - device.free_bytes().map_err(code::of)?.unwrap_or(0);
-        put(free, driver.machine.settings.device_bytes.saturating_sub(held));
+        let cached = if driver.quirk == Quirk::HiddenCache { HIDDEN_BYTES } else { 0 };
+        put(free, driver.machine.settings.device_bytes.saturating_sub(held + cached));
         put(total, driver.machine.settings.device_bytes);
         Ok(())
     })

@@ -2,7 +2,7 @@
 //!
 //! It has contexts, streams, events, copies, and virtual and plain memory, but neither kernels nor
 //! graphs. The suite `cuda::driver` of the device tests asks it and the real driver the same
-//! questions. Its settings are [`stand_in_core`]'s, and `STAND_IN_QUIRK`: see `quirk.rs`.
+//! questions. Its settings are [`stand_in_core`]'s.
 
 #![allow(non_snake_case, reason = "the functions have the driver's names")]
 
@@ -19,10 +19,9 @@ mod stream;
 
 use std::sync::{Mutex, OnceLock};
 
-use stand_in_core::{Answer, Code, Machine, Table, control, guard};
+use stand_in_core::{Answer, Code, Machine, Quirk, Table, control, guard};
 
 use code::{INVALID_VALUE, NO_DEVICE, NOT_INITIALIZED, UNKNOWN};
-use quirk::Quirk;
 
 const GRANULARITY: usize = 2 << 20;
 

@@ -7,10 +7,9 @@ use std::os::fd::{BorrowedFd, IntoRawFd};
 use std::sync::atomic::Ordering::Relaxed;
 
 use pageloom_hal::{Access, Location, MemoryOptions};
-use stand_in_core::{Answer, Code, Out, misuse, put};
+use stand_in_core::{Answer, Code, Out, Quirk, misuse, put};
 
-use crate::code::{self, INVALID_VALUE, NOT_PERMITTED, NOT_SUPPORTED, require};
-use crate::quirk::Quirk;
+use crate::code::{self, INVALID_VALUE, NOT_PERMITTED, NOT_SUPPORTED, OUT_OF_MEMORY, require};
 use crate::{Driver, GRANULARITY, enter};
 
 /// `CU_MEM_LOCATION_TYPE_DEVICE`, `_HOST` and `_HOST_NUMA`.
@@ -24,7 +23,7 @@ const DESCRIPTOR: u32 = 1;
 /// `CU_MEM_HANDLE_TYPE_FABRIC`.
 const FABRIC: u32 = 8;
 /// In `Memory::flags`, beside the handle types: it was made with `gpuDirectRDMACapable`.
-const RDMA: u32 = 1 << 31;
+pub const RDMA: u32 = 1 << 31;
 /// `CUmemAccess_flags`.
 const ACCESS_FLAGS: [(u32, Access); 3] =
     [(0, Access::None), (1, Access::Read), (3, Access::ReadWrite)];
@@ -81,6 +80,8 @@ impl Driver {
             ON_HOST => Ok((0, options.location(Location::Host))),
             // A node's memory is kept under the number of the GPU that is next to it.
             ON_HOST_NODE => {
+                require(self.quirk != Quirk::FullNode, OUT_OF_MEMORY)?;
+                require(self.quirk != Quirk::ForbiddenNode, INVALID_VALUE)?;
                 require(properties.place.id == 0 || self.quirk == Quirk::Numa, INVALID_VALUE)?;
                 let node = self.device(properties.place.id).or(Err(INVALID_VALUE))?;
                 Ok((node, options.location(Location::Host)))

@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use level_zero_sys::*;
-use stand_in_core::{Answer, Code, Counted, Out, put};
+use stand_in_core::{Answer, Code, Counted, Out, Quirk, put};
 
 use crate::code::{INVALID, require};
 use crate::{Driver, enter};
@@ -118,12 +118,24 @@ pub extern "C" fn zeDeviceGetRootDevice(device: u64, out: Out<u64>) -> Code {
     enter("zeDeviceGetRootDevice", |driver| driver.device(device).map(|_| put(out, 0)))
 }
 
-pub extern "C" fn zeDeviceGetProperties(
+pub unsafe extern "C" fn zeDeviceGetProperties(
     device: u64,
     out: Option<&mut ze_device_properties_t>,
 ) -> Code {
     enter("zeDeviceGetProperties", |driver| {
         let out = driver.device(device).and(out.ok_or(INVALID))?;
+        // SAFETY: every extension starts with its type, and with the next extension.
+        let kind = unsafe { out.pNext.cast::<ze_structure_type_t>().as_ref() };
+        if kind == Some(&ZE_STRUCTURE_TYPE_DEVICE_USABLEMEM_SIZE_EXT_PROPERTIES)
+            && driver.quirk != Quirk::UnknownPointers
+        {
+            let usable = driver.usable_bytes(driver.device(device)?) as u64;
+            // SAFETY: the extension is of that type.
+            unsafe {
+                (*out.pNext.cast::<ze_device_usablemem_size_ext_properties_t>()).currUsableMemSize =
+                    usable
+            };
+        }
         let part = device.checked_sub(driver.first_sub_device());
         *out = ze_device_properties_t {
             stype: out.stype,

@@ -21,13 +21,14 @@ mod tables;
 use std::sync::{LazyLock, Mutex};
 
 use level_zero_sys::{ZE_RESULT_ERROR_UNINITIALIZED, ZE_RESULT_ERROR_UNKNOWN};
-use stand_in_core::{Answer, Code, Counted, Machine, Table, control, guard};
+use stand_in_core::{Answer, Code, Counted, Machine, Quirk, Table, control, guard};
 
 const SMALL_PAGE: usize = 64 << 10;
 const LARGE_PAGE: usize = 2 << 20;
 
 struct Driver {
     machine: Machine,
+    quirk: Quirk,
     contexts: Table<Counted>,
     paging: memory::Paging,
     lists: Table<list::List>,
@@ -42,6 +43,7 @@ static DRIVER: LazyLock<Option<Mutex<Driver>>> = LazyLock::new(|| {
     Some(Mutex::new(Driver {
         paging: memory::Paging::new(0x2000_0000, machine.settings.device_count),
         machine,
+        quirk: Quirk::from_env()?,
         contexts: Table::new(0x1000_0000),
         lists: Table::new(0x3000_0000),
         queues: Table::new(0x4000_0000),

@@ -5,13 +5,18 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use level_zero_sys::*;
 use pageloom_hal::{Access, Location, MemoryOptions};
-use stand_in_core::{Answer, Code, Counted, Memory, Out, Table, misuse, put};
+use stand_in_core::{Answer, Code, Counted, Memory, Out, Quirk, Table, misuse, put};
 
 use crate::code::{self, INVALID, require};
 use crate::{Driver, LARGE_PAGE, SMALL_PAGE, enter, enter_with_fault};
+
+/// On the i915 kernel driver, each map adds an entry to a list of resident memory. An eviction removes one,
+/// and a destroy one for each engine. `Memory::flags` counts a piece's entries.
+const ENGINE_COUNT: u32 = 2;
 
 /// The driver's own book-keeping, which can differ from what is really mapped.
 pub struct Paging {
@@ -47,12 +52,8 @@ impl Paging {
     }
 }
 
-fn page_size(size: usize) -> usize {
-    if size < LARGE_PAGE { SMALL_PAGE } else { LARGE_PAGE }
-}
-
 fn is_whole(size: usize) -> bool {
-    size > 0 && size.is_multiple_of(page_size(size))
+    size > 0 && size.is_multiple_of(if size < LARGE_PAGE { SMALL_PAGE } else { LARGE_PAGE })
 }
 
 fn device_bytes(memory: &Memory) -> usize {
@@ -60,6 +61,22 @@ fn device_bytes(memory: &Memory) -> usize {
 }
 
 impl Driver {
+    fn page_size(&self, size: usize) -> usize {
+        if size < LARGE_PAGE {
+            SMALL_PAGE
+        } else if self.quirk == Quirk::WideAddresses && size >= 8 << 30 && size.is_power_of_two() {
+            size
+        } else {
+            LARGE_PAGE
+        }
+    }
+
+    pub fn usable_bytes(&self, device: u32) -> usize {
+        let used = self.paging.resident_bytes[device as usize]
+            + self.machine.pages.allocated_bytes(device);
+        self.machine.settings.device_bytes.saturating_sub(used)
+    }
+
     /// The reservation that has all of a range.
     fn reservation(&self, start: u64, size: usize) -> Answer<Range<u64>> {
         let pages = &self.machine.pages;
@@ -74,7 +91,8 @@ impl Driver {
             misuse("a map that overlaps another, or is not of exactly its handle");
         }
         let resident = self.paging.resident_bytes[memory.device as usize] + device_bytes(&memory);
-        let fits = resident <= self.machine.settings.device_bytes;
+        let fits =
+            resident <= self.machine.settings.device_bytes || self.quirk == Quirk::Overcommit;
         let outcome = fault.and(require(fits, ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY));
         let hollow = (!sound || outcome.is_err()).then(|| Counted::new("mappings"));
         if hollow.is_none() {
@@ -83,6 +101,7 @@ impl Driver {
             let grant = |device| pages.grant(start, device, Access::ReadWrite);
             (0..self.machine.settings.device_count).try_for_each(grant).map_err(code::of)?;
             self.paging.resident_bytes[memory.device as usize] = resident;
+            memory.flags.fetch_add((device_bytes(&memory) > 0).into(), Relaxed);
         }
         self.paging.listed.insert(start, Listed { size, memory, hollow });
         outcome
@@ -105,13 +124,19 @@ impl Driver {
         Ok(())
     }
 
-    /// Every device can use all memory already, so this only checks that there is some.
-    fn change_residency(&self, context: u64, device: u64, start: u64) -> Answer {
+    /// Every device can use all memory already, so this only counts the entries.
+    fn change_residency(&self, context: u64, device: u64, start: u64, change: i32) -> Answer {
         self.context(context).and(self.device(device))?;
         let pages = &self.machine.pages;
-        let known =
-            pages.mapping_around(start).is_some() || pages.allocation_around(start).is_some();
-        require(known, ZE_RESULT_ERROR_INVALID_ARGUMENT)
+        let Some(mapping) = pages.mapping_around(start) else {
+            return require(
+                pages.allocation_around(start).is_some(),
+                ZE_RESULT_ERROR_INVALID_ARGUMENT,
+            );
+        };
+        let entries = &mapping.memory.flags;
+        entries.store(entries.load(Relaxed).saturating_add_signed(change), Relaxed);
+        Ok(())
     }
 }
 
@@ -122,7 +147,7 @@ pub extern "C" fn zeVirtualMemQueryPageSize(
     out: Out<usize>,
 ) -> Code {
     enter("zeVirtualMemQueryPageSize", |driver| {
-        driver.context(context).and(driver.device(device)).map(|_| put(out, page_size(size)))
+        driver.context(context).and(driver.device(device)).map(|_| put(out, driver.page_size(size)))
     })
 }
 
@@ -199,8 +224,12 @@ pub unsafe extern "C" fn zePhysicalMemCreate(
 pub extern "C" fn zePhysicalMemDestroy(context: u64, handle: u64) -> Code {
     enter("zePhysicalMemDestroy", |driver| {
         driver.context(context)?;
-        if driver.paging.handles.remove(handle).is_none_or(|it| Arc::strong_count(&it.memory) > 1) {
-            misuse("a destroy of physical memory that is still mapped, or is gone already");
+        match driver.paging.handles.remove(handle).filter(|it| Arc::strong_count(&it.memory) == 1) {
+            None => misuse("a destroy of physical memory that is still mapped, or is gone already"),
+            Some(gone) if gone.memory.flags.load(Relaxed) > ENGINE_COUNT => {
+                misuse("a destroy of physical memory that stays listed as resident");
+            }
+            Some(_) => {}
         }
         Ok(())
     })
@@ -241,7 +270,8 @@ pub extern "C" fn zeVirtualMemMap(
     enter_with_fault("zeVirtualMemMap", |driver, fault| {
         let reservation = driver.context(context).and(driver.reservation(start, size))?;
         require(is_whole(size), ZE_RESULT_ERROR_UNSUPPORTED_SIZE)?;
-        require(start.is_multiple_of(SMALL_PAGE as u64), ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT)?;
+        let page = driver.page_size(size) as u64;
+        require(start.is_multiple_of(page), ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT)?;
         driver.paging.attributes.insert(reservation.start, access);
         let memory = &driver.paging.handles.get(handle).ok_or(INVALID)?.memory;
         let aliased = Arc::strong_count(memory) > 1 && memory.options.location != Location::Host;
@@ -302,9 +332,9 @@ pub extern "C" fn zeContextMakeMemoryResident(
     at: u64,
     _: usize,
 ) -> Code {
-    enter("zeContextMakeMemoryResident", |driver| driver.change_residency(context, device, at))
+    enter("zeContextMakeMemoryResident", |driver| driver.change_residency(context, device, at, 1))
 }
 
 pub extern "C" fn zeContextEvictMemory(context: u64, device: u64, at: u64, _: usize) -> Code {
-    enter("zeContextEvictMemory", |driver| driver.change_residency(context, device, at))
+    enter("zeContextEvictMemory", |driver| driver.change_residency(context, device, at, -1))
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use level_zero_sys::*;
 use pageloom_hal::{Location, MemoryKind};
-use stand_in_core::{Code, Out, put};
+use stand_in_core::{Code, Out, Quirk, put};
 
 use crate::code::{self, INVALID, require};
 use crate::device::handle_of;
@@ -101,8 +101,12 @@ pub extern "C" fn zeMemGetAllocProperties(
     enter("zeMemGetAllocProperties", |driver| {
         let (out, found) =
             (driver.context(context).and(out.ok_or(INVALID))?, driver.memory_around(address));
+        let is_mapping = driver.machine.pages.mapping_around(address).is_some();
         let (kind, owner) = match found {
             None => (ZE_MEMORY_TYPE_UNKNOWN, 0),
+            Some(_) if is_mapping && driver.quirk == Quirk::UnknownPointers => {
+                (ZE_MEMORY_TYPE_UNKNOWN, 0)
+            }
             Some((_, MemoryKind::Host, _)) => (ZE_MEMORY_TYPE_HOST, 0),
             Some((_, MemoryKind::Shared, owner)) => (ZE_MEMORY_TYPE_SHARED, handle_of(owner)),
             Some((_, _, owner)) => (ZE_MEMORY_TYPE_DEVICE, handle_of(owner)),

@@ -2,8 +2,7 @@
 //! `ci/row sycl-cuda COMMAND` runs any program on it.
 //!
 //! It lists three adapters. OpenCL's has a GPU with no virtual memory, HIP's finds no driver, and
-//! CUDA's works, with the habits of the real one. Its settings are [`stand_in_core`]'s, and
-//! `STAND_IN_QUIRK`: see `Quirk`.
+//! CUDA's works, with the habits of the real one. Its settings are [`stand_in_core`]'s.
 
 #![allow(non_snake_case, reason = "the functions have the runtime's names")]
 
@@ -16,47 +15,13 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use pageloom_hal::{Error, ErrorKind};
-use stand_in_core::{Answer, Code, Counted, Fence, Machine, Memory, Table, control, guard};
+use stand_in_core::{Answer, Code, Counted, Fence, Machine, Memory, Quirk, Table, control, guard};
 use unified_runtime_sys::*;
 
 const GRANULARITY: usize = 2 << 20;
 const INVALID: Code = UR_RESULT_ERROR_INVALID_VALUE.0;
 const UNSUPPORTED: Code = UR_RESULT_ERROR_UNSUPPORTED_FEATURE.0;
 const UNKNOWN: Code = UR_RESULT_ERROR_UNKNOWN.0;
-
-/// What `STAND_IN_QUIRK` names.
-#[derive(Clone, Copy, PartialEq)]
-enum Quirk {
-    None,
-    /// A page can be mapped only once.
-    NoAliasing,
-    /// Set-access is not supported.
-    NoSetAccess,
-    /// Set-access acts on every mapping of the reservation.
-    WideAccess,
-    /// The CUDA adapter has no GPU.
-    NoGpu,
-    /// Its GPUs share the host's memory.
-    Integrated,
-}
-
-impl Quirk {
-    /// It gives nothing for an unknown name, and says so.
-    fn from_env() -> Option<Self> {
-        Some(match std::env::var("STAND_IN_QUIRK").unwrap_or_default().as_str() {
-            "" => Self::None,
-            "no-aliasing" => Self::NoAliasing,
-            "no-set-access" => Self::NoSetAccess,
-            "wide-access" => Self::WideAccess,
-            "no-gpu" => Self::NoGpu,
-            "integrated" => Self::Integrated,
-            unknown => {
-                eprintln!("stand-in: STAND_IN_QUIRK={unknown} names no quirk");
-                return None;
-            }
-        })
-    }
-}
 
 struct Runtime {
     machine: Machine,

@@ -18,7 +18,7 @@ mod here {
 }
 
 pub fn tests() -> Vec<(&'static str, crate::Test)> {
-    here::tests().into_iter().chain(super::troubles::tests_on_any_driver()).collect()
+    here::tests().into_iter().chain(crate::child::tests(super::troubles::ON_ANY_DRIVER)).collect()
 }
 
 fn it_works_in_an_adopted_context_and_leaves_it_alive(primary: &Device) -> Result<()> {

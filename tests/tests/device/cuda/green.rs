@@ -6,8 +6,8 @@ use pageloom_abi::*;
 use pageloom_tests::MIB;
 
 use super::calls::{Queue, ok};
-use super::troubles::SKIPPED;
 use super::{LIBRARY, SUCCESS, cu, made, must};
+use crate::child::SKIPPED;
 use crate::stand_in::StandIn;
 
 const BLOCK: usize = 256 * MIB;

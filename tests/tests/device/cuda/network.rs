@@ -4,8 +4,8 @@ use pageloom_abi::*;
 use pageloom_tests::MIB;
 
 use super::calls::{Queue, pool};
-use super::troubles::SKIPPED;
 use super::{SUCCESS, cu, made, must};
+use crate::child::SKIPPED;
 
 /// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR` and `CU_MEM_HANDLE_TYPE_FABRIC`.
 const DESCRIPTOR: u64 = 1;

@@ -7,8 +7,8 @@ use pageloom_abi::PAGELOOM_OUT_OF_MEMORY;
 use pageloom_tests::MIB;
 
 use super::calls::Queue;
-use super::troubles::SKIPPED;
 use super::{SUCCESS, cu, made, must};
+use crate::child::SKIPPED;
 
 const GIB: usize = 1 << 30;
 
@@ -55,4 +55,16 @@ pub fn an_integrated_gpu_leaves_the_system_room() {
     Resource::new(PlainResource::new(&device, MemoryKind::Device))
         .allocate(7 * GIB, &stream)
         .unwrap();
+}
+
+pub fn host_pages_lie_elsewhere_if_their_node_is_full() {
+    let device = pageloom::open_device(0).unwrap();
+    let allocator = Allocator::builder(&device).configure("cap=4MiB,spill=8MiB").unwrap();
+    let allocator = allocator.spill_quietly().build().unwrap();
+    let _block = allocator.allocate(10 * MIB, &device.create_stream().unwrap()).unwrap();
+    assert_eq!(allocator.stats().spilled_bytes, 6 * MIB);
+}
+
+pub fn host_pages_need_no_permission_for_a_node() {
+    host_pages_lie_elsewhere_if_their_node_is_full();
 }

@@ -1,16 +1,11 @@
 //! Drivers that misbehave as some in the field do, met through the C functions.
-//!
-//! Those keep their state for the life of a process, and the stand-in reads its settings once. So
-//! each test runs in a child: this program again, with the test's name in a variable.
 
 use std::ffi::c_void;
-use std::process::Command;
 use std::ptr::null_mut;
 
-use libtest_mimic::{Completion, Failed};
 use pageloom::backends::BackendKind;
-use pageloom::hal::{MemoryOptions, PhysicalMemory};
-use pageloom::resource::Resource;
+use pageloom::hal::{MemoryKind, MemoryOptions, PhysicalMemory};
+use pageloom::resource::{PlainResource, Resource};
 use pageloom::{Allocator, Device, ErrorKind, ExpandableSegment};
 use pageloom_abi::*;
 use pageloom_tests::{MIB, assert_signed, sign};
@@ -24,34 +19,11 @@ use super::green::{
 use super::network::*;
 use super::platforms::*;
 use super::{INVALID_VALUE, SUCCESS, made, must};
+use crate::child::{Trouble, trouble};
 
-const CHILD: &str = "PAGELOOM_TEST_CHILD";
-/// What a child that lacks something starts its standard error with.
-pub const SKIPPED: &str = "skipped: ";
 const GIB: usize = 1 << 30;
-const PLAIN_NOTICE: &str = "has no virtual memory";
 
-struct Trouble {
-    name: &'static str,
-    run: fn(),
-    /// Besides a device of 8 GiB.
-    variables: &'static [(&'static str, &'static str)],
-    /// How often standard error must say that plain allocations are used.
-    notice_count: usize,
-}
-
-macro_rules! trouble {
-    ($name:ident, $notice_count:literal $(, $variable:ident = $value:literal)*) => {
-        Trouble {
-            name: stringify!($name),
-            run: $name,
-            variables: &[$((stringify!($variable), $value)),*],
-            notice_count: $notice_count,
-        }
-    };
-}
-
-const TROUBLES: &[Trouble] = &[
+pub const TROUBLES: &[Trouble] = &[
     trouble!(eight_streams_make_do_with_few_addresses, 0, STAND_IN_ADDRESS_MIB = "16384"),
     trouble!(addresses_that_end_are_reported_as_such, 0, STAND_IN_ADDRESS_MIB = "4096"),
     trouble!(no_virtual_memory_means_plain_allocations, 1, STAND_IN_QUIRK = "no-virtual-memory"),
@@ -60,6 +32,16 @@ const TROUBLES: &[Trouble] = &[
     trouble!(early_exhaustion_is_rolled_back, 0, STAND_IN_QUIRK = "early-exhaustion"),
     trouble!(headroom_avoids_early_exhaustion, 0, STAND_IN_QUIRK = "early-exhaustion"),
     trouble!(an_overcommitting_driver_is_not_overcommitted, 0, STAND_IN_QUIRK = "overcommit"),
+    trouble!(an_overcommitting_driver_leaves_others_their_memory, 0, STAND_IN_QUIRK = "overcommit"),
+    trouble!(a_driver_that_has_more_than_it_reports_is_asked, 0, STAND_IN_QUIRK = "hidden-cache"),
+    trouble!(
+        a_search_for_the_size_backs_off_at_early_exhaustion,
+        0,
+        STAND_IN_QUIRK = "early-exhaustion"
+    ),
+    trouble!(a_false_claim_of_rdma_costs_only_the_flag, 0, STAND_IN_QUIRK = "false-rdma"),
+    trouble!(host_pages_lie_elsewhere_if_their_node_is_full, 0, STAND_IN_QUIRK = "full-node"),
+    trouble!(host_pages_need_no_permission_for_a_node, 0, STAND_IN_QUIRK = "forbidden-node"),
     trouble!(a_device_that_is_not_used_is_not_opened, 0),
     trouble!(a_peer_copies_old_new_and_moved_pages, 0),
     trouble!(a_block_waits_for_a_peers_copy, 0),
@@ -78,52 +60,13 @@ const TROUBLES: &[Trouble] = &[
 ];
 
 /// Those that need nothing of a stand-in, and so run on a GPU too.
-const ON_ANY_DRIVER: &[Trouble] = &[
+pub const ON_ANY_DRIVER: &[Trouble] = &[
     trouble!(a_network_card_can_reach_every_kind_of_block, 0),
     trouble!(a_whole_block_can_be_exported_by_another_library, 0),
     trouble!(host_pages_lie_on_the_node_that_the_driver_names, 0),
     trouble!(a_trim_waits_for_a_green_contexts_default_stream, 0),
     trouble!(a_green_contexts_default_stream_waits_for_reused_pages, 0),
 ];
-
-pub fn tests() -> Vec<(&'static str, crate::Test)> {
-    as_tests(TROUBLES)
-}
-
-pub fn tests_on_any_driver() -> Vec<(&'static str, crate::Test)> {
-    as_tests(ON_ANY_DRIVER)
-}
-
-fn as_tests(troubles: &'static [Trouble]) -> Vec<(&'static str, crate::Test)> {
-    let test = |trouble: &'static Trouble| -> (_, crate::Test) {
-        (trouble.name, Box::new(move |_| run_in_a_child(trouble)))
-    };
-    troubles.iter().map(test).collect()
-}
-
-fn run_in_a_child(trouble: &Trouble) -> Result<Completion, Failed> {
-    let output = Command::new(std::env::current_exe()?)
-        .envs([(CHILD, trouble.name), ("PAGELOOM_BACKEND", "cuda")])
-        .env("STAND_IN_DEVICE_MIB", "8192")
-        .envs(trouble.variables.iter().copied())
-        .output()?;
-    let errors = String::from_utf8_lossy(&output.stderr);
-    if let Some(reason) = errors.strip_prefix(SKIPPED) {
-        return Ok(Completion::ignored_with(reason.trim()));
-    }
-    let is_right = output.status.success()
-        && errors.matches(PLAIN_NOTICE).count() == trouble.notice_count
-        && !errors.contains("misuse")
-        && !errors.contains("cannot free");
-    if is_right { Ok(Completion::Completed) } else { Err(errors.into()) }
-}
-
-/// Runs the test that this process was started for, and says whether it was.
-pub fn run_as_a_child() -> bool {
-    let Ok(name) = std::env::var(CHILD) else { return false };
-    (TROUBLES.iter().chain(ON_ANY_DRIVER).find(|trouble| trouble.name == name).unwrap().run)();
-    true
-}
 
 /// Sizes that keep changing, with up to 7/8 of the device live, leave holes of every size.
 fn eight_streams_make_do_with_few_addresses() {
@@ -212,6 +155,7 @@ fn early_exhaustion_is_rolled_back() {
 
     let error = allocator.allocate(2 * GIB, &stream).unwrap_err();
     assert_eq!((error.call(), error.code()), (Some("cuMemSetAccess"), Some(999)));
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
     assert_eq!(state(), before);
     allocator.audit().unwrap();
     allocator.allocate(GIB / 2, &stream).unwrap().write(0, b"next").unwrap();
@@ -258,6 +202,46 @@ fn an_overcommitting_driver_is_not_overcommitted() {
     let mut segment = ExpandableSegment::builder(&device).page_bytes(GIB).build().unwrap();
     segment.map(0..8 * GIB).unwrap();
     assert_eq!(segment.map(8 * GIB..9 * GIB).unwrap_err().kind(), ErrorKind::OutOfMemory);
+}
+
+fn an_overcommitting_driver_leaves_others_their_memory() {
+    let queue = Queue::on(0);
+    made!(cuMemAlloc_v2(3 * GIB));
+    let (blocks, status) = queue.fill(GIB);
+    assert_eq!((blocks.len(), status), (5, PAGELOOM_OUT_OF_MEMORY));
+    for kind in [PAGELOOM_POOL_FIXED, PAGELOOM_POOL_WHOLE, PAGELOOM_POOL_PLAIN] {
+        assert_eq!(queue.try_in(pool(kind), 2 * MIB), Err(PAGELOOM_OUT_OF_MEMORY));
+    }
+    let device = pageloom::open_device(0).unwrap();
+    let refusal = ExpandableSegment::new(&device).unwrap().map(0..1).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::OutOfMemory);
+    // The host's memory does not end with the device's.
+    let pinned = Resource::new(PlainResource::new(&device, MemoryKind::Host));
+    pinned.allocate(MIB, &device.create_stream().unwrap()).unwrap();
+}
+
+fn a_driver_that_has_more_than_it_reports_is_asked() {
+    let (blocks, status) = Queue::on(0).fill(GIB);
+    assert_eq!((blocks.len(), status), (8, PAGELOOM_OUT_OF_MEMORY));
+}
+
+/// As a search for the batch size does, it halves the size after each out-of-memory error, and only then.
+fn a_search_for_the_size_backs_off_at_early_exhaustion() {
+    let (queue, mut size) = (Queue::on(0), 7 * GIB);
+    for pool in [PAGELOOM_ALLOCATOR, pool(PAGELOOM_POOL_FIXED), pool(PAGELOOM_POOL_WHOLE)] {
+        while let Err(status) = queue.try_in(pool, size) {
+            assert_eq!(status, PAGELOOM_OUT_OF_MEMORY, "{}", last_error());
+            size /= 2;
+        }
+    }
+    assert_eq!(size, 7 * GIB / 16);
+}
+
+fn a_false_claim_of_rdma_costs_only_the_flag() {
+    let (queue, device) = (Queue::on(0), pageloom::open_device(0).unwrap());
+    queue.write(queue.allocate(3 * MIB), 1);
+    assert!(device.capabilities().virtual_memory && device.capabilities().export);
+    assert!(device.driver().unwrap().faults.iter().any(|fault| fault.contains("RDMA")));
 }
 
 fn a_device_that_is_not_used_is_not_opened() {

@@ -2,6 +2,7 @@
 
 pub mod application;
 pub mod driver;
+pub mod troubles;
 
 use std::ptr::null_mut;
 use std::sync::LazyLock;

@@ -8,7 +8,7 @@ use pageloom::{Error, ErrorKind, Result};
 use super::forward::forward;
 use super::status::{guard, known_flags, pageloom_status, place};
 use crate::state::cache::StreamLifetime;
-use crate::state::devices::{if_open, require, setup_for_driver, state_of};
+use crate::state::devices::{if_open, open_for_libraries, require, setup_for_driver, state_of};
 
 /// A flag: the stream is never destroyed. Without this flag, Pageloom records a fence when the stream's
 /// last live block is freed, and later asks the driver whether the handle still names the same stream.
@@ -93,11 +93,7 @@ pub unsafe extern "C" fn pageloom_adopt_sycl_queue(
             None => {
                 // SAFETY: the caller's promise.
                 let backend = unsafe { SyclBackend::adopt(queue) }?;
-                setup.install(
-                    device,
-                    BackendKind::Sycl,
-                    &pageloom::open_device_of(backend.into(), 0)?,
-                )?
+                setup.install(device, BackendKind::Sycl, &open_for_libraries(backend.into(), 0)?)?
             }
         };
         let AnyBackend::Sycl(backend) = state.device().backend() else {

@@ -105,7 +105,17 @@ fn open(number: c_int) -> Result<&'static DeviceState> {
         return Ok(state);
     }
     let Choice { kind, backend, .. } = setup.choice()?.clone();
-    setup.install(number, kind, &pageloom::open_device_of(backend, number as u32)?)
+    setup.install(number, kind, &open_for_libraries(backend, number as u32)?)
+}
+
+/// Opens a device whose memory every library accepts. The C library's blocks go to frameworks, and those
+/// pass them to the vendor's libraries.
+pub(crate) fn open_for_libraries(backend: AnyBackend, index: u32) -> Result<Device> {
+    let device = pageloom::open_device_of(backend.clone(), index)?;
+    match device.why_libraries_refuse_mappings() {
+        Some(reason) => Device::open_plain_because(backend, index, reason),
+        None => Ok(device),
+    }
 }
 
 /// Opens the device `number`, to make it a peer of `of`. On CUDA this creates no context, since a context

@@ -11,9 +11,6 @@ use pageloom::{Device, Result, Stream};
 use super::cache::{self, Key, StreamLifetime};
 use super::process::lock;
 
-/// CUDA's name for the legacy default stream, besides null.
-const LEGACY: u64 = 1;
-
 /// The streams that are never destroyed. Each is wrapped only once, so it keeps one id even if it was
 /// first seen during a capture, when CUDA cannot identify a stream.
 static LASTING: Mutex<BTreeMap<Key, Stream>> = Mutex::new(BTreeMap::new());
@@ -32,12 +29,10 @@ pub(crate) struct Streams {
 
 impl Streams {
     pub(super) fn new(number: c_int, kind: BackendKind, device: &Device) -> Result<Self> {
-        let default = match kind {
-            // SAFETY: on these backends the null handle is always a stream.
-            BackendKind::Cuda | BackendKind::Host => unsafe {
-                Stream::from_raw_static(device, StreamHandle(0))
-            },
-            _ => device.create_stream(),
+        let default = match device.default_stream_handles().first() {
+            // SAFETY: the driver's default stream is never destroyed.
+            Some(&handle) => unsafe { Stream::from_raw_static(device, handle) },
+            None => device.create_stream(),
         }?;
         Ok(Self { number, kind, default, unknown: OnceLock::new(), idle: OnceLock::new() })
     }
@@ -54,7 +49,9 @@ impl Streams {
         lifetime: StreamLifetime,
     ) -> Result<Stream> {
         let key = (self.number, handle as u64);
-        if handle.is_null() || (key.1 == LEGACY && self.kind == BackendKind::Cuda) {
+        if handle.is_null()
+            || self.default.device().default_stream_handles().contains(&StreamHandle(key.1))
+        {
             return Ok(self.default.clone());
         }
         // SAFETY: the caller's promise.

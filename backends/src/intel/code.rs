@@ -3,7 +3,7 @@
 use level_zero_sys::*;
 use pageloom_hal::{Error, ErrorKind, Result};
 
-use crate::intel::Code;
+use crate::call::Code;
 
 impl Code for ze_result_t {
     #[inline]
@@ -13,7 +13,8 @@ impl Code for ze_result_t {
 }
 
 /// For the calls that answer "not ready", which must not cost an error's allocation.
-pub(super) fn is_ready(code: ze_result_t, call: &'static str) -> Result<bool> {
+#[cfg(feature = "level-zero")]
+pub(crate) fn is_ready(code: ze_result_t, call: &'static str) -> Result<bool> {
     if code == ZE_RESULT_NOT_READY { Ok(false) } else { code.check(call).map(|()| true) }
 }
 

@@ -1,4 +1,4 @@
-//! The calling habits that Level Zero and Unified Runtime have in common.
+//! The calling habits that the generated bindings have in common.
 
 use std::ffi::c_char;
 use std::ptr;
@@ -15,14 +15,14 @@ pub(crate) trait Code {
 /// panic on a function that the library lacks.
 macro_rules! call {
     ($api:expr, $name:ident($($argument:expr),* $(,)?)) => {
-        $crate::intel::call!($api, $name($($argument),*), $crate::intel::Code::check)
+        $crate::call::call!($api, $name($($argument),*), $crate::call::Code::check)
     };
     ($api:expr, $name:ident($($argument:expr),* $(,)?), $check:expr) => {
         match &$api.$name {
             Ok(function) => $check(function($($argument),*), stringify!($name)),
             Err(_) => Err(pageloom_hal::Error::new(
                 pageloom_hal::ErrorKind::Unsupported,
-                concat!("the loader is too old to have ", stringify!($name)),
+                concat!("the library is too old to have ", stringify!($name)),
             )),
         }
     };
@@ -33,21 +33,6 @@ pub(crate) use call;
 pub(crate) fn made<T>(make: impl FnOnce(&mut *mut T) -> Result<()>) -> Result<*mut T> {
     let mut handle = ptr::null_mut();
     make(&mut handle).map(|()| handle)
-}
-
-/// Asks `get` for a count, with a null array, and then for that many items. Each starts as `blank`.
-pub(crate) fn list<T: Copy>(
-    blank: T,
-    mut get: impl FnMut(&mut u32, *mut T) -> Result<()>,
-) -> Result<Vec<T>> {
-    let mut count = 0;
-    get(&mut count, ptr::null_mut())?;
-    let mut items = vec![blank; count as usize];
-    if count > 0 {
-        get(&mut count, items.as_mut_ptr())?;
-        items.truncate(count as usize);
-    }
-    Ok(items)
 }
 
 /// The text in a buffer, up to its first zero.
