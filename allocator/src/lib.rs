@@ -46,10 +46,11 @@
 //!
 //! Every type is generic over the backend, with [`AnyBackend`] as the default.
 
-// Each module imports only those before it in this order: base, heap, stream, policy, owners, segment,
-// pages, engine, api, resource, growable, share.
+// Each module imports only those before it in this order: base, heap, stream, policy, copies, owners,
+// segment, pages, engine, api, growable, resource, share.
 mod api;
 mod base;
+mod copies;
 mod engine;
 mod growable;
 pub mod hal;
@@ -67,8 +68,8 @@ mod stream;
 #[doc(hidden)]
 pub use api::Charge;
 pub use api::{
-    Allocation, Allocator, AllocatorBuilder, Capture, Contents, FixedPool, KeepAwake, Tag,
-    check_settings,
+    Allocation, Allocator, AllocatorBuilder, Capture, Contents, CopySource, FixedPool, KeepAwake,
+    PinnedBuffer, Tag, check_settings,
 };
 pub use base::{AllocatorBackend, Extent, Stats, without_spill};
 #[doc(hidden)]
@@ -90,6 +91,23 @@ use backends::{AnyBackend, Choice};
 pub fn open_device(index: u32) -> Result<Device> {
     let choice = Choice::from_env()?;
     tracing::info!(backend = %choice, "chose a backend");
+    open_device_of(choice.backend, index)
+}
+
+/// As [`open_device`], but it never falls back to the host's memory.
+///
+/// # Errors
+///
+/// [`ErrorKind::DriverMissing`] if the chosen backend is the host's. The error says why each GPU backend
+/// was passed over.
+pub fn open_gpu(index: u32) -> Result<Device> {
+    let choice = Choice::from_env()?;
+    if choice.kind == backends::BackendKind::Host {
+        return Err(Error::new(
+            ErrorKind::DriverMissing,
+            format!("there is no GPU: the backend is {choice}"),
+        ));
+    }
     open_device_of(choice.backend, index)
 }
 

@@ -5,12 +5,14 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard, Weak};
+use std::sync::{Arc, LazyLock, PoisonError, RwLock, RwLockWriteGuard, Weak};
 
+use pageloom_backends::BackendKind;
 use pageloom_hal::{Address, Backend, BackendId, Device, MemoryKind};
 use rangemap::RangeMap;
 
 use crate::base::{PerProcess, ResourceId};
+use crate::copies;
 
 /// A live block, and where it came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +57,8 @@ impl Owner {
 /// the number of blocks.
 ///
 /// For a pool over an upstream, this is the pool's block. Between the pool's blocks it is the upstream's
-/// block, which is live. An adaptor does not count as a pool.
+/// block, which is live. An adaptor does not count as a pool. The blocks of another copy of this crate, such as
+/// `libpageloom.so`, are found if that copy has a shared allocator on their device.
 ///
 /// ```
 /// let device = pageloom::open_device(0)?;
@@ -66,7 +69,19 @@ impl Owner {
 /// # Ok::<(), pageloom::Error>(())
 /// ```
 pub fn owner_of(address: Address) -> Option<Owner> {
-    locate(address.0 as usize).map(|found| found.owner)
+    locate(address.0 as usize).map(|found| found.owner).or_else(|| in_another_copy(address))
+}
+
+fn in_another_copy(address: Address) -> Option<Owner> {
+    /// This copy knows none of the others' pools, so one id stands for all of them.
+    static POOL: LazyLock<ResourceId> = LazyLock::new(ResourceId::unique);
+    let mut block = [0; 2];
+    // SAFETY: a member's function takes that member's allocator.
+    let member = copies::members()
+        .find(|it| unsafe { (it.find_block)(it.allocator, address.0, &mut block) })?;
+    let backend = member.device.backend_name().parse::<BackendKind>().ok()?.load().ok()?.id();
+    let (base, len) = (Address(block[0]), block[1] as usize);
+    Some(Owner { pool: *POOL, backend, device: member.index, kind: MemoryKind::Device, base, len })
 }
 
 /// An allocator that owns ranges of addresses, and knows the blocks in them.

@@ -100,6 +100,7 @@ mod signatures {
         ) -> Result<()>;
         unsafe fn record_device_fence(&self, device: u32, fence: FenceHandle) -> Result<()>;
         unsafe fn query_fence(&self, device: u32, fence: FenceHandle) -> Result<bool>;
+        unsafe fn poll_awaited_fence(&self, device: u32, fence: FenceHandle) -> Result<bool>;
         unsafe fn wait_on_host(&self, device: u32, fence: FenceHandle) -> Result<()>;
         unsafe fn wait_on_stream(
             &self,

@@ -8,6 +8,8 @@ mod generate;
 mod progress;
 mod replay;
 mod report;
+#[cfg(feature = "run")]
+mod run;
 mod size;
 mod trace;
 
@@ -36,6 +38,9 @@ enum Command {
     Report(report::Options),
     /// Write a made-up trace that is hard on an allocator, to standard output
     Generate(generate::Options),
+    /// Run a program, with Pageloom serving its calls of cuMemAllocAsync
+    #[cfg(feature = "run")]
+    Run(run::Options),
 }
 
 /// Runs the command, and returns its exit status. The first argument is the program's name. After
@@ -47,6 +52,11 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Replay(options) => replay::run(&options),
         Command::Report(options) => report::run(&options),
         Command::Generate(options) => generate::run(&options),
+        #[cfg(feature = "run")]
+        Command::Run(options) => match run::run(&options) {
+            Ok(status) => return status,
+            Err(failure) => Err(failure),
+        },
     };
     match result {
         Ok(()) => 0,

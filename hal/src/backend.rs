@@ -353,6 +353,17 @@ pub unsafe trait StreamBackend: Backend {
     /// `fence` is valid.
     unsafe fn query_fence(&self, device: u32, fence: FenceHandle) -> Result<bool>;
 
+    /// As `query_fence`, for a fence that async code awaits, and that is asked about until it has passed. A backend
+    /// whose work runs only when something drives it does so here.
+    ///
+    /// # Safety
+    ///
+    /// `fence` is valid.
+    unsafe fn poll_awaited_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.query_fence(device, fence) }
+    }
+
     /// Blocks until `fence` has passed.
     ///
     /// # Safety

@@ -32,6 +32,9 @@ impl Rows {
     }
 }
 
+/// A blocking copy goes through a buffer of at most this size.
+const PIECE_BYTES: usize = 8 << 20;
+
 /// The first bytes of a fill, for each value. They are static, so a copy may read them at any time.
 static FILL_SEEDS: [[u8; 256]; 256] = {
     let (mut seeds, mut byte) = ([[0; 256]; 256], 0);
@@ -116,9 +119,32 @@ impl<B: CopyBackend> Stream<B> {
     ///
     /// During the call, the range is mapped and writable for this stream's device.
     pub unsafe fn write(&self, to: Address, bytes: &[u8]) -> Result<()> {
-        let rows = Rows::one(to, bytes.len());
-        // SAFETY: the caller answers for the range, and `with_buffer` for the buffer.
-        self.with_buffer(bytes.to_vec(), |buffer| unsafe { self.copy_to_device(rows, buffer) })?;
+        self.check_not_capturing("make a blocking copy on")?;
+        let mut buffer = Vec::new();
+        for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
+            let rows = Rows::one(to + index * PIECE_BYTES, piece.len());
+            piece.clone_into(&mut buffer);
+            // SAFETY: the caller answers for the range, and `with_buffer` for the buffer.
+            buffer =
+                self.with_buffer(buffer, |buffer| unsafe { self.copy_to_device(rows, buffer) })?;
+        }
+        if bytes.is_empty() { self.synchronize() } else { Ok(()) }
+    }
+
+    /// Fills `bytes` from `from`, after the work that is queued. After an error, part of them may be filled.
+    ///
+    /// # Safety
+    ///
+    /// During the call, the range is mapped and readable for this stream's device.
+    pub unsafe fn read(&self, from: Address, bytes: &mut [u8]) -> Result<()> {
+        let mut buffer = vec![0; bytes.len().min(PIECE_BYTES)];
+        for (index, piece) in bytes.chunks_mut(PIECE_BYTES).enumerate() {
+            let rows = Rows::one(from + index * PIECE_BYTES, piece.len());
+            // SAFETY: the caller answers for the range, and `with_buffer` for the buffer.
+            buffer =
+                self.with_buffer(buffer, |buffer| unsafe { self.copy_to_host(buffer, rows) })?;
+            piece.copy_from_slice(&buffer[..piece.len()]);
+        }
         Ok(())
     }
 

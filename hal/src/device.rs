@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
@@ -340,6 +341,12 @@ impl<B> PartialEq for Device<B> {
 }
 
 impl<B> Eq for Device<B> {}
+
+impl<B> Hash for Device<B> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.0.backend_id, self.0.index).hash(state);
+    }
+}
 
 impl<B: Backend> fmt::Display for Device<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

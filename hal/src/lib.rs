@@ -35,6 +35,7 @@ mod future;
 mod mapping;
 mod memory;
 mod peers;
+mod per_process;
 mod plain;
 mod probe;
 mod process;
@@ -54,6 +55,8 @@ pub use mapping::Mapping;
 pub use memory::PhysicalMemory;
 #[doc(hidden)]
 pub use peers::PeerGroup;
+#[doc(hidden)]
+pub use per_process::PerProcess;
 pub use plain::PlainMemory;
 pub use process::ProcessGuard;
 pub use reservation::Reservation;

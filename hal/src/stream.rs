@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
@@ -269,6 +270,12 @@ impl<B: StreamBackend> PartialEq for Stream<B> {
 }
 
 impl<B: StreamBackend> Eq for Stream<B> {}
+
+impl<B: StreamBackend> Hash for Stream<B> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.id(), self.device()).hash(state);
+    }
+}
 
 impl<B: StreamBackend> fmt::Debug for Stream<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

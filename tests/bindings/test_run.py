@@ -77,7 +77,7 @@ def test_a_command_dies_of_a_broken_pipe_as_usual(run, command):
 
 
 def test_what_cannot_run_is_named(run, command):
-    command("no program")
+    command("#!/no/such/shell")
     assert "cannot run" in run(sys.executable, *RUN, "serve", status=2).stderr
     assert "no-such-thing" in run(sys.executable, *RUN, "no-such-thing", status=2).stderr
 

@@ -344,6 +344,11 @@ unsafe impl StreamBackend for Spy {
         // SAFETY: the caller's promise.
         unsafe { self.host.query_fence(device, fence) }
     }
+    unsafe fn poll_awaited_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {
+        self.see(Call::Query)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.host.poll_awaited_fence(device, fence) }
+    }
     unsafe fn wait_on_host(&self, device: u32, fence: FenceHandle) -> Result<()> {
         self.see(Call::WaitOnHost)?;
         // SAFETY: the caller's promise.

@@ -1,13 +1,14 @@
 //! A live block.
 
 use std::fmt;
-use std::ops::Range;
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, CopyBackend, Error, Result, Stream};
 
-use super::Span;
+use super::{CopySource, Source, Span, offsets};
 use crate::base::{AllocatorBackend, add_other, check_other_stream};
 use crate::engine::{Engine, Placed};
 use crate::heap::Block;
@@ -21,14 +22,14 @@ use crate::stream::Receipt;
 ///
 /// It may outlive its allocator or [resource](crate::resource).
 pub struct Allocation<B: AllocatorBackend = AnyBackend> {
-    source: Source<B>,
+    origin: Origin<B>,
     address: Address,
     len: usize,
     #[expect(clippy::box_collection, reason = "it is rare, and keeps an allocation small")]
     other_streams: Option<Box<Vec<Stream<B>>>>,
 }
 
-enum Source<B: AllocatorBackend> {
+enum Origin<B: AllocatorBackend> {
     Engine { engine: Arc<Engine<B>>, block: Block, stream: Stream<B> },
     Resource(Box<Receipt<B>>),
 }
@@ -51,17 +52,17 @@ impl<B: AllocatorBackend> Allocation<B> {
         len: usize,
         stream: &Stream<B>,
     ) -> Self {
-        let source = Source::Engine {
+        let origin = Origin::Engine {
             engine: Arc::clone(engine),
             block: placed.block,
             stream: stream.clone(),
         };
         let address = Address(placed.address as u64);
-        Self { source, address, len, other_streams: None }
+        Self { origin, address, len, other_streams: None }
     }
 
     pub(crate) fn of_resource(receipt: Receipt<B>, address: Address, len: usize) -> Self {
-        Self { source: Source::Resource(Box::new(receipt)), address, len, other_streams: None }
+        Self { origin: Origin::Resource(Box::new(receipt)), address, len, other_streams: None }
     }
 
     /// Its first address, a multiple of 512.
@@ -83,9 +84,9 @@ impl<B: AllocatorBackend> Allocation<B> {
 
     /// The stream that it was allocated on.
     pub fn stream(&self) -> &Stream<B> {
-        match &self.source {
-            Source::Engine { stream, .. } => stream,
-            Source::Resource(receipt) => &receipt.stream,
+        match &self.origin {
+            Origin::Engine { stream, .. } => stream,
+            Origin::Resource(receipt) => &receipt.stream,
         }
     }
 
@@ -130,10 +131,23 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
     /// # Errors
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` does not fit.
-    pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
-        let address = self.address_of(range.clone())?;
-        // SAFETY: the range is within the block, which is mapped while it is live.
-        unsafe { self.stream().read_to_vec(address, range.len()) }
+    pub fn read_to_vec(&self, range: impl RangeBounds<usize>) -> Result<Vec<u8>> {
+        self.span(range)?.read_to_vec()
+    }
+
+    /// Fills `elements` with the bytes from `offset` on, after the work that is queued on the block's stream.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the block ends before the elements do.
+    pub fn read_into<T: Pod>(&self, offset: usize, elements: &mut [T]) -> Result<()> {
+        self.span(offset..offset.saturating_add(size_of_val(elements)))?
+            .read(bytemuck::cast_slice_mut(elements))
+    }
+
+    /// As [`write`](Self::write), for elements of another type.
+    pub fn write_from<T: Pod>(&mut self, offset: usize, elements: &[T]) -> Result<()> {
+        self.write(offset, bytemuck::cast_slice(elements))
     }
 
     /// Queues work on the block's stream that sets the offsets `range` to `byte`.
@@ -142,12 +156,13 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` does not fit, or the stream
     /// is capturing. After a driver's error, part of the range may be filled.
-    pub fn fill(&mut self, range: Range<usize>, byte: u8) -> Result<()> {
+    pub fn fill(&mut self, range: impl RangeBounds<usize>, byte: u8) -> Result<()> {
         // SAFETY: a block is writable.
         unsafe { self.span(range)?.fill(byte) }
     }
 
-    /// Queues a copy of the offsets `range` of `source` to `offset`, on this block's stream.
+    /// Queues a copy of the offsets `range` of `source` to `offset`, on this block's stream. From a
+    /// [`PinnedBuffer`](crate::PinnedBuffer), that is an upload which does not block.
     ///
     /// If `source` has another stream, the copy is ordered on both streams. So either block can be written or
     /// dropped at once, and the host does not wait.
@@ -168,19 +183,44 @@ impl<B: AllocatorBackend + CopyBackend> Allocation<B> {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the range does not fit one of the blocks,
     /// the blocks are on different devices, or one of their streams is capturing.
-    pub fn copy_from(&mut self, offset: usize, source: &Self, range: Range<usize>) -> Result<()> {
-        let source = source.span(range)?;
-        // SAFETY: a block is writable, and two live blocks share no byte.
-        unsafe { self.span(offset..offset.saturating_add(source.len))?.copy_from(&source) }
+    pub fn copy_from(
+        &mut self,
+        offset: usize,
+        source: &impl CopySource<B>,
+        range: impl RangeBounds<usize>,
+    ) -> Result<()> {
+        let source = Source::of(source, range)?;
+        // SAFETY: a block is writable, and shares no byte with anything else that is live.
+        unsafe { self.span(source.placed_at(offset))?.copy_from(&source) }
     }
 
-    pub(crate) fn span(&self, range: Range<usize>) -> Result<Span<'_, B>> {
+    /// Queues a copy of its own offsets `range` to `offset`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`copy_from`](Self::copy_from), and if the two ranges overlap.
+    pub fn copy_within(&mut self, range: impl RangeBounds<usize>, offset: usize) -> Result<()> {
+        let source = Source::of(self, range)?;
+        // SAFETY: a block is writable, and each of its bytes has one address.
+        unsafe { self.span(source.placed_at(offset))?.copy_from(&source) }
+    }
+}
+
+impl<B: AllocatorBackend> CopySource<B> for Allocation<B> {
+    fn source(&self, range: (Bound<usize>, Bound<usize>)) -> Result<Source<'_, B>> {
+        self.span(range).map(Source::Device)
+    }
+}
+
+impl<B: AllocatorBackend> Allocation<B> {
+    pub(crate) fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_, B>> {
+        let range = offsets(range, self.len);
         let (len, address) = (range.len(), self.address_of(range)?);
         Ok(Span { stream: self.stream(), address, len })
     }
 
     fn address_of(&self, range: Range<usize>) -> Result<Address> {
-        if let Source::Engine { engine, block, .. } = &self.source
+        if let Origin::Engine { engine, block, .. } = &self.origin
             && engine.is_asleep(*block)?
         {
             return Err(Error::invalid("cannot copy a block that is asleep: wake its tag first"));
@@ -193,9 +233,9 @@ impl<B: AllocatorBackend> Drop for Allocation<B> {
     #[inline]
     fn drop(&mut self) {
         let others = self.other_streams.as_deref().map_or(&[][..], Vec::as_slice);
-        match &self.source {
-            Source::Engine { engine, block, .. } => engine.free(*block, others),
-            Source::Resource(receipt) => receipt.free(self.address, self.len, others),
+        match &self.origin {
+            Origin::Engine { engine, block, .. } => engine.free(*block, others),
+            Origin::Resource(receipt) => receipt.free(self.address, self.len, others),
         }
     }
 }

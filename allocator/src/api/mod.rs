@@ -6,12 +6,15 @@ mod conf;
 mod custom;
 mod fixed;
 mod hits;
+mod pinned;
 mod pool;
 mod shared;
 mod span;
 mod tag;
+mod users;
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
@@ -32,9 +35,12 @@ pub use builder::AllocatorBuilder;
 pub use conf::check_settings;
 pub use custom::Charge;
 pub use fixed::{Capture, FixedPool};
+pub use pinned::PinnedBuffer;
 use pool::Pool;
-pub(crate) use span::{Span, check_not_capturing};
+pub use span::CopySource;
+pub(crate) use span::{Source, Span, check_not_capturing, offsets};
 pub use tag::{Contents, KeepAwake, Tag};
+pub(crate) use users::Users;
 
 /// A stream-ordered allocator for one device. Clones share it, between threads too.
 ///
@@ -191,6 +197,28 @@ impl<B: AllocatorBackend> Allocator<B> {
     /// [forbidden](AllocatorBuilder::waits), or during a capture, it skips the pages that need a wait.
     pub fn trim(&self) -> Result<usize> {
         self.engine().trim(&self.engine().guard)
+    }
+
+    /// As [`trim`](Self::trim), but it stops once at most `bytes` are held.
+    pub fn trim_to(&self, bytes: usize) -> Result<usize> {
+        self.engine().trim_to(&self.engine().guard, None, bytes)
+    }
+
+    /// As [`trim_to`](Self::trim_to), but it waits for no work. `idle_stream` is a stream that has just been
+    /// synchronised. Not a stable interface.
+    #[doc(hidden)]
+    pub fn release_down_to(&self, bytes: usize, idle_stream: Option<&Stream<B>>) -> Result<usize> {
+        self.engine().trim_to(&self.engine().guard.without_waits(), idle_stream, bytes)
+    }
+
+    /// The same as `stats().held_bytes`, but it takes no lock.
+    pub fn held_bytes(&self) -> usize {
+        self.engine().ledger.held_bytes()
+    }
+
+    /// The held bytes that a [trim](Self::trim) would release, apart from blocks that wait for another stream.
+    pub fn idle_bytes(&self) -> usize {
+        stats::idle_bytes(self.engine()).unwrap_or(0)
     }
 
     /// Makes the pages of dropped [fixed pools](crate::FixedPool) available to every stream. It releases
@@ -384,6 +412,12 @@ impl<B: AllocatorBackend> PartialEq for Allocator<B> {
 }
 
 impl<B: AllocatorBackend> Eq for Allocator<B> {}
+
+impl<B: AllocatorBackend> Hash for Allocator<B> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
 
 impl<B: AllocatorBackend> fmt::Debug for Allocator<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,7 +1,6 @@
 //! The plain types and the locks that the other modules share.
 
 mod extent;
-mod per_process;
 mod request;
 mod resource;
 mod say;
@@ -14,7 +13,7 @@ mod trend;
 use pageloom_hal::{PlainBackend, StreamBackend, VirtualMemoryBackend};
 
 pub use extent::Extent;
-pub(crate) use per_process::PerProcess;
+pub(crate) use pageloom_hal::PerProcess;
 pub(crate) use request::{Request, UNIT, block_size};
 pub(crate) use resource::{
     ArenaKey, PoolId, PoolKind, add_other, check_other_stream, no_such_block,

@@ -232,6 +232,16 @@ impl<B: AllocatorBackend> Engine<B> {
         trim::trim(self, guard)
     }
 
+    /// As `trim`, but only until at most `most` bytes are held.
+    pub(crate) fn trim_to(
+        &self,
+        guard: &CaptureGuard,
+        idle_stream: Option<&Stream<B>>,
+        most: usize,
+    ) -> Result<usize> {
+        trim::trim_to(self, guard, idle_stream, most)
+    }
+
     /// Waits until the pages of closed fixed pools, and the blocks that their graphs kept, can be reused.
     pub(crate) fn reclaim_closed_pools(&self) -> Result<()> {
         self.refresh(None)?;

@@ -151,6 +151,12 @@ pub(super) fn out_of_memory<B: AllocatorBackend>(
     if headroom > 0 {
         has += &format!(", with a headroom of {}", Bytes(headroom));
     }
+    if ledger.cap() < stats.cap_bytes {
+        has += &format!(
+            ". Other copies of Pageloom in this process leave {} of the cap",
+            Bytes(ledger.cap())
+        );
+    }
     if stats.sleeping_bytes > 0 {
         has += &format!(". Another {} is asleep, and holds nothing", Bytes(stats.sleeping_bytes));
     }

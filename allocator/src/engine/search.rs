@@ -8,6 +8,7 @@ use super::own_memory::{Freed, OwnMemory};
 use super::state::State;
 use super::{Engine, chunks, stats, trim};
 use crate::base::{AllocatorBackend, MutexGuard};
+use crate::copies;
 use crate::policy::{Ask, Readiness, Run, plan_release};
 use crate::stream::{CaptureGuard, SyncPoint};
 
@@ -40,6 +41,7 @@ pub(super) struct Search<'a, B: AllocatorBackend> {
     /// is for all, since other threads can make new obstacles for ever.
     waits_left: Option<usize>,
     has_flushed_importers: bool,
+    has_asked_the_other_copies: bool,
     has_asked_again: bool,
     is_counted: bool,
 }
@@ -61,8 +63,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
     pub(super) fn new(engine: &'a Engine<B>, stream: Option<&'a Stream<B>>, size: usize) -> Self {
         // The guard does not know a stream that has no live block.
         let is_capturing = stream.is_some_and(|stream| stream.is_capturing().unwrap_or(true));
-        let guard =
-            if is_capturing { engine.guard.with_waits(Some(false)) } else { engine.guard.clone() };
+        let guard = if is_capturing { engine.guard.without_waits() } else { engine.guard.clone() };
         Self {
             engine,
             stream,
@@ -84,6 +85,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             plans_may_wait_on_host: false,
             waits_left: None,
             has_flushed_importers: false,
+            has_asked_the_other_copies: false,
             has_asked_again: false,
             is_counted: false,
         }
@@ -330,6 +332,14 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             return Ok(true);
         }
         if !std::mem::replace(&mut self.has_flushed_importers, true) && engine.flush_importers() {
+            return Ok(true);
+        }
+        if let Some(&device) = engine.ledger.shared_as.get()
+            && !std::mem::replace(&mut self.has_asked_the_other_copies, true)
+            && may_wait
+            && copies::release(device, self.size)
+        {
+            self.refused_above = usize::MAX;
             return Ok(true);
         }
         // Another process may have had the memory for a moment.

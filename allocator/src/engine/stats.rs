@@ -8,6 +8,7 @@ use rangemap::RangeSet;
 
 use super::Engine;
 use super::arena::{Arena, Phase};
+use super::idle::Idle;
 use super::state::State;
 use crate::base::{AllocatorBackend, Chunking, Extent, PoolUsage, Stats};
 use crate::policy::{HEAP_COUNT, SMALL};
@@ -143,4 +144,11 @@ fn spilled_bytes_of<B: AllocatorBackend>(arena: &Arena<B>) -> usize {
 /// A single-use arena keeps all of its pages in the heap `SMALL`, whatever the size of their blocks.
 fn has_small_pages<B: AllocatorBackend>(arena: &Arena<B>) -> bool {
     !arena.is_single_use
+}
+
+/// The bytes of the device's pages that have no block, and that a trim would release.
+pub(crate) fn idle_bytes<B: AllocatorBackend>(engine: &Engine<B>) -> Result<usize> {
+    let mut state = engine.state()?;
+    state.reclaim_deferred()?;
+    Ok(Idle::of_listed(&state, Arena::shares_its_pages).bytes())
 }

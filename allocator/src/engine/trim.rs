@@ -26,6 +26,29 @@ pub(super) fn trim<B: AllocatorBackend>(engine: &Engine<B>, guard: &CaptureGuard
     Ok(released)
 }
 
+/// Gives back idle pages until at most `most` bytes are held, after the waits that `guard` permits. Returns their
+/// bytes. `idle_stream` has no work, so a wait for a fence on that stream is permitted in any case.
+pub(super) fn trim_to<B: AllocatorBackend>(
+    engine: &Engine<B>,
+    guard: &CaptureGuard,
+    idle_stream: Option<&Stream<B>>,
+    most: usize,
+) -> Result<usize> {
+    let before = engine.ledger.held_bytes();
+    if before <= most || !engine.may_unmap(guard) {
+        return Ok(0);
+    }
+    wait_for_frees(engine, guard, idle_stream, |_| true)?;
+    if let Some(stream) = idle_stream {
+        stream.synchronize().and_then(|()| engine.poll())?;
+    }
+    if engine.upstream.is_some() {
+        return chunks::release_idle(engine, guard, true);
+    }
+    release_down_to(&mut engine.driver()?, most)?;
+    Ok(before.saturating_sub(engine.ledger.held_bytes()))
+}
+
 /// Gives back the idle pages and chunks, after the waits that `guard` permits. Returns their bytes.
 /// `callers_stream` is the stream of the request that asks for this.
 pub(super) fn release_pages<B: AllocatorBackend>(

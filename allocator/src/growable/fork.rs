@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use pageloom_hal::{Access, CopyBackend, Error, ErrorKind, Result, Stream};
 
 use super::{GrowableBuffer, SharedPages};
+use crate::api::Users;
 use crate::api::check_not_capturing;
 use crate::base::{AllocatorBackend, say};
-use crate::resource::Users;
 use crate::segment::runs;
 use crate::stream::SyncPoint;
 
@@ -49,10 +49,11 @@ impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
     /// # Errors
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `len` exceeds this buffer's length, `stream`
-    /// is another device's, or one of the streams is capturing. Otherwise as for [`new`](Self::new) and
+    /// is another device's, or one of the streams is capturing. A buffer that is filled by `commit` alone has no
+    /// length, so there `len` must end in a committed page. Otherwise as for [`new`](Self::new) and
     /// [`commit`](Self::commit). This buffer is unchanged after an error.
     pub fn fork(&mut self, len: usize, stream: &Stream<B>) -> Result<Self> {
-        if len > self.len {
+        if len > self.len && (self.len > 0 || self.readable(len - 1..len).is_err()) {
             let message = format!("cannot fork {len} bytes of a buffer that has {}", self.len);
             return Err(Error::invalid(message));
         }

@@ -1,5 +1,6 @@
 //! A buffer that grows and shrinks in place.
 
+mod copies;
 mod fork;
 
 use std::collections::BTreeMap;
@@ -8,13 +9,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
-use pageloom_hal::{Address, Bytes, CopyBackend, Device, Error, MemoryKind, Result, Stream};
+use pageloom_hal::{Address, Bytes, Device, Error, MemoryKind, Result, Stream};
 
-use crate::api::{Allocation, Allocator, Span};
+use crate::api::Allocator;
+use crate::api::Users;
+use crate::base::ResourceId;
 use crate::base::{AllocatorBackend, check_other_stream};
 use crate::engine::{Freed, Memory, OwnMapping};
 use crate::owners::{self, Owner};
-use crate::resource::{ResourceId, Users};
 use crate::segment::ExpandableSegment;
 
 /// By default a full buffer has about `PAGE_COUNT` pages, each of at most `LARGEST_PAGE` bytes.
@@ -90,6 +92,11 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
     /// The address of offset 0.
     pub fn address(&self) -> Address {
         self.segment.address()
+    }
+
+    /// The stream that it was made for.
+    pub fn stream(&self) -> &Stream<B> {
+        self.users.own()
     }
 
     /// The most that it can grow to.
@@ -230,63 +237,6 @@ impl<B: AllocatorBackend> GrowableBuffer<B> {
             Some(if is_last { Memory::Page(own) } else { Memory::Alias(own) })
         });
         self.users.free(pages.collect(), self.id, &self.allocator);
-    }
-}
-
-impl<B: AllocatorBackend + CopyBackend> GrowableBuffer<B> {
-    /// Copies `bytes` to `offset` on the buffer's stream, and returns when the copy is done.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless the whole range is committed and touches
-    /// no shared page.
-    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let span = self.writable(offset..offset.saturating_add(bytes.len()))?;
-        // SAFETY: the span is writable, and `self` stays borrowed until the copy is done.
-        unsafe { span.stream.write(span.address, bytes) }
-    }
-
-    /// As [`Allocation::fill`], for bytes that [`write`](Self::write) would accept.
-    pub fn fill(&mut self, range: Range<usize>, byte: u8) -> Result<()> {
-        // SAFETY: the span is writable.
-        unsafe { self.writable(range)?.fill(byte) }
-    }
-
-    /// As [`Allocation::copy_from`], to bytes that [`write`](Self::write) would accept.
-    pub fn copy_from(
-        &mut self,
-        offset: usize,
-        source: &Allocation<B>,
-        range: Range<usize>,
-    ) -> Result<()> {
-        let source = source.span(range)?;
-        // SAFETY: the span is writable, and no block lies in a buffer's pages.
-        unsafe { self.writable(offset..offset.saturating_add(source.len))?.copy_from(&source) }
-    }
-
-    /// Copies the offsets `range` to the host, after the work that is queued on the buffer's stream.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless the whole range is committed.
-    pub fn read_to_vec(&self, range: Range<usize>) -> Result<Vec<u8>> {
-        self.check(&range)?;
-        let address = self.segment.address_of(range.clone())?;
-        // SAFETY: the range is mapped, and `self` stays borrowed until the copy is done.
-        unsafe { self.users.own().read_to_vec(address, range.len()) }
-    }
-
-    fn writable(&self, range: Range<usize>) -> Result<Span<'_, B>> {
-        self.check(&range)?;
-        let address = self.segment.address_of(range.clone())?;
-        let mut shared =
-            self.shared.range(range.start / self.page_bytes() * self.page_bytes()..range.end);
-        if let Some((page, _)) = shared.next().filter(|_| !range.is_empty()) {
-            return Err(Error::invalid(format!(
-                "cannot write bytes {range:?}: a fork has shared the page at offset {page}"
-            )));
-        }
-        Ok(Span { stream: self.users.own(), address, len: range.len() })
     }
 }
 

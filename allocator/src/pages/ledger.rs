@@ -1,8 +1,8 @@
 //! The count of physical memory, against the cap.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use pageloom_hal::{
     Bytes, Device, Error, ErrorKind, Location, MemoryOptions, PhysicalMemory, Result,
@@ -11,6 +11,7 @@ use pageloom_hal::{
 
 use super::host::HostPages;
 use crate::base::{Mutex, Settings, Stats, lock};
+use crate::copies::{self, DeviceKey};
 use crate::segment::PageSource;
 
 /// The memory behind a page.
@@ -32,7 +33,9 @@ pub(crate) struct Ledger<B: VirtualMemoryBackend> {
     /// The host pages, which do not count against the cap.
     pub host: Arc<HostPages<B>>,
     pub cap_bytes: AtomicUsize,
-    held_bytes: AtomicUsize,
+    /// Set for a device's shared allocator, which has one cap with those of the crate's other copies.
+    pub shared_as: OnceLock<DeviceKey>,
+    pub held_bytes: AtomicUsize,
     peak_held_bytes: AtomicUsize,
     page_count: AtomicUsize,
     released_page_bytes: AtomicU64,
@@ -51,6 +54,7 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
             exportable: settings.exportable,
             host: Arc::new(HostPages::new(device, settings)),
             cap_bytes: settings.cap_bytes.into(),
+            shared_as: OnceLock::new(),
             held_bytes: 0.into(),
             peak_held_bytes: 0.into(),
             page_count: 0.into(),
@@ -89,7 +93,9 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
     /// since they may be asleep or on the host.
     pub(crate) fn cap(&self) -> usize {
         let cap = self.cap_bytes.load(Relaxed);
-        if cap < self.device.total_bytes() { cap } else { cap + self.foreign_bytes.load(Relaxed) }
+        let foreign =
+            if cap < self.device.total_bytes() { 0 } else { self.foreign_bytes.load(Relaxed) };
+        self.shared_as.get().map_or(cap, |&device| copies::cap_left(device, cap)) + foreign
     }
 
     /// The held bytes plus the device's free bytes: the most that could be held at present. If the driver
@@ -127,12 +133,20 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
     }
 
     pub(crate) fn charge(&self, size: usize) -> Result<()> {
-        let cap = self.cap();
-        let within = |held: usize| held.checked_add(size).filter(|&held| held <= cap);
-        self.held_bytes.fetch_update(Relaxed, Relaxed, within).map(drop).map_err(|_| {
+        let refusal = |cap| {
             let message = format!("{} more would exceed the cap of {}", Bytes(size), Bytes(cap));
             Error::new(ErrorKind::OutOfMemory, message)
-        })
+        };
+        let cap = self.cap();
+        let within = |held: usize| held.checked_add(size).filter(|&held| held <= cap);
+        let before =
+            self.held_bytes.fetch_update(SeqCst, SeqCst, within).map_err(|_| refusal(cap))?;
+        // Another copy may have charged at the same time. Each writes before it reads, so one sees the other.
+        if self.shared_as.get().is_some() && before + size > self.cap() {
+            self.refund(size);
+            return Err(refusal(self.cap()));
+        }
+        Ok(())
     }
 
     pub(crate) fn refund(&self, size: usize) {

@@ -35,7 +35,6 @@ mod manager;
 mod plain;
 mod pool;
 mod trace_writer;
-mod users;
 mod whole;
 
 pub use crate::base::{MemoryResource, ResourceId};
@@ -48,5 +47,4 @@ pub use manager::{PoolDescriptor, PoolManager};
 pub use plain::PlainResource;
 pub use pool::{PoolBuilder, PoolResource};
 pub use trace_writer::TraceWriter;
-pub(crate) use users::Users;
 pub use whole::WholeResource;

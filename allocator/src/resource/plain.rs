@@ -7,9 +7,9 @@ use std::sync::{Arc, PoisonError};
 use pageloom_backends::AnyBackend;
 use pageloom_hal::{Address, Device, MemoryKind, PlainMemory, Result, Stream};
 
-use super::users::Users;
 use super::{MemoryResource, ResourceId};
 use crate::api::Allocator;
+use crate::api::Users;
 use crate::base::{
     AllocatorBackend, Mutex, Request, Settings, check_other_stream, lock, no_such_block,
 };

@@ -1,5 +1,6 @@
 //! A segment's settings.
 
+use std::fmt;
 use std::sync::Arc;
 
 use pageloom_backends::AnyBackend;
@@ -82,5 +83,12 @@ impl<B: VirtualMemoryBackend> SegmentBuilder<B> {
         let reserved = capacity.checked_next_multiple_of(device.granularity_for(capacity)?.minimum);
         let reservation = Reservation::new(&device, reserved.ok_or_else(too_many)?)?;
         Ok(ExpandableSegment::over(reservation, capacity, page_bytes, source))
+    }
+}
+
+impl<B: VirtualMemoryBackend> fmt::Debug for SegmentBuilder<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (capacity, page) = (Bytes(self.capacity_bytes), Bytes(self.page_bytes));
+        write!(f, "SegmentBuilder({capacity} in pages of {page} on {})", self.device)
     }
 }

@@ -193,7 +193,9 @@ impl<B: VirtualMemoryBackend + CopyBackend> ExpandableSegment<B> {
         // SAFETY: the range is mapped, and `self` stays borrowed until the copy is done.
         unsafe { self.reservation.copy_stream()?.read_to_vec(address, range.len()) }
     }
+}
 
+impl<B: VirtualMemoryBackend> ExpandableSegment<B> {
     pub(crate) fn address_of(&self, range: Range<usize>) -> Result<Address> {
         self.check_range(&range)?;
         let mut offset = range.start;

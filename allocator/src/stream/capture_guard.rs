@@ -127,6 +127,11 @@ impl CaptureGuard {
         Self { shared: Arc::clone(&self.shared), waits }
     }
 
+    /// The same guard for one call that must not wait. It does not forbid the waits of other pools.
+    pub(crate) fn without_waits(&self) -> Self {
+        Self { shared: Arc::clone(&self.shared), waits: Waits::Forbidden(Arc::default()) }
+    }
+
     pub(crate) fn allows_waits(&self) -> bool {
         match self.waits {
             Waits::Allowed => true,

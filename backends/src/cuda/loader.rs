@@ -16,6 +16,9 @@ use pageloom_hal::{Error, ErrorKind, Result};
 use super::error::cu;
 use crate::library::not_found;
 
+/// Under `pageloom run`, the usual names lead to a shim whose calls come back to Pageloom. The real driver then has
+/// this name.
+pub(super) const BEHIND_THE_SHIM: &str = "libpageloom-cuda-driver.so";
 /// The first and the last of the names that `cudarc` tries, so that its other users get this driver.
 const LIBRARIES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
 
@@ -133,8 +136,7 @@ pub(super) fn functions() -> &'static Functions {
 
 /// Loads and initialises the driver, and returns its devices.
 pub(super) fn load() -> Result<Vec<CUdevice>> {
-    // Never closed: the driver cannot be unloaded.
-    let found = look_up(Box::leak(Box::new(open_library()?)))?;
+    let found = look_up(library()?)?;
     FUNCTIONS.get_or_init(|| found);
 
     let (mut version, mut count) = (0, 0);
@@ -158,10 +160,17 @@ pub(super) fn load() -> Result<Vec<CUdevice>> {
     (0..count).map(device).collect()
 }
 
-fn open_library() -> Result<Library> {
+/// It is never closed, since the driver cannot be unloaded.
+pub(super) fn library() -> Result<&'static Library> {
+    static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
     // SAFETY: the driver's initialisers are sound to run, as in any program linked to it.
-    let [first, last] = LIBRARIES.map(|name| move || unsafe { Library::new(name) });
-    first().or_else(|_| last()).map_err(|error| not_found("CUDA driver", &error))
+    let open = |name| unsafe { Library::new(name) };
+    let find =
+        || open(BEHIND_THE_SHIM).or_else(|_| open(LIBRARIES[0])).or_else(|_| open(LIBRARIES[1]));
+    LIBRARY
+        .get_or_init(|| find().map_err(|error| not_found("CUDA driver", &error)))
+        .as_ref()
+        .map_err(Error::clone)
 }
 
 fn too_old(evidence: String) -> Error {

@@ -93,6 +93,19 @@ impl CudaBackend {
         Ok((backend, index))
     }
 
+    /// The file name under which the backend looks for the real driver first. Not a stable interface.
+    #[doc(hidden)]
+    pub const DRIVER_BEHIND_THE_SHIM: &str = loader::BEHIND_THE_SHIM;
+
+    /// The address of the real driver's function `name`, or null. It does not start the driver. Not a stable
+    /// interface.
+    #[doc(hidden)]
+    pub fn function(name: &CStr) -> *mut c_void {
+        let Ok(library) = loader::library() else { return std::ptr::null_mut() };
+        // SAFETY: the symbol is only taken as an address.
+        unsafe { library.get::<*mut c_void>(name) }.map_or(std::ptr::null_mut(), |address| *address)
+    }
+
     fn new(devices: impl IntoIterator<Item = sys::CUdevice>) -> Self {
         let slot = |device| Slot {
             device,

@@ -106,6 +106,12 @@ unsafe impl StreamBackend for HostBackend {
         Ok((*queues.fence(fence)?).is_none_or(|point| queues.has_passed(point)))
     }
 
+    unsafe fn poll_awaited_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {
+        self.tick();
+        // SAFETY: the caller's promise.
+        unsafe { self.query_fence(device, fence) }
+    }
+
     unsafe fn wait_on_host(&self, device: u32, fence: FenceHandle) -> Result<()> {
         self.wait(device, |queues, pages| {
             if let Some(point) = *queues.fence(fence)? {

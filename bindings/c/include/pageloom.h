@@ -619,6 +619,9 @@ pageloom_status pageloom_begin_capture(int device);
 // Announces the end of the capture that `pageloom_begin_capture` announced.
 pageloom_status pageloom_end_capture(int device);
 
+// Returns 1 if the process has asked Pageloom for any block, and otherwise 0.
+int pageloom_has_been_used(void);
+
 // Exports a block of a shareable pool, after waiting for the work on the block's stream. It writes a
 // ticket: a C string with which any process of the same user can import the block, until the block is
 // freed. For other blocks, see `PAGELOOM_EXPORT_IN_PLACE`.

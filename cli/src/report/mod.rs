@@ -82,7 +82,7 @@ pub fn run(Options { source, conf, memory, output, json }: &Options) -> Result<(
     output.into_iter().try_for_each(|output| print(format_args!("wrote {}", output.display())))
 }
 
-fn is_same_file(one: &Path, other: &Path) -> bool {
+pub fn is_same_file(one: &Path, other: &Path) -> bool {
     let identity = |path| {
         let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
         Some((file.dev(), file.ino()))

@@ -34,8 +34,6 @@ CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int) {
     return cuStreamCreate(stream, flags);
 }
 
-CUresult cuStreamGetCtx(CUstream, CUcontext *context) { return cuCtxGetCurrent(context); }
-
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
     const auto [target, source] = std::pair(reinterpret_cast<void *>(to), reinterpret_cast<void *>(from));
     return static_cast<CUresult>(cudaMemcpyAsync(target, source, size, cudaMemcpyDefault, stream));

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DeviceSlice};
 use libtest_mimic::Completion;
 use pageloom::backends::{CudaBackend, HostBackend};
-use pageloom::resource::cudarc_0_19::{CudaAllocator, CudaBuffer};
-use pageloom::{Allocator, Device, ErrorKind};
+use pageloom::resource::cudarc_0_19::{CudaAllocator, CudaBuffer, CudaGrowableBuffer};
+use pageloom::{Allocator, Device, ErrorKind, PinnedBuffer};
 
 use crate::stand_in::StandIn;
 
@@ -31,6 +31,8 @@ pub fn tests() -> Vec<(&'static str, crate::Test)> {
         the_default_streams_can_visit,
         what_cannot_work_is_refused,
         an_extents_stream_outlives_cudarcs_last_handle,
+        cudarcs_own_calls_and_views_copy_parts,
+        a_growable_buffer_keeps_its_elements_and_forks,
     ]
 }
 
@@ -165,5 +167,36 @@ fn an_extents_stream_outlives_cudarcs_last_handle(setup: &Setup) -> Result {
     drop(extents);
     setup.allocator.trim()?;
     assert!(theirs.upgrade().is_none(), "the allocator keeps a stream that has no page");
+    Ok(())
+}
+
+fn cudarcs_own_calls_and_views_copy_parts(setup: &Setup) -> Result {
+    let (other, mut buffer) =
+        (setup.own.context().new_stream()?, setup.buffers.alloc_zeros::<u32>(6)?);
+    assert_eq!(other.clone_dtoh(&other.alloc_zeros::<u32>(2)?)?, [0, 0]);
+    let mut pinned = PinnedBuffer::new(setup.allocator.device(), 3)?;
+    pinned.as_mut_slice()?.copy_from_slice(&[7u32, 8, 9]);
+    buffer.slice_mut(4..)?.upload(&pinned, 1..)?;
+    other.memcpy_htod(&[1, 2], &mut buffer.slice_mut(1..3)?)?;
+    assert_eq!(setup.own.clone_dtoh(&buffer)?, [0, 1, 2, 0, 8, 9]);
+    assert_eq!(other.clone_dtoh(&buffer.slice(2..5)?)?, [2, 0, 8]);
+    assert_eq!(buffer.slice(2..7).unwrap_err().kind(), ErrorKind::InvalidArgument);
+    Ok(())
+}
+
+fn a_growable_buffer_keeps_its_elements_and_forks(setup: &Setup) -> Result {
+    let (other, len) = (setup.own.context().new_stream()?, 9 << 20);
+    let mut prompt = CudaGrowableBuffer::<u32>::new(&setup.allocator, 2 * len, &setup.own)?;
+    prompt.resize(2)?;
+    other.memcpy_htod(&[1, 2], &mut prompt.slice_mut(..)?)?;
+    prompt.resize(len)?;
+    other.memcpy_htod(&[3], &mut prompt.slice_mut(len - 1..)?)?;
+
+    let mut fork = prompt.fork(len, &other)?;
+    fork.resize(len + 1)?;
+    other.memcpy_htod(&[4], &mut fork.slice_mut(len..)?)?;
+    assert_eq!(other.clone_dtoh(&fork.slice(..2)?)?, [1, 2]);
+    assert_eq!(setup.own.clone_dtoh(&fork.slice(len - 1..)?)?, [3, 4]);
+    assert_eq!(fork.slice_mut(..2).is_err(), fork.bytes().shared_bytes() > 0);
     Ok(())
 }

@@ -6,7 +6,9 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use pageloom::backends::HostBackend;
 use pageloom::hal::{Access, Device, PhysicalMemory, Reservation};
-use pageloom::{Allocator, Contents, ErrorKind, ExpandableSegment, GrowableBuffer, Tag};
+use pageloom::{
+    Allocator, Contents, ErrorKind, ExpandableSegment, GrowableBuffer, PinnedBuffer, Tag,
+};
 use pageloom_tests::{Call, MIB, Outstanding, Rig, Spy, eventually, sleep};
 
 #[test]
@@ -134,50 +136,75 @@ fn waker(number: u32, woken: &mpsc::Sender<u32>) -> Waker {
     Arc::new(Sends(number, woken.clone())).into()
 }
 
-/// Blocks each wait on the host until it is sent its result.
-fn block_waits(spy: &Spy) -> mpsc::Sender<pageloom::Result<()>> {
-    let (sender, results) = mpsc::channel();
-    let results = Mutex::new(results);
-    spy.set_hook(move |call| match call {
-        Call::WaitOnHost => results.lock().unwrap().recv().unwrap(),
-        _ => Ok(()),
-    });
-    sender
-}
-
 #[test]
-fn an_awaited_fence_wakes_its_latest_task_with_the_waits_result() {
-    let rig = Rig::new(true);
-    let (stream, finish, (sender, woken)) =
-        (rig.held_stream(), block_waits(&rig.spy), mpsc::channel());
+fn an_awaited_fence_wakes_its_latest_task_with_its_result() {
     for result in [Ok(()), Err(ErrorKind::DeviceLost)] {
-        let (before, fence) = (stream.record().unwrap(), stream.record().unwrap());
+        let rig = Rig::new(true);
+        let (stream, (sender, woken)) = (rig.held_stream(), mpsc::channel());
+        let fence = stream.record().unwrap();
         let mut task = pin!(async { fence.await.map_err(|error| error.kind()) });
         let mut poll =
             |number| task.as_mut().poll(&mut Context::from_waker(&waker(number, &sender)));
         assert_eq!([poll(1), poll(2)], [Poll::Pending; 2]);
-        finish.send(result.map_err(Spy::injected)).unwrap();
+        match result {
+            Ok(()) => rig.host.resume(stream.handle()),
+            Err(kind) => rig.spy.set_hook(move |_| Err(Spy::injected(kind))),
+        }
         let first_woken = woken.recv_timeout(std::time::Duration::from_secs(60));
         assert_eq!((first_woken, poll(3)), (Ok(2), Poll::Ready(result)));
-        assert_eq!(before.has_passed().unwrap(), result.is_ok());
     }
+}
+
+#[test]
+fn one_thread_serves_all_fences_and_a_dropped_future_blocks_nothing() {
+    fn can_be_spawned<F: Future + Send + 'static>(future: F) -> F {
+        future
+    }
+    let (rig, context) = (Rig::new(true), &mut Context::from_waker(Waker::noop()));
+    let future = |stream: &pageloom::Stream<Spy>| {
+        Box::pin(can_be_spawned(stream.record().unwrap().into_future()))
+    };
+    assert!(future(&rig.device.create_stream().unwrap()).as_mut().poll(context).is_ready());
+
+    let (held, askers) = (rig.held_stream(), Arc::new(Mutex::new(Vec::new())));
+    let mut futures: Vec<_> = (0..20).map(|_| future(&held)).collect();
+    assert!(futures.iter_mut().all(|future| future.as_mut().poll(context).is_pending()));
+    let seen = Arc::clone(&askers);
+    rig.spy.set_hook(move |call| {
+        assert_ne!(call, Call::WaitOnHost, "a driver's wait may spin");
+        seen.lock().unwrap().push(std::thread::current().id());
+        Ok(())
+    });
+    eventually(|| askers.lock().unwrap().len() >= 60);
+    assert!(askers.lock().unwrap().windows(2).all(|pair| pair[0] == pair[1]));
+    drop(futures);
     assert_eq!(rig.spy.outstanding().fences, 0);
 }
 
 #[test]
-fn a_passed_fence_is_ready_at_once_and_a_dropped_future_blocks_nothing() {
-    fn can_be_spawned<F: Future + Send + 'static>(future: F) -> F {
-        future
-    }
+fn an_upload_from_pinned_memory_is_queued_and_a_slice_waits_for_it() {
     let rig = Rig::new(true);
-    let (finish, context) = (block_waits(&rig.spy), &mut Context::from_waker(Waker::noop()));
-    for (stream, is_ready) in
-        [(rig.device.create_stream().unwrap(), true), (rig.held_stream(), false)]
-    {
-        let future = pin!(can_be_spawned(stream.record().unwrap().into_future()));
-        assert_eq!(future.poll(context).is_ready(), is_ready);
-    }
-    assert_eq!(rig.spy.outstanding().fences, 1, "the waiting thread keeps its fence");
-    finish.send(Ok(())).unwrap();
-    eventually(|| rig.spy.outstanding().fences == 0);
+    let (allocator, stream) = (rig.allocator(8).build().unwrap(), rig.held_stream());
+    let (mut block, mut pinned) =
+        (allocator.allocate(16, &stream).unwrap(), PinnedBuffer::new(&rig.device, 4).unwrap());
+    pinned.as_mut_slice().unwrap().copy_from_slice(&[1u32, 2, 3, 4]);
+    let before = stream.record().unwrap();
+    block.copy_from(0, &pinned, ..).unwrap();
+    assert!(!before.has_passed().unwrap(), "the upload has blocked");
+    pinned.as_mut_slice().unwrap().fill(9);
+    block.copy_within(12.., 0).unwrap();
+    pinned.copy_from(4, &block, ..8).unwrap();
+    assert_eq!(pinned.as_slice().unwrap(), [9, 4, 2, 9]);
+    assert_eq!(pinned.copy_from(12, &block, ..8).unwrap_err().kind(), ErrorKind::InvalidArgument);
+}
+
+#[test]
+fn a_long_write_and_a_long_read_keep_every_element() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(32).build().unwrap(), rig.held_stream());
+    let words: Vec<u32> = (0..5 * MIB as u32 + 3).collect();
+    let (mut block, mut back) =
+        (allocator.allocate(21 * MIB, &stream).unwrap(), vec![0u32; words.len()]);
+    block.write_from(8, &words).and_then(|()| block.read_into(8, &mut back)).unwrap();
+    assert!(back == words);
 }

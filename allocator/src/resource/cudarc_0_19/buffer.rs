@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
@@ -9,8 +10,9 @@ use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg, SyncOnDrop,
 };
 use pageloom_backends::AnyBackend;
+use pageloom_hal::{ErrorKind, Result};
 
-use super::uses::OtherUses;
+use super::view::{Order, View, ViewMut, readable_by_cudarc};
 use crate::api::Allocation;
 use crate::base::AllocatorBackend;
 
@@ -24,78 +26,71 @@ use crate::base::AllocatorBackend;
 /// which stream it is for. On any other stream, pass the address from [`DevicePtrMut::device_ptr_mut`] or
 /// [`DevicePtr::device_ptr`], and keep the guard until after the launch.
 pub struct CudaBuffer<T, B: AllocatorBackend = AnyBackend> {
-    /// Taken by the drop, while the stream is still alive.
+    /// The drop takes it if it must be leaked.
     block: Option<Allocation<B>>,
     /// The block's address, stored here because a launch borrows its arguments.
     address: CUdeviceptr,
     len: usize,
-    stream: Arc<CudaStream>,
-    uses: OtherUses,
+    order: Order<B>,
     elements: PhantomData<T>,
 }
 
 impl<T, B: AllocatorBackend> CudaBuffer<T, B> {
     pub(super) fn new(block: Allocation<B>, len: usize, stream: &Arc<CudaStream>) -> Self {
-        let (address, stream, uses) = (block.address().0, Arc::clone(stream), OtherUses::default());
-        Self { block: Some(block), address, len, stream, uses, elements: PhantomData }
+        let (address, order) = (block.address().0, Order::new(block.stream(), stream));
+        Self { block: Some(block), address, len, order, elements: PhantomData }
+    }
+
+    /// The elements `range`, for a copy or a kernel to read.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] if `range` does not fit.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T, B>> {
+        // SAFETY: the block is live while it is borrowed, and the drop joins the order first.
+        unsafe { View::new(self.address, self.len, &self.order) }.slice(range)
+    }
+
+    /// As [`slice`](Self::slice), for writing.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T, B>> {
+        self.order.join()?;
+        // SAFETY: a block is writable, and the view has the only borrow of it.
+        self.slice(range).map(|view| unsafe { ViewMut::new(view) })
+    }
+
+    fn parts(&self) -> (&CUdeviceptr, usize, &Order<B>) {
+        (&self.address, self.len, &self.order)
     }
 }
 
-impl<T, B: AllocatorBackend> DeviceSlice<T> for CudaBuffer<T, B> {
-    fn len(&self) -> usize {
-        self.len
-    }
-
-    fn stream(&self) -> &Arc<CudaStream> {
-        &self.stream
-    }
-}
-
-impl<T, B: AllocatorBackend> DevicePtr<T> for CudaBuffer<T, B> {
-    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        (self.address, self.uses.begin(&self.stream, stream))
-    }
-}
+readable_by_cudarc!(CudaBuffer<T, B>);
 
 impl<T, B: AllocatorBackend> DevicePtrMut<T> for CudaBuffer<T, B> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        // `&mut self` proves that no guard borrows an event, so the events can be dropped.
-        self.uses.join_into(&self.stream);
+        // No guard borrows an event now, so the events can go. cudarc's next call returns the driver's error.
+        let _ = self.order.join();
         self.device_ptr(stream)
     }
 }
 
 // SAFETY: the argument is the address of a block that stays borrowed, and so live, for the launch.
-unsafe impl<'a, 'b: 'a, T, B: AllocatorBackend> PushKernelArg<&'b CudaBuffer<T, B>>
-    for LaunchArgs<'a>
-{
-    fn arg(&mut self, buffer: &'b CudaBuffer<T, B>) -> &mut Self {
-        // Wait for the uses on other streams. On the buffer's own stream, the guard has nothing to record.
-        drop(buffer.uses.begin(&buffer.stream, &buffer.stream));
-        self.arg(&buffer.address)
-    }
-}
-
-// SAFETY: as above.
 unsafe impl<'a, 'b: 'a, T, B: AllocatorBackend> PushKernelArg<&'b mut CudaBuffer<T, B>>
     for LaunchArgs<'a>
 {
     fn arg(&mut self, buffer: &'b mut CudaBuffer<T, B>) -> &mut Self {
-        buffer.uses.join_into(&buffer.stream);
+        // As in `device_ptr_mut`.
+        let _ = buffer.order.join();
         self.arg(&buffer.address)
     }
 }
 
 impl<T, B: AllocatorBackend> Drop for CudaBuffer<T, B> {
     fn drop(&mut self) {
-        let Some(block) = self.block.take() else { return };
-        if block.stream().device().process().check().is_err() {
-            // Dropping an event would call the driver, which is forbidden in a forked child and during exit.
-            std::mem::forget(std::mem::take(&mut self.uses));
-        } else if !self.uses.join_into(&self.stream) {
-            tracing::warn!(?block, "a buffer was leaked: a use on another stream is not ordered");
-            // A live block needs its stream.
-            std::mem::forget((block, Arc::clone(&self.stream)));
+        if let Err(error) = self.order.join()
+            && error.kind() != ErrorKind::DeviceLost
+        {
+            tracing::warn!(%error, "a buffer was leaked");
+            std::mem::forget(self.block.take());
         }
     }
 }

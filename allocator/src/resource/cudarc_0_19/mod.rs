@@ -11,11 +11,14 @@
 //! let mut buffer = allocator.alloc_zeros::<f32>(3)?;
 //! stream.memcpy_htod(&[1.0, 2.0], &mut buffer)?;
 //! assert_eq!(stream.clone_dtoh(&buffer)?, [1.0, 2.0, 0.0]);
+//! stream.memcpy_htod(&[3.0], &mut buffer.slice_mut(2..)?)?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod buffer;
+mod growable;
 mod uses;
+mod view;
 
 use std::sync::Arc;
 
@@ -27,6 +30,8 @@ use pageloom_hal::{Device, Error, ErrorKind, Result, Stream, StreamHandle};
 use super::{MemoryResource, Resource};
 use crate::base::AllocatorBackend;
 pub use buffer::CudaBuffer;
+pub use growable::CudaGrowableBuffer;
+pub use view::{View, ViewMut};
 
 /// The handle of CUDA's per-thread default stream.
 const PER_THREAD: usize = 2;
@@ -48,15 +53,17 @@ impl<B: AllocatorBackend> CudaAllocator<B> {
     /// [`ErrorKind::InvalidArgument`] unless the resource's device is a CUDA device in the stream's context.
     /// The per-thread default stream is refused too, since a buffer can move to another thread.
     pub fn new(resource: impl MemoryResource<B>, stream: &Arc<CudaStream>) -> Result<Self> {
-        let (resource, handle) = (Resource::new(resource), stream.cu_stream() as usize);
-        if handle == PER_THREAD {
-            return Err(Error::invalid("the per-thread default stream cannot own buffers"));
-        }
-        check_context(resource.device(), stream)?;
-        let (device, handle) = (resource.device(), StreamHandle(handle as u64));
-        // SAFETY: it is a stream of the device's context, and cudarc destroys it with its last `Arc`.
-        let ours = unsafe { Stream::from_raw_owned(device, handle, Arc::clone(stream)) }?;
-        Ok(Self { resource, ours, theirs: Arc::clone(stream) })
+        let resource = Resource::new(resource);
+        Ok(Self {
+            ours: wrap_stream(resource.device(), stream)?,
+            resource,
+            theirs: Arc::clone(stream),
+        })
+    }
+
+    /// The same stream, for Pageloom's own types.
+    pub fn stream(&self) -> &Stream<B> {
+        &self.ours
     }
 
     /// Allocates `len` elements with unspecified contents.
@@ -70,11 +77,8 @@ impl<B: AllocatorBackend> CudaAllocator<B> {
     /// Either every bit pattern is a valid `T`, or no element is read while its bits are invalid. An element
     /// can have any bits before its first write, and after a write through an import or another mapping.
     pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<CudaBuffer<T, B>> {
-        let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| {
-            let message = format!("cannot allocate {len} elements of {} bytes", size_of::<T>());
-            Error::new(ErrorKind::OutOfMemory, message)
-        })?;
-        let block = self.resource.allocate_aligned(bytes, align_of::<T>(), &self.ours)?;
+        let block =
+            self.resource.allocate_aligned(bytes_for::<T>(len)?, align_of::<T>(), &self.ours)?;
         Ok(CudaBuffer::new(block, len, &self.theirs))
     }
 
@@ -97,6 +101,36 @@ impl<B: AllocatorBackend> CudaAllocator<B> {
         self.theirs.memset_zeros(&mut buffer).map_err(failure("cuMemsetD8Async"))?;
         Ok(buffer)
     }
+}
+
+impl<B: AllocatorBackend> Clone for CudaAllocator<B> {
+    fn clone(&self) -> Self {
+        Self {
+            resource: self.resource.clone(),
+            ours: self.ours.clone(),
+            theirs: Arc::clone(&self.theirs),
+        }
+    }
+}
+
+fn bytes_for<T>(len: usize) -> Result<usize> {
+    len.checked_mul(size_of::<T>()).ok_or_else(|| {
+        let message = format!("cannot allocate {len} elements of {} bytes", size_of::<T>());
+        Error::new(ErrorKind::OutOfMemory, message)
+    })
+}
+
+fn wrap_stream<B: AllocatorBackend>(
+    device: &Device<B>,
+    stream: &Arc<CudaStream>,
+) -> Result<Stream<B>> {
+    let handle = stream.cu_stream() as usize;
+    if handle == PER_THREAD {
+        return Err(Error::invalid("the per-thread default stream cannot own buffers"));
+    }
+    check_context(device, stream)?;
+    // SAFETY: it is a stream of the device's context, and cudarc destroys it with its last `Arc`.
+    unsafe { Stream::from_raw_owned(device, StreamHandle(handle as u64), Arc::clone(stream)) }
 }
 
 /// Checks that `stream` is in the device's context, so that the device's fences work on it. An event can be

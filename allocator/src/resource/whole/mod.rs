@@ -14,9 +14,9 @@ use pageloom_hal::{
     Address, Device, Error, MemoryKind, PhysicalMemory, Reservation, Result, Stream,
 };
 
-use super::users::Users;
 use super::{MemoryResource, ResourceId};
 use crate::api::Allocator;
+use crate::api::Users;
 use crate::base::{
     AllocatorBackend, Mutex, MutexGuard, Request, check_other_stream, lock, no_such_block,
 };

@@ -4,7 +4,7 @@ import os
 
 RUN = "_PAGELOOM_RUN"
 WITHOUT = "_PAGELOOM_WITHOUT"
-LIBRARIES = ("torch", "cupy", "rmm", "numba")
+LIBRARIES = ("torch", "cupy", "rmm", "numba", "cuda")
 
 
 def variables() -> dict[str, str]:

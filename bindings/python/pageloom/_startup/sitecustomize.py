@@ -5,6 +5,7 @@ few modules of vLLM, SGLang and verl.
 """
 
 import atexit
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -122,8 +123,16 @@ class Finder:
 
 def say_if_unused() -> None:
     is_the_script = os.environ.get("_PAGELOOM_RUN") == str(os.getpid())
-    if is_the_script and not any(name in sys.modules for name in (*FRAMEWORKS, "pageloom")):
-        say("the script imported neither PyTorch nor CuPy, RMM or Numba's CUDA target")
+    if not is_the_script or any(name in sys.modules for name in (*FRAMEWORKS, "pageloom")):
+        return
+    ctypes = importlib.import_module("ctypes")
+    with contextlib.suppress(OSError, AttributeError):
+        if ctypes.CDLL("libpageloom.so", os.RTLD_NOLOAD).pageloom_has_been_used():
+            return
+    say(
+        "the script imported neither PyTorch nor CuPy, RMM or Numba's CUDA target, and made no call "
+        "of cuMemAllocAsync"
+    )
 
 
 def run_the_hidden_sitecustomize() -> None:

@@ -1,6 +1,7 @@
 //! Copies. Their addresses are checked when they are queued, and again when they run.
 //!
-//! The host's side is read or written late, as if it were pinned, so a caller keeps it until then.
+//! Pinned memory is read or written late. As in the real driver, a copy from pageable memory takes its bytes at
+//! once, and a copy to pageable memory blocks. A rectangle counts as pinned.
 
 use pageloom_hal::{Access, Address, Rows};
 use stand_in_core::{Answer, Code, Stream};
@@ -50,6 +51,20 @@ impl Driver {
         }
         Ok(queue)
     }
+
+    fn is_pageable(&self, address: *const u8) -> bool {
+        let (pages, address) = (&self.machine.pages, address as u64);
+        pages.allocation_around(address).is_none() && pages.mapping_around(address).is_none()
+    }
+
+    /// Queues a copy of `bytes`, and keeps them until it has run.
+    fn stage(&mut self, to: u64, bytes: Vec<u8>, stream: u64) -> Answer {
+        self.staged.retain(|(fence, _)| !fence.has_passed().unwrap_or(false));
+        // SAFETY: the bytes stay until the fence after the copy has passed.
+        let queue = unsafe { upload(self, to, bytes.as_ptr(), bytes.len(), stream) }?;
+        self.staged.push((queue.record().map_err(code::of)?, bytes));
+        Ok(())
+    }
 }
 
 /// # Safety
@@ -86,14 +101,33 @@ unsafe fn download(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, len: usize, on: u64) -> Code {
-    // SAFETY: the caller keeps its bytes until the copy has run.
-    enter("cuMemcpyHtoDAsync_v2", |driver| unsafe { upload(driver, to, from, len, on) }.map(drop))
+    enter("cuMemcpyHtoDAsync_v2", |driver| {
+        // SAFETY: the caller has `len` bytes, and keeps pinned ones until the copy has run.
+        unsafe {
+            if len > 0 && driver.is_pageable(from) {
+                return driver.stage(to, std::slice::from_raw_parts(from, len).to_vec(), on);
+            }
+            upload(driver, to, from, len, on).map(drop)
+        }
+    })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, len: usize, on: u64) -> Code {
-    // SAFETY: the caller keeps its bytes until the copy has run.
-    enter("cuMemcpyDtoHAsync_v2", |driver| unsafe { download(driver, to, from, len, on) }.map(drop))
+    enter("cuMemcpyDtoHAsync_v2", |driver| {
+        // SAFETY: the caller keeps pinned bytes until the copy has run, and any other copy runs before this ends.
+        let queue = unsafe { download(driver, to, from, len, on) }?;
+        if driver.is_pageable(to) { queue.synchronize().map_err(code::of) } else { Ok(()) }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemsetD8Async(to: u64, byte: u8, len: usize, stream: u64) -> Code {
+    enter("cuMemsetD8Async", |driver| {
+        let queue = driver.queue_for(stream, &[(to, len, Access::ReadWrite)])?;
+        // SAFETY: the host backend checks the range.
+        unsafe { queue.fill(Address(to), len, byte) }.map_err(code::of)
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -66,13 +66,13 @@ extern "C" fn cuDeviceTotalMem_v2(out: Out<usize>, device: c_int) -> Code {
     })
 }
 
-/// It has unified addresses, managed memory, virtual memory, descriptors and GPUDirect RDMA.
+/// It has unified addresses, managed memory, virtual memory, descriptors, pools and GPUDirect RDMA.
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetAttribute(out: Out<c_int>, attribute: u32, device: c_int) -> Code {
     enter("cuDeviceGetAttribute", |driver| {
         let has_it = match attribute {
             18 => driver.quirk == Quirk::Integrated,
-            41 | 83 | 102 | 103 => true,
+            41 | 83 | 102 | 103 | 115 => true,
             110 => driver.quirk != Quirk::NoRdma,
             128 => [Quirk::Fabric, Quirk::ForbiddenFabric].contains(&driver.quirk),
             _ => false,

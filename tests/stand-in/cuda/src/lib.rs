@@ -1,6 +1,6 @@
 //! A stand-in for `libcuda.so.1`, for tests. `ci/row cuda COMMAND` runs any program on it.
 //!
-//! It has contexts, streams, events, copies, and virtual and plain memory, but neither kernels nor
+//! It has contexts, streams, events, copies, pools, and virtual and plain memory, but neither kernels nor
 //! graphs. The suite `cuda::driver` of the device tests asks it and the real driver the same
 //! questions. Its settings are [`stand_in_core`]'s.
 
@@ -12,8 +12,10 @@ mod copy;
 mod device;
 mod event;
 mod green;
+mod lookup;
 mod memory;
 mod plain;
+mod pool;
 mod quirk;
 mod stream;
 
@@ -32,6 +34,9 @@ struct Driver {
     memories: Table<std::sync::Arc<stand_in_core::Memory>>,
     streams: stream::Streams,
     events: Table<event::Event>,
+    pools: pool::Pools,
+    /// The bytes that queued copies will read, each with the fence after its copy.
+    staged: Vec<(stand_in_core::Fence, Vec<u8>)>,
 }
 
 static DRIVER: OnceLock<Option<Mutex<Driver>>> = OnceLock::new();
@@ -58,6 +63,8 @@ extern "C" fn cuInit(flags: u32) -> Code {
             memories: Table::new(0x2000_0000),
             streams: stream::Streams::new(Table::new(0x3000_0000)),
             events: Table::new(0x4000_0000),
+            pools: pool::Pools::new(),
+            staged: Vec::new(),
         }))
     };
     match guard(UNKNOWN, || DRIVER.get_or_init(start).as_ref().map(drop).ok_or(NO_DEVICE)) {

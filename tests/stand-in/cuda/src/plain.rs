@@ -19,6 +19,7 @@ fn free(call: &str, start: u64, pinned: bool) -> Code {
         driver.current_context()?;
         let (_, kind, _) = driver.machine.pages.allocation_around(start).ok_or(INVALID_VALUE)?;
         require((kind == MemoryKind::Host) == pinned, INVALID_VALUE)?;
+        driver.pools.forget(start);
         driver.machine.pages.deallocate(start).map_err(code::of)
     })
 }

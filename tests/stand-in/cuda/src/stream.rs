@@ -1,11 +1,13 @@
 //! Streams: those that were created, and each context's default ones.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 
 use stand_in_core::{Answer, Code, Counted, Out, Table, put};
 
-use crate::code::{self, INVALID_HANDLE, INVALID_VALUE, require};
+use crate::code::{
+    self, ILLEGAL_STATE, INVALID_HANDLE, INVALID_VALUE, STREAM_CAPTURE_UNSUPPORTED, require,
+};
 use crate::{Driver, enter};
 
 /// `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`. Null means the first.
@@ -33,11 +35,18 @@ pub struct Streams {
     created: Table<(Stream, Counted)>,
     /// By context and, for a per-thread stream, by thread.
     defaults: HashMap<(u64, Option<std::thread::ThreadId>), Stream>,
+    /// The ids of the streams that capture. There are no graphs, so such a stream accepts only allocations and frees.
+    capturing: HashSet<u64>,
+}
+
+/// The stream that `handle` names in a `_ptsz` function.
+pub fn per_thread(handle: u64) -> u64 {
+    if handle == 0 { PER_THREAD } else { handle }
 }
 
 impl Streams {
     pub fn new(created: Table<(Stream, Counted)>) -> Self {
-        Self { created, defaults: HashMap::new() }
+        Self { created, defaults: HashMap::new(), capturing: HashSet::new() }
     }
 
     pub fn forget_defaults(&mut self, context: u64) {
@@ -65,6 +74,7 @@ impl Driver {
     /// The stream, behind the work that its next piece must follow by the legacy stream's rule.
     pub fn stream_for_work(&mut self, handle: u64) -> Answer<Stream> {
         let stream = self.stream(handle)?;
+        require(!self.streams.capturing.contains(&stream.queue.id()), STREAM_CAPTURE_UNSUPPORTED)?;
         let follows = match stream.order {
             Order::Legacy => Order::Blocking,
             Order::Blocking => Order::Legacy,
@@ -105,10 +115,36 @@ extern "C" fn cuStreamGetId(stream: u64, out: Out<u64>) -> Code {
     enter("cuStreamGetId", |driver| driver.stream(stream).map(|it| put(out, it.queue.id())))
 }
 
-/// There are no graphs, so the status is always `CU_STREAM_CAPTURE_STATUS_NONE`.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamGetCtx(stream: u64, out: Out<u64>) -> Code {
+    enter("cuStreamGetCtx", |driver| driver.stream(stream).map(|it| put(out, it.context)))
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamIsCapturing(stream: u64, out: Out<u32>) -> Code {
-    enter("cuStreamIsCapturing", |driver| driver.stream(stream).map(|_| put(out, 0)))
+    enter("cuStreamIsCapturing", |driver| {
+        let id = driver.stream(stream)?.queue.id();
+        put(out, driver.streams.capturing.contains(&id).into());
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamBeginCapture_v2(stream: u64, _mode: u32) -> Code {
+    enter("cuStreamBeginCapture_v2", |driver| {
+        let stream = driver.stream(stream)?;
+        require(stream.order != Order::Legacy, STREAM_CAPTURE_UNSUPPORTED)?;
+        require(driver.streams.capturing.insert(stream.queue.id()), ILLEGAL_STATE)
+    })
+}
+
+/// The graph is always null.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamEndCapture(stream: u64, graph: Out<u64>) -> Code {
+    enter("cuStreamEndCapture", |driver| {
+        let id = driver.stream(stream)?.queue.id();
+        require(driver.streams.capturing.remove(&id), ILLEGAL_STATE).map(|()| put(graph, 0))
+    })
 }
 
 #[unsafe(no_mangle)]

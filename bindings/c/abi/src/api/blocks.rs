@@ -41,8 +41,10 @@ pub unsafe extern "C" fn pageloom_malloc(
     let mut block = ptr::null_mut();
     guard(|| {
         // SAFETY: the caller's promise.
-        block = unsafe { allocate(Wanted::new(size), device, stream, StreamLifetime::Current) }?.0
-            as *mut c_void;
+        block = unsafe {
+            allocate_by_default(Wanted::new(size), device, stream, StreamLifetime::Current)
+        }?
+        .0 as *mut c_void;
         Ok(())
     });
     block
@@ -123,7 +125,7 @@ pub unsafe extern "C" fn pageloom_allocate(
         let address = unsafe {
             match (pool, alignment) {
                 (PAGELOOM_ALLOCATOR, Wanted::ALIGNMENT) => {
-                    allocate(wanted, device, stream, lifetime)
+                    allocate_by_default(wanted, device, stream, lifetime)
                 }
                 _ => state_of(device)?.allocate(pool, wanted, stream, lifetime),
             }
@@ -154,7 +156,12 @@ pub unsafe extern "C" fn pageloom_allocate_for_any_stream(
         let wanted = Wanted::new(size);
         // SAFETY: the stream is the library's own, and is never destroyed.
         let address = unsafe {
-            allocate(wanted, device, idle.handle().0 as *mut c_void, StreamLifetime::Lasting)
+            allocate_by_default(
+                wanted,
+                device,
+                idle.handle().0 as *mut c_void,
+                StreamLifetime::Lasting,
+            )
         }?;
         // The stream's only work is to wait for the last users of the block's pages.
         let ready = idle.synchronize().and_then(|()| state.record_stream(address, &unknown));
@@ -285,7 +292,7 @@ pub unsafe extern "C" fn pageloom_record_stream(
 ///
 /// As for `Streams::get`.
 #[inline(always)]
-unsafe fn allocate(
+pub(crate) unsafe fn allocate_by_default(
     wanted: Wanted,
     device: c_int,
     stream: *mut c_void,

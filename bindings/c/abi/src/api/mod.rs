@@ -2,7 +2,7 @@
 
 mod blocks;
 mod custom;
-mod forward;
+pub(crate) mod forward;
 mod growable;
 mod info;
 mod last_failure;

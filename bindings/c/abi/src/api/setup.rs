@@ -165,3 +165,10 @@ pub extern "C" fn pageloom_end_capture(device: c_int) -> pageloom_status {
             .ok_or_else(|| Error::invalid(format!("no capture was begun on device {device}")))
     })
 }
+
+/// Returns 1 if the process has asked Pageloom for any block, and otherwise 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_has_been_used() -> std::ffi::c_int {
+    forward!(if_present pageloom_has_been_used());
+    crate::state::process::has_been_used().into()
+}

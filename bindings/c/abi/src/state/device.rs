@@ -15,7 +15,7 @@ use super::cache::{self, StreamLifetime};
 use super::graphs::GraphPools;
 use super::owned::{Held, Owned, Table};
 use super::pools::{self, EXPORTED, PAGELOOM_ALLOCATOR, Pool, pageloom_pool};
-use super::process::lock;
+use super::process::{lock, note_use};
 use super::recorder::Recorder;
 use super::streams::Streams;
 use super::tags;
@@ -122,6 +122,7 @@ impl DeviceState {
         handle: *mut c_void,
         lifetime: StreamLifetime,
     ) -> Result<Address> {
+        note_use();
         let pool = if pool == PAGELOOM_ALLOCATOR {
             None
         } else {

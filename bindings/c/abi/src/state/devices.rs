@@ -12,7 +12,7 @@ use super::device::DeviceState;
 use super::pools::{self, Custom, pageloom_pool};
 use super::process::{check_process, claim_for_this_process, lock};
 
-const MOST_DEVICES: usize = 64;
+pub(crate) const MOST_DEVICES: usize = 64;
 
 /// What is decided before the first device is opened.
 pub(crate) struct Setup {

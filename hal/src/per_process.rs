@@ -2,11 +2,11 @@
 
 use std::sync::OnceLock;
 
-use pageloom_hal::ProcessGuard;
+use crate::ProcessGuard;
 
 /// Gives each forked process a value of its own. The parent's value is useless in a child: it describes the
 /// parent's devices, and may be locked by a thread that the child lacks.
-pub(crate) struct PerProcess<T>(OnceLock<Box<Generation<T>>>);
+pub struct PerProcess<T>(OnceLock<Box<Generation<T>>>);
 
 struct Generation<T> {
     process: ProcessGuard,
@@ -15,12 +15,15 @@ struct Generation<T> {
 }
 
 impl<T: Default> PerProcess<T> {
-    pub(crate) const fn new() -> Self {
+    /// The value is made at its first use in each process.
+    #[expect(clippy::new_without_default, reason = "it is only for statics")]
+    pub const fn new() -> Self {
         Self(OnceLock::new())
     }
 
+    /// This process's value.
     #[inline]
-    pub(crate) fn get(&self) -> &T {
+    pub fn get(&self) -> &T {
         let this = self.0.get_or_init(|| {
             let process = ProcessGuard::current();
             Box::new(Generation { process, value: T::default(), child: Self::new() })

@@ -2,9 +2,8 @@
 
 use pageloom_hal::Stream;
 
-use super::ResourceId;
-use crate::api::Allocator;
-use crate::base::{AllocatorBackend, add_other};
+use super::Allocator;
+use crate::base::{AllocatorBackend, ResourceId, add_other};
 use crate::engine::{Freed, Memory};
 use crate::stream::SyncPoint;
 

@@ -1,0 +1,1 @@
+../../bindings/c/abi/src/cuda/served.rs
