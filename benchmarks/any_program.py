@@ -100,7 +100,9 @@ def main() -> int:
     gpu, has_failed = Gpu(), False
     for program in parser.parse_args().programs:
         with tempfile.TemporaryDirectory() as folder:
-            answers = {name: measure(gpu, *how) for name, how in PROGRAMS[program](Path(folder)).items()}
+            answers = {
+                name: measure(gpu, *how) for name, how in PROGRAMS[program](Path(folder)).items()
+            }
         print_header([program, *answers])
         for figure in dict.fromkeys(figure for answer in answers.values() for figure in answer):
             print_row([figure, *(str(answer.get(figure, "")) for answer in answers.values())])

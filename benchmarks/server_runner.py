@@ -93,11 +93,24 @@ def send(sizes: list[int], name: str) -> Figures:
     }
 
 
-def send_large_pages() -> Figures:
-    """A receiver imports each page by itself, so fewer pages open sooner."""
-    if pageloom.torch.is_installed():
-        pageloom.configure(page_size="32MiB")
-    return send(MODEL, "them with `page_size=32MiB`")
+def send_buckets() -> Figures:
+    """Each bucket is a new tensor. The first lies in pages that the receiver has never mapped."""
+    with other_process(receive) as pipe:
+        times = []
+        for number in range(6):
+            bucket = block(512 * MIB).fill_(number)
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            pipe.send([reduce_tensor(bucket)])
+            pipe.recv()
+            pipe.send(None)
+            if pipe.recv() != [number]:
+                raise SystemExit("the receiver has read other bytes")
+            pipe.recv()
+            times.append((time.perf_counter() - start) * 1e3)
+            del bucket
+    label = "send, read and drop a new bucket of 512 MiB: ms, the first time and later"
+    return {label: f"{times[0]:.1f}, {statistics.median(times[1:]):.1f}"}
 
 
 def pluggable_pool() -> Any:
@@ -215,7 +228,7 @@ def turns() -> Figures:
 def answer(order: dict[str, Any]) -> Figures:
     uses: dict[str, Callable[[], Figures]] = {
         "weights": lambda: send(MODEL, f"{len(MODEL)} weights of {sum(MODEL) / GIB:.1f} GiB"),
-        "large_pages": send_large_pages,
+        "buckets": send_buckets,
         "small_tensors": lambda: send([64 << 10] * 1200, "1,200 tensors of 64 KiB"),
         "cache": cache,
         "turns": turns,

@@ -8,7 +8,7 @@ import sys
 
 from runners import print_figures, start_runners
 
-USES = ["weights", "large_pages", "small_tensors", "cache", "turns"]
+USES = ["weights", "buckets", "small_tensors", "cache", "turns"]
 
 
 def main() -> int:

@@ -15,6 +15,8 @@ from typing import NamedTuple
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# The stand-ins of each worker are separate devices, so their processes must not be neighbours.
+os.environ["STAND_IN_FIRST_UUID"] = str(64 * os.getpid())
 
 
 class Sample(NamedTuple):

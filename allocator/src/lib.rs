@@ -23,7 +23,8 @@
 //! - [`Allocator`] hands out blocks in stream order. A live block's address and pages never change.
 //!   The [`resource`] module has other pools, and the trait that libraries are handed.
 //!   On the same pages stand a [`GrowableBuffer`] that can be forked, a [`Tag`] that sleeps and
-//!   wakes, and memory to [`share`] between processes.
+//!   wakes, and memory to [`share`] between processes. Processes on one GPU give
+//!   each other memory as [`neighbours`].
 //! - [`ExpandableSegment`] is one range of addresses, whose parts you map and unmap yourself.
 //! - [`hal`] has the driver's own operations, behind safe owners:
 //!
@@ -46,8 +47,8 @@
 //!
 //! Every type is generic over the backend, with [`AnyBackend`] as the default.
 
-// Each module imports only those before it in this order: base, heap, stream, policy, copies, owners,
-// segment, pages, engine, api, growable, resource, share.
+// Each module imports only those before it in this order: base, heap, stream, policy, copies, socket,
+// neighbours, owners, segment, pages, engine, api, growable, resource, share.
 mod api;
 mod base;
 mod copies;
@@ -57,12 +58,14 @@ pub mod hal;
 mod heap;
 #[cfg(all(test, feature = "host"))]
 mod interleavings;
+pub mod neighbours;
 mod owners;
 mod pages;
 mod policy;
 pub mod resource;
 mod segment;
 pub mod share;
+mod socket;
 mod stream;
 
 #[doc(hidden)]

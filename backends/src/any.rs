@@ -79,6 +79,7 @@ mod signatures {
     #[enum_dispatch::enum_dispatch]
     unsafe trait PlainBackend {
         unsafe fn allocate(&self, device: u32, kind: MemoryKind, size: usize) -> Result<Address>;
+        unsafe fn allocate_for_copies(&self, device: u32, size: usize) -> Result<Address>;
         unsafe fn deallocate(&self, device: u32, kind: MemoryKind, address: Address) -> Result<()>;
     }
 

@@ -11,6 +11,7 @@ mod report;
 #[cfg(feature = "run")]
 mod run;
 mod size;
+mod top;
 mod trace;
 
 use std::ffi::OsString;
@@ -38,6 +39,8 @@ enum Command {
     Report(report::Options),
     /// Write a made-up trace that is hard on an allocator, to standard output
     Generate(generate::Options),
+    /// Show this user's processes on each device: their live, idle and host bytes, and whose turn it is
+    Top(top::Options),
     /// Run a program, with Pageloom serving its calls of cuMemAllocAsync
     #[cfg(feature = "run")]
     Run(run::Options),
@@ -52,6 +55,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Replay(options) => replay::run(&options),
         Command::Report(options) => report::run(&options),
         Command::Generate(options) => generate::run(&options),
+        Command::Top(options) => top::run(&options),
         #[cfg(feature = "run")]
         Command::Run(options) => match run::run(&options) {
             Ok(status) => return status,

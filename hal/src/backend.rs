@@ -228,7 +228,7 @@ pub unsafe trait VirtualMemoryBackend: Backend {
 
 /// The driver's ordinary allocations, which need no virtual memory.
 ///
-/// Both methods return [`ErrorKind::Unsupported`] by default, as `allocate` does for any kind of
+/// All methods return [`ErrorKind::Unsupported`] by default, as `allocate` does for any kind of
 /// memory that the device lacks.
 ///
 /// # Safety
@@ -244,6 +244,17 @@ pub unsafe trait PlainBackend: Backend {
     /// `size` is from 1 to 2^46.
     unsafe fn allocate(&self, device: u32, kind: MemoryKind, size: usize) -> Result<Address> {
         unsupported(self, "allocate")
+    }
+
+    /// As `allocate` for [`MemoryKind::Host`], where the memory is only an end of this process's copies, and no forked
+    /// child reads it. A driver may have a faster way to pin such memory.
+    ///
+    /// # Safety
+    ///
+    /// `size` is from 1 to 2^46.
+    unsafe fn allocate_for_copies(&self, device: u32, size: usize) -> Result<Address> {
+        // SAFETY: the caller's promise.
+        unsafe { self.allocate(device, MemoryKind::Host, size) }
     }
 
     /// Frees an allocation. It may wait for the device's work, and may not.

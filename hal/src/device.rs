@@ -193,6 +193,11 @@ impl<B: Backend> Device<B> {
         self.0.info.uuid
     }
 
+    /// Whether no other process can take any of its memory, or give any back.
+    pub fn is_private(&self) -> bool {
+        self.0.info.is_private
+    }
+
     /// The size of its memory.
     pub fn total_bytes(&self) -> usize {
         self.0.info.total_bytes

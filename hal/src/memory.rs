@@ -25,6 +25,7 @@ struct Inner<B: VirtualMemoryBackend> {
     /// Kept only where the device cannot alias.
     mapped: AtomicBool,
     released: bool,
+    lifetime: Arc<()>,
 }
 
 impl<B: VirtualMemoryBackend> PhysicalMemory<B> {
@@ -94,7 +95,16 @@ impl<B: VirtualMemoryBackend> PhysicalMemory<B> {
         options: MemoryOptions,
     ) -> Self {
         let (device, mapped, released) = (device.clone(), AtomicBool::new(false), false);
-        Self(Arc::new(Inner { device, handle, size, granularity, options, mapped, released }))
+        Self(Arc::new(Inner {
+            device,
+            handle,
+            size,
+            granularity,
+            options,
+            mapped,
+            released,
+            lifetime: Arc::default(),
+        }))
     }
 
     /// A descriptor, close-on-exec, for another process to [import](Self::import). The memory
@@ -135,6 +145,11 @@ impl<B: VirtualMemoryBackend> PhysicalMemory<B> {
     /// Whether this value has no clone and no mapping left.
     pub fn is_last_clone(&self) -> bool {
         Arc::strong_count(&self.0) == 1
+    }
+
+    /// Identifies this memory without keeping it. The result can be upgraded until the memory is released.
+    pub fn lifetime(&self) -> std::sync::Weak<()> {
+        Arc::downgrade(&self.0.lifetime)
     }
 
     /// Releases it now. Dropping does the same, but cannot report.

@@ -24,6 +24,25 @@ impl<B: PlainBackend> PlainMemory<B> {
     /// [`ErrorKind::InvalidArgument`] if `size` is zero, [`ErrorKind::OutOfMemory`] if there is no
     /// room, and [`ErrorKind::Unsupported`] if the device has no memory of that kind.
     pub fn new(device: &Device<B>, kind: MemoryKind, size: usize) -> Result<Self> {
+        // SAFETY: `with` checks the size.
+        Self::with(device, kind, size, |b, index| unsafe { b.allocate(index, kind, size) })
+    }
+
+    /// As [`new`](Self::new) for [`MemoryKind::Host`], but faster on some drivers. The memory is only for copies: a
+    /// kernel or a forked child may be unable to reach it.
+    pub fn for_copies(device: &Device<B>, size: usize) -> Result<Self> {
+        // SAFETY: `with` checks the size.
+        Self::with(device, MemoryKind::Host, size, |b, index| unsafe {
+            b.allocate_for_copies(index, size)
+        })
+    }
+
+    fn with(
+        device: &Device<B>,
+        kind: MemoryKind,
+        size: usize,
+        allocate: impl FnOnce(&B, u32) -> Result<Address>,
+    ) -> Result<Self> {
         if size == 0 {
             return Err(Error::invalid("cannot make a plain allocation of no bytes"));
         }
@@ -34,8 +53,7 @@ impl<B: PlainBackend> PlainMemory<B> {
             let message = format!("cannot allocate {size}: {device} has at most {most} of {kind}");
             return Err(Error::new(ErrorKind::OutOfMemory, message));
         }
-        // SAFETY: the size was checked above.
-        let address = device.counted_call(|b, index| unsafe { b.allocate(index, kind, size) })?;
+        let address = device.counted_call(allocate)?;
         Ok(Self { device: device.clone(), kind, address, size, freed: false })
     }
 

@@ -207,6 +207,8 @@ pub struct DeviceInfo {
     pub capabilities: Capabilities,
     /// Names it in every process, whatever its number there, if the driver can.
     pub uuid: Option<u128>,
+    /// No other process can take any of its memory, or give any back.
+    pub is_private: bool,
     /// Its memory is the host's own, so what it holds is taken from the system.
     pub integrated: bool,
     /// [Exportable](MemoryOptions::exportable) memory costs no more than other memory, and takes no
@@ -229,6 +231,7 @@ impl DeviceInfo {
             total_bytes,
             capabilities,
             uuid: None,
+            is_private: false,
             integrated: false,
             cheap_export: false,
             efficient_page_bytes: None,

@@ -77,7 +77,9 @@ def test_a_program_gets_a_report(run, launcher, tmp_path):
 def test_jax_and_tensorflow_allocate_in_stream_order_unless_the_user_has_chosen(run, launcher):
     show = "bash", "-c", "echo $XLA_PYTHON_CLIENT_{ALLOCATOR,PREALLOCATE} $TF_GPU_ALLOCATOR"
     assert run(*launcher, *show).stdout == "cuda_async false cuda_malloc_async\n"
-    assert run(*launcher, *show, XLA_PYTHON_CLIENT_ALLOCATOR="bfc").stdout == "bfc cuda_malloc_async\n"
+    assert (
+        run(*launcher, *show, XLA_PYTHON_CLIENT_ALLOCATOR="bfc").stdout == "bfc cuda_malloc_async\n"
+    )
 
 
 def test_one_line_serves_a_rust_program(run, libraries):

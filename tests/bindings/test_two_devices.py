@@ -100,7 +100,8 @@ def test_an_import_finds_its_device_under_another_number(on_stand_in):
             buffers = [pageloom.ShareableResource(device).allocate(8) for device in (0, 1)]
             tickets = [buffer.export() for buffer in buffers]
             # There, device 0 is this process's device 1, and this one's device 0 is out of sight.
-            variables = {**os.environ, "STAND_IN_FIRST_UUID": "1"}
+            second = str(int(os.environ["STAND_IN_FIRST_UUID"]) + 1)
+            variables = {**os.environ, "STAND_IN_FIRST_UUID": second}
             subprocess.run([sys.executable, __file__, *tickets], env=variables, check=True)
         else:
             print(pageloom.import_buffer(sys.argv[2]).device)

@@ -222,3 +222,33 @@ def test_a_buffer_that_is_dropped_during_a_capture_is_freed_after_it(torch, bloc
     graph.replay()
     pageloom.Allocator().trim()
     assert values(result) == {1} and pageloom.owner_of(address) is None
+
+
+@pytest.mark.any_allocator
+@pytest.mark.parametrize("joins", [True, False])
+def test_a_recorded_block_is_reused_in_a_capture_once_its_streams_have_joined(
+    python, launcher, joins
+):
+    source = f"""
+        import torch
+
+        side, graph, places = torch.cuda.Stream(), torch.cuda.CUDAGraph(), set()
+        results = torch.zeros(8, dtype=torch.uint8, device="cuda")
+        with torch.cuda.graph(graph):
+            for layer in range(8):
+                scratch = torch.empty(4 << 20, dtype=torch.uint8, device="cuda").fill_(layer)
+                places.add(scratch.data_ptr())
+                side.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(side):
+                    results[layer : layer + 1].copy_(scratch[:1])
+                scratch.record_stream(side)
+                del scratch
+                if {joins} or layer == 7:
+                    torch.cuda.current_stream().wait_stream(side)
+        graph.replay()
+        assert results.tolist() == list(range(8))
+        print(len(places))
+    """
+    done = python(source, *launcher, PYTORCH_ALLOC_CONF="graph_capture_record_stream_reuse:True")
+    assert int(done.stdout) <= 2 if joins else int(done.stdout) == 8
+    assert "no effect" not in done.stderr

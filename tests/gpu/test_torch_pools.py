@@ -308,3 +308,23 @@ def test_a_graph_pool_is_plain_only_by_the_setting_and_outside_a_tag(
     assert pageloom.tag_bytes("graphs of pages") >= 8 * MIB
     with pytest.raises(pageloom.InvalidArgumentError, match="True or False, not 'no'"):
         pageloom.torch.install(plain_graph_pools="no")
+
+
+@pytest.mark.parametrize("has_an_allocator", [False, True])
+@pytest.mark.parametrize("has_a_graph", [False, True])
+def test_a_pool_that_no_graph_uses_gives_up_its_idle_memory(
+    torch, block, allow, own, values, has_an_allocator, has_a_graph
+):
+    pool = torch.cuda.MemPool(own.for_pytorch) if has_an_allocator else torch.cuda.MemPool()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool.id) if has_a_graph else torch.cuda.use_mem_pool(pool):
+        kept = block(20, 5)
+        block(100, 1)
+    allow(30 * MIB)
+    if has_a_graph:
+        with pytest.raises(torch.OutOfMemoryError):
+            block(100)
+        graph.replay()
+    else:
+        assert values(block(100, 2)) == {2}
+    assert values(kept) == {5}

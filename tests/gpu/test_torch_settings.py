@@ -255,3 +255,25 @@ def test_nccl_registers_no_graphs_pages_unless_the_user_asks(python, monkeypatch
     monkeypatch.delenv("NCCL_GRAPH_REGISTER")
     source = "import os, torch; print(os.environ['NCCL_GRAPH_REGISTER'])"
     assert python(source, "-m", "pageloom", "run", **given).stdout.strip() == right
+
+
+def test_the_garbage_collection_threshold_holds_after_a_burst(python, launcher):
+    source = """
+        import torch
+
+        def block(mib):
+            return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+
+        burst = [block(200) for _ in range(19)]
+        del burst
+        for step in range(50):
+            block(2 + step)
+            torch.cuda.synchronize()
+        print(torch.cuda.memory_reserved() >> 20)
+    """
+    variables = {"PAGELOOM_CONF": "cap=4GiB,soft_headroom=256MiB"}
+    assert int(python(source, *launcher, **variables).stdout) >= 3800
+    done = python(
+        source, *launcher, PYTORCH_ALLOC_CONF="garbage_collection_threshold:0.25", **variables
+    )
+    assert int(done.stdout) <= 1024 and "no effect" not in done.stderr

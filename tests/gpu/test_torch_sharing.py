@@ -9,6 +9,8 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pageloom
+import subprocess
+
 import pytest
 
 MIB = 1 << 20
@@ -389,3 +391,20 @@ def test_the_receiver_learns_why_a_queue_could_not_send_a_tensor(torch, block):
     queue.put(tensor)
     with pytest.raises(pageloom.Error, match=r"could not share a tensor.*host pages"):
         queue.get(timeout=60)
+
+
+@pytest.mark.any_allocator
+def test_a_tensor_reaches_another_network_namespace(python, launcher):
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode != 0:
+        pytest.skip("this needs the right to make a network namespace")
+    source = """
+        import subprocess, sys, torch, torch.multiprocessing
+        from multiprocessing.reduction import ForkingPickler
+
+        tensor = torch.empty(8 << 20, dtype=torch.uint8, device="cuda").fill_(6)
+        torch.cuda.synchronize()
+        read = "import pickle, sys, torch; print(pickle.load(sys.stdin.buffer).cpu().max().item())"
+        words = ["unshare", "--net", sys.executable, "-c", read]
+        subprocess.run(words, input=ForkingPickler.dumps(tensor), check=True)
+    """
+    assert python(source, *launcher).stdout == "6\n"

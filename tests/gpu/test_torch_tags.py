@@ -121,3 +121,25 @@ def test_a_graph_replays_while_the_tag_of_the_first_graph_sleeps(python):
         assert result[0].item() == 2
         """
     )
+
+
+def test_emptying_the_host_cache_frees_the_saved_copy_of_a_tag_that_is_awake(python, launcher):
+    source = """
+        import pageloom, torch
+
+        def anonymous_mib():
+            lines = open("/proc/self/smaps").read().splitlines()
+            sizes = [int(line.split()[1]) for line in lines if line.startswith("Anonymous:")]
+            return sum(sizes) >> 10
+
+        with pageloom.tag("weights"):
+            weights = torch.empty(200 << 20, dtype=torch.uint8, device="cuda").fill_(3)
+        pageloom.sleep("weights")
+        torch._C._host_emptyCache()
+        pageloom.wake("weights")
+        before = anonymous_mib()
+        torch._C._host_emptyCache()
+        print(before - anonymous_mib(), weights[-1].item())
+    """
+    freed, byte = map(int, python(source, *launcher).stdout.split())
+    assert freed >= 190 and byte == 3

@@ -157,6 +157,9 @@ impl Spy {
 
 // SAFETY: every call is the host backend's, or fails before it.
 unsafe impl Backend for Spy {
+    fn describe_driver(&self, device: u32) -> Result<pageloom::hal::DriverInfo> {
+        self.host.describe_driver(device)
+    }
     fn name(&self) -> &'static str {
         "spy"
     }
@@ -182,6 +185,10 @@ unsafe impl Backend for Spy {
 
 // SAFETY: as above.
 unsafe impl VirtualMemoryBackend for Spy {
+    unsafe fn check_pointer_query(&self, device: u32, address: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.host.check_pointer_query(device, address) }
+    }
     fn granularity(&self, device: u32, size: usize) -> Result<Granularity> {
         self.host.granularity(device, size)
     }
@@ -271,6 +278,10 @@ unsafe impl VirtualMemoryBackend for Spy {
 
 // SAFETY: as above.
 unsafe impl PlainBackend for Spy {
+    unsafe fn allocate_for_copies(&self, device: u32, size: usize) -> Result<Address> {
+        // SAFETY: the caller's promise.
+        unsafe { self.allocate(device, MemoryKind::Host, size) }
+    }
     unsafe fn allocate(&self, device: u32, kind: MemoryKind, size: usize) -> Result<Address> {
         self.see(Call::Allocate { size })?;
         // SAFETY: the caller's promise.

@@ -29,6 +29,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
             cap_bytes: default_cap(device),
             soft_headroom_bytes: default_soft_headroom(device),
             waits: Some(true),
+            has_neighbours: true,
             ..usual
         };
         Self { device: device.clone(), settings, headroom_bytes: None }
@@ -61,6 +62,21 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     /// keeps them.
     pub fn soft_headroom_bytes(mut self, bytes: usize) -> Self {
         self.settings.soft_headroom_bytes = bytes;
+        self
+    }
+
+    /// Idle pages are released to hold no more than this part of the cap, as they are for the
+    /// [soft headroom](Self::soft_headroom_bytes). That leaves room for neighbours that have no Pageloom. By default
+    /// there is no such limit.
+    pub fn soft_cap(mut self, fraction: f64) -> Self {
+        self.settings.soft_cap = Some(fraction);
+        self
+    }
+
+    /// Whether the allocator gives memory to the same user's other processes on its device, and asks them for memory
+    /// before a request fails. The default is `true`. See [`neighbours`](crate::neighbours).
+    pub fn neighbours(mut self, has_neighbours: bool) -> Self {
+        self.settings.has_neighbours = has_neighbours;
         self
     }
 
@@ -176,9 +192,9 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
     /// | key | value |
     /// |---|---|
     /// | `cap` | a size, or a percentage of the device |
-    /// | `slack`, `max_slack` | a percentage, or a fraction |
+    /// | `soft_cap`, `slack`, `max_slack` | a percentage, or a fraction |
     /// | `headroom`, `soft_headroom`, `page_size`, `spill`, `spill_ahead` | a size |
-    /// | `aliasing`, `waits`, `device_order`, `guard`, `exportable` | `true` or `false` |
+    /// | `aliasing`, `waits`, `device_order`, `guard`, `exportable`, `neighbours` | `true` or `false` |
     /// | `max_spare_mappings` | a count |
     ///
     /// A size is bytes, or has a unit: `GiB` is binary and `GB` decimal.
@@ -191,6 +207,8 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         let apply = |builder: Self, setting| match setting {
             Setting::Cap(bytes) => builder.cap_bytes(bytes),
             Setting::CapFraction(fraction) => builder.cap_bytes((fraction * total) as usize),
+            Setting::SoftCap(fraction) => builder.soft_cap(fraction),
+            Setting::Neighbours(is_on) => builder.neighbours(is_on),
             Setting::Headroom(bytes) => builder.headroom_bytes(bytes),
             Setting::SoftHeadroom(bytes) => builder.soft_headroom_bytes(bytes),
             Setting::Spill(bytes) => builder.spill_bytes(bytes),
@@ -232,7 +250,11 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         let usual_headroom = if spills { self.settings.soft_headroom_bytes } else { 0 };
         self.settings.headroom_bytes = self.headroom_bytes.unwrap_or(usual_headroom);
         let Settings { slack, max_slack, page_bytes, granule, .. } = self.settings;
-        for (name, value) in [("slack", slack), ("max_slack", max_slack)] {
+        for (name, value) in [
+            ("slack", slack),
+            ("max_slack", max_slack),
+            ("soft_cap", self.settings.soft_cap.unwrap_or(1.0)),
+        ] {
             if !(value.is_finite() && value >= 0.0) {
                 return Err(Error::invalid(format!(
                     "{name} must be a number from zero up, not {value}"
@@ -274,6 +296,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         if self.device.capabilities().virtual_memory {
             let ahead = self.settings.spill_ahead_bytes;
             let allocator = Allocator::assemble(&self.device, self.settings, None);
+            allocator.engine().join_the_neighbours();
             if ahead > 0 {
                 allocator.engine().ledger.host.stock_up(ahead)?;
             }
@@ -284,9 +307,11 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
                 format!("{} lacks the capability `virtual_memory`, for guards", self.device);
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        if ![0, default_soft_headroom(&self.device)].contains(&soft_headroom_bytes) {
+        if ![0, default_soft_headroom(&self.device)].contains(&soft_headroom_bytes)
+            || self.settings.soft_cap.is_some()
+        {
             let message = format!(
-                "{} lacks the capability `virtual_memory`, for a soft headroom",
+                "{} lacks the capability `virtual_memory`, for a soft headroom or a soft cap",
                 self.device
             );
             return Err(Error::new(ErrorKind::Unsupported, message));

@@ -4,8 +4,8 @@ use std::str::FromStr;
 
 use pageloom_hal::{Error, Result};
 
-const KEYS: &str = "cap, headroom, soft_headroom, slack, max_slack, page_size, aliasing, max_spare_mappings, waits, \
-     device_order, guard, exportable, spill, spill_ahead";
+const KEYS: &str = "cap, soft_cap, headroom, soft_headroom, slack, max_slack, page_size, aliasing, max_spare_mappings, waits, \
+     device_order, guard, exportable, spill, spill_ahead, neighbours";
 
 /// Makes those checks of [`configure`](crate::AllocatorBuilder::configure) that need no device.
 pub fn check_settings(settings: &str) -> Result<()> {
@@ -15,6 +15,8 @@ pub fn check_settings(settings: &str) -> Result<()> {
 pub(super) enum Setting {
     Cap(usize),
     CapFraction(f64),
+    SoftCap(f64),
+    Neighbours(bool),
     Headroom(usize),
     SoftHeadroom(usize),
     Spill(usize),
@@ -48,6 +50,8 @@ fn parse_setting(key: &str, value: &str) -> Result<Setting, String> {
     Ok(match key {
         "cap" if value.ends_with('%') => Setting::CapFraction(fraction(value)?),
         "cap" => Setting::Cap(size(value)?),
+        "soft_cap" => Setting::SoftCap(fraction(value)?),
+        "neighbours" => Setting::Neighbours(parse(value, "true or false")?),
         "headroom" => Setting::Headroom(size_or_zero(value)?),
         "soft_headroom" => Setting::SoftHeadroom(size_or_zero(value)?),
         "spill" => Setting::Spill(size_or_zero(value)?),

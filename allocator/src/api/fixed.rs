@@ -136,6 +136,18 @@ impl<B: AllocatorBackend> FixedPool<B> {
             .ok_or_else(|| no_such_block(address))
     }
 
+    /// Releases the pool's idle memory, with that of its allocator, and returns those bytes. Not a stable interface.
+    ///
+    /// # Safety
+    ///
+    /// No graph has been captured in the pool, and none is during the call.
+    #[doc(hidden)]
+    pub unsafe fn release_idle(&self) -> Result<usize> {
+        let Pool { engine, id } = &self.0.open.pool;
+        // SAFETY: the caller's promise.
+        unsafe { engine.trim_with(*id) }
+    }
+
     /// Stops deferring other pools' blocks as the drop would, even if a clone lives on. Not a stable
     /// interface.
     ///

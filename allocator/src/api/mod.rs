@@ -236,6 +236,20 @@ impl<B: AllocatorBackend> Allocator<B> {
         self.engine().set_cap_bytes(bytes.min(self.device().total_bytes()))
     }
 
+    /// Changes the [soft cap](AllocatorBuilder::soft_cap), for the requests that follow.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] unless `fraction` is from 0 to 1.
+    pub fn set_soft_cap(&self, fraction: f64) -> Result<()> {
+        if !(0.0..=1.0).contains(&fraction) {
+            return Err(Error::invalid(format!(
+                "a soft cap is a fraction from 0 to 1, not {fraction}"
+            )));
+        }
+        self.engine().set_soft_cap(fraction)
+    }
+
     /// Lets `peer` read and write every block, whether allocated before or after. That includes
     /// whole and shareable blocks, aliases, imports and growable buffers, but no plain allocation.
     ///
@@ -331,6 +345,20 @@ impl<B: AllocatorBackend + CopyBackend> Allocator<B> {
             unsafe { engine::bring_home(self.engine()) }?;
         }
         Ok(stats::stats(self.engine())?.spilled_bytes)
+    }
+
+    /// Lets this allocator's live pages go to the host between the process's [turns](crate::neighbours::turn), when a
+    /// neighbour needs the room. This has no effect before the first turn, or on a device without host pages.
+    ///
+    /// # Safety
+    ///
+    /// From the process's first turn on, work on the allocator's blocks is queued only while a turn lasts. That work
+    /// may still be running when the turn ends.
+    pub unsafe fn take_turns(&self) {
+        if self.engine().settings.check_host_pages(self.device(), "turns").is_ok() {
+            // SAFETY: the caller's promise.
+            unsafe { self.engine().allow_swaps() };
+        }
     }
 }
 

@@ -20,7 +20,7 @@ use crate::base::{
 use crate::engine::{Engine, Phase, TagPages};
 use crate::owners::owner_of;
 use crate::stream::Wait;
-use saved::Saved;
+use saved::{Mark, Saved};
 
 /// A set of an allocator's blocks that sleep and wake together. Clones share it.
 ///
@@ -130,6 +130,18 @@ impl<B: AllocatorBackend> Tag<B> {
         self.pages().bytes().unwrap_or(0)
     }
 
+    /// Whether it has host memory for saved bytes, but no block to save. This never waits for a sleep. Not a stable
+    /// interface.
+    #[doc(hidden)]
+    pub fn has_only_a_saved_copy(&self) -> bool {
+        self.0.state.try_lock().is_ok_and(|state| state.saved.has_a_buffer()) && self.is_empty()
+    }
+
+    /// Whether it has no page that a block lies in, or that a graph may use.
+    fn is_empty(&self) -> bool {
+        self.pages().in_use().is_ok_and(|in_use| in_use.is_empty())
+    }
+
     pub(super) fn allocator(&self) -> &Allocator<B> {
         &self.0.open.allocator
     }
@@ -209,8 +221,8 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     /// Waits for all work on the device, and gives the tag's pages back to the driver. A second
     /// sleep keeps what the first saved.
     ///
-    /// The host buffer for the saved bytes is kept for the next sleep. A [drain](MemoryResource::drain) of
-    /// the tag frees that buffer, unless the tag is asleep.
+    /// The host memory for the saved bytes is kept after the wake, since pinning is slow. The next sleep frees what it
+    /// does not need of that memory. A [drain](MemoryResource::drain) of the tag frees all of it.
     ///
     /// # Errors
     ///
@@ -218,8 +230,8 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     /// a capture, while the tag is [kept awake](Self::keep_awake), or while another process maps one of its
     /// blocks.
     ///
-    /// The tag stays awake after an error, with one exception. If the driver refuses to take a page back, the
-    /// tag is asleep, and another sleep tries that page again.
+    /// The tag stays awake after an error, with one exception. If the driver fails once pages have begun to go, the
+    /// tag is asleep, and another sleep releases the rest.
     ///
     /// # Safety
     ///
@@ -242,15 +254,43 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
         let pages = self.pages();
         let _transit = pages.begin_transit();
         if !state.is_asleep {
-            self.freeze("sleep", || self.save(&mut state.saved, contents, discarded))?;
+            let mut marks = Vec::new();
+            self.freeze("sleep", || {
+                let saved = self.save(&mut state.saved, contents, discarded);
+                // After an error the tag is awake again, so no copy may be left to read its pages.
+                if !saved.as_ref().is_ok_and(|marks| !marks.is_empty()) {
+                    state.saved.finish()?;
+                }
+                saved.map(|saved| marks = saved)
+            })?;
             state.is_asleep = true;
-            self.pages().set_phase(Phase::Asleep)?;
+            // Pages go while later ones are being copied. After an error, the release below tries them again.
+            let _ = self.release_the_copied(marks);
         }
+        state.saved.finish()?;
+        pages.set_phase(Phase::Asleep)?;
         // SAFETY: the caller's promise, and the freeze has waited for the device.
         unsafe { self.pages().release() }
     }
 
-    fn save(&self, saved: &mut Saved<B>, contents: Contents, discarded: &[Address]) -> Result<()> {
+    fn release_the_copied(&self, marks: Vec<Mark<B>>) -> Result<()> {
+        let all = if marks.is_empty() { Vec::new() } else { self.pages().on_the_device()? };
+        let mut rest = &all[..];
+        for (end, fence) in marks {
+            fence.wait()?;
+            let copied = rest.split_off(..rest.partition_point(|page| page.end <= end));
+            // SAFETY: the tag is frozen, and the only work on these pages was their copy.
+            unsafe { self.pages().release_some(copied.unwrap_or_default()) }?;
+        }
+        Ok(())
+    }
+
+    fn save(
+        &self,
+        saved: &mut Saved<B>,
+        contents: Contents,
+        discarded: &[Address],
+    ) -> Result<Vec<Mark<B>>> {
         let in_use = self.pages().in_use()?;
         let mut runs = match contents {
             Contents::Save => in_use.clone(),
@@ -280,11 +320,16 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
         }
         self.check_no_capture("wake")?;
         let pages = self.pages();
-        pages.refill()?;
-        pages.set_phase(Phase::Frozen)?;
-        let runs: Vec<_> = pages.in_use()?.into_iter().collect();
-        // SAFETY: the pages were just mapped, and stay so while the tag is frozen.
-        if let Err(error) = unsafe { state.saved.restore(self.device(), &runs) } {
+        // A sleep or a wake that has failed may have left copies queued, and the tag frozen.
+        state.saved.finish()?;
+        pages.set_phase(Phase::Asleep)?;
+        state.saved.begin(self.device())?;
+        let saved = &state.saved;
+        // SAFETY: the runs were just mapped, and stay so while the tag is frozen.
+        let restore = |runs: &[std::ops::Range<usize>]| unsafe { saved.restore(runs) };
+        let settle = || saved.wait().or_else(|_| self.device().synchronize());
+        pages.refill(restore, settle)?;
+        if let Err(error) = state.saved.finish() {
             // A copy may still be queued, so release the pages only after the device has finished.
             if self.allocator().synchronize().is_ok() {
                 pages.set_phase(Phase::Asleep)?;
@@ -356,12 +401,13 @@ unsafe impl<B: AllocatorBackend> MemoryResource<B> for Tag<B> {
         self.0.open.pool.deallocate_raw(address, len, stream)
     }
 
-    /// Frees the host buffer for the saved bytes, unless the tag is asleep. The tag's idle pages are released
+    /// Frees the host buffer for the saved bytes, unless the tag is asleep and has a block. The tag's idle pages are released
     /// by a trim of the allocator.
     fn drain(&self) -> Result<()> {
         let mut state = self.state()?;
         let guard = self.engine().guard.with_waits(Some(true));
-        if !state.is_asleep
+        if state.saved.has_a_buffer()
+            && (!state.is_asleep || self.is_empty())
             && let Some(_permit) = guard.enter_to_wait(Wait::WholeDevice)
         {
             state.saved = Saved::new();

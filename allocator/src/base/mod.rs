@@ -1,5 +1,6 @@
 //! The plain types and the locks that the other modules share.
 
+pub(crate) mod exit;
 mod extent;
 mod request;
 mod resource;

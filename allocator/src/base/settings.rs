@@ -9,6 +9,9 @@ pub(crate) struct Settings {
     pub cap_bytes: usize,
     pub headroom_bytes: usize,
     pub soft_headroom_bytes: usize,
+    /// Idle pages are released to hold no more than this part of the cap.
+    pub soft_cap: Option<f64>,
+    pub has_neighbours: bool,
     pub spill_bytes: usize,
     pub spill_ahead_bytes: usize,
     /// Whether spills, and slow driver calls, are reported on standard error.
@@ -66,6 +69,8 @@ impl Settings {
             cap_bytes: if kind == MemoryKind::Host { 1 << 46 } else { device.total_bytes() },
             headroom_bytes: 0,
             soft_headroom_bytes: 0,
+            soft_cap: None,
+            has_neighbours: false,
             spill_bytes: 0,
             spill_ahead_bytes: 0,
             reports_spills: true,

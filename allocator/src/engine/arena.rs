@@ -67,6 +67,8 @@ pub(super) struct Arena<B: AllocatorBackend> {
     /// blocks, and for the setting `guard`.
     pub is_single_use: bool,
     pub is_on_host: bool,
+    /// Some of its pages were swapped out for a neighbour. Until they are back, none of its idle pages is reused.
+    pub is_swapped: bool,
     pub phase: Phase,
     /// Nobody can allocate in its pool any more.
     pub is_closed: bool,
@@ -88,14 +90,17 @@ impl<B: AllocatorBackend> Arena<B> {
 
     /// Whether any request for device memory may take its idle pages.
     pub(super) fn shares_its_pages(&self) -> bool {
-        let is_special = self.is_single_use || self.is_on_host || self.is_open_and_fixed();
+        let is_special =
+            self.is_single_use || self.is_on_host || self.is_swapped || self.is_open_and_fixed();
         self.phase == Phase::Awake && !is_special
     }
 
     /// Whether its idle pages are released as soon as no work uses them.
     pub(super) fn discards_its_pages(&self) -> bool {
         match self.phase {
-            Phase::Awake => self.is_single_use || (self.is_on_host && self.is_closed),
+            Phase::Awake => {
+                self.is_single_use || self.is_swapped || (self.is_on_host && self.is_closed)
+            }
             Phase::Frozen => false,
             Phase::Asleep => !self.is_open_and_fixed(),
         }
@@ -103,7 +108,7 @@ impl<B: AllocatorBackend> Arena<B> {
 
     #[inline]
     pub(super) fn can_have_host_pages(&self) -> bool {
-        self.is_on_host || self.pool.spills
+        self.is_on_host || self.pool.spills || self.is_swapped
     }
 
     /// Whether any thread can use the stream now. A stream's owner may destroy it after its last block
@@ -196,6 +201,7 @@ impl<B: AllocatorBackend> Arenas<B> {
             page_bytes: Default::default(),
             is_single_use,
             is_on_host: tag.is_on_host && !is_fixed,
+            is_swapped: false,
             phase: tag.phase,
             is_closed: false,
             is_listed: false,

@@ -54,9 +54,12 @@ pub(crate) fn audit<B: AllocatorBackend>(engine: &Engine<B>) -> Result<()> {
                     match backing {
                         None => assert!(arena.phase == Phase::Asleep, "a page has no memory"),
                         Some(Backing::Device) => expected.push(page),
-                        Some(Backing::Spill | Backing::Host) => {
+                        Some(Backing::Spill | Backing::Host | Backing::Swap) => {
                             assert!(arena.can_have_host_pages());
                             host_pages.insert(page.clone());
+                            let in_an_alias = state.place_in_an_alias(page.start);
+                            host_pages
+                                .extend(in_an_alias.map(|(_, start)| start..start + page.len()));
                             expected.push(page);
                         }
                     }

@@ -1,8 +1,9 @@
 //! Changes what stands behind pages that are in use: the device's memory, the host's, or none.
 //!
-//! A sleep, a wake, a move and `bring_home` all go through `set_backing`. The pages keep their addresses.
+//! A sleep, a wake, a move, a swap and `bring_home` all go through `set_backing`. The pages keep their addresses.
 //! Only the segments record which page has which memory, so a change that has failed can be repeated.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,13 +13,15 @@ use rangemap::RangeSet;
 use super::arena::{Arena, ArenaId, Phase, ungroup};
 use super::driver::Driver;
 use super::idle::Idle;
-use super::out_of_memory::out_of_memory;
 use super::search::Search;
 use super::state::{State, idle_pages};
 use super::{Engine, stats, trim};
 use crate::base::{AllocatorBackend, ResourceId, lock, say, wait_until};
 use crate::pages::{Backing, Page};
 use crate::policy::{HEAP_COUNT, SMALL};
+
+/// A wake maps this many pages' bytes before it queues their copies, so that the copies overlap the other maps.
+const WAKE_BATCH_BYTES: usize = 128 << 20;
 
 /// The pages of one tag, and of its fixed pools.
 pub(crate) struct TagPages<'a, B: AllocatorBackend> {
@@ -52,7 +55,7 @@ impl<B: AllocatorBackend> TagPages<'_, B> {
         Ok(())
     }
 
-    fn reason_to_keep_awake(&self) -> Result<Option<Arc<str>>> {
+    pub(super) fn reason_to_keep_awake(&self) -> Result<Option<Arc<str>>> {
         let reasons = lock(&self.engine.kept_awake)?;
         Ok(reasons
             .iter()
@@ -68,10 +71,7 @@ impl<B: AllocatorBackend> TagPages<'_, B> {
         } else {
             self.engine.state()
         }?;
-        state.tags.entry(self.tag).or_default().phase = phase;
-        for id in state.arenas.of(self.tag) {
-            state.arenas[id].phase = phase;
-        }
+        self.write_phase(&mut state, phase);
         drop(state);
         let is_pinned = |state: &State<B>| {
             state.arenas.of(self.tag).into_iter().any(|id| state.arenas[id].pin_count > 0)
@@ -80,6 +80,22 @@ impl<B: AllocatorBackend> TagPages<'_, B> {
             wait_until(|| !self.engine.state().is_ok_and(|state| is_pinned(&state)));
         }
         Ok(())
+    }
+
+    fn write_phase(&self, state: &mut State<B>, phase: Phase) {
+        state.tags.entry(self.tag).or_default().phase = phase;
+        for id in state.arenas.of(self.tag) {
+            state.arenas[id].phase = phase;
+        }
+    }
+
+    /// The tag's pages that have the device's memory, in order of address.
+    pub(crate) fn on_the_device(&self) -> Result<Vec<Range<usize>>> {
+        let mut driver = self.engine.driver()?;
+        let state = driver.state()?;
+        Ok(pages_of(&mut driver, &state, &state.arenas.of(self.tag), |_, backing| {
+            backing == Some(Backing::Device)
+        }))
     }
 
     /// While the result lives, a request that finds no room waits, since the tag's pages are about to go.
@@ -171,13 +187,67 @@ impl<B: AllocatorBackend + CopyBackend> TagPages<'_, B> {
         let mut driver = self.engine.driver()?;
         let pages = self.pages(&mut driver, |_, backing| backing == Some(Backing::Device))?;
         // SAFETY: the caller's promise.
-        unsafe { set_backing(&mut driver, &pages, None) }
+        let released = unsafe { set_backing(&mut driver, &pages, None) };
+        drop(driver);
+        self.engine.flush_importers();
+        released
     }
 
-    /// Puts the device's memory behind each page of a sleeping tag that has none, or behind none of them.
-    pub(crate) fn refill(&self) -> Result<()> {
-        // SAFETY: no work can use a page that has no memory.
-        unsafe { self.bring_to_the_device(|_, backing| backing.is_none()) }
+    /// Gives the memory of some of the tag's device pages to the driver.
+    ///
+    /// # Safety
+    ///
+    /// The tag is frozen, and no work uses `pages`.
+    pub(crate) unsafe fn release_some(&self, pages: &[Range<usize>]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { set_backing(&mut self.engine.driver()?, pages, None) }
+    }
+
+    /// Puts the device's memory behind each page of a sleeping tag, and leaves the tag frozen. `restore` queues the
+    /// copies to the addresses in use that it is given, and `wait` waits for those copies.
+    ///
+    /// After an error the tag is asleep, unless the wait has failed. Then it is frozen.
+    pub(crate) fn refill(
+        &self,
+        restore: impl Fn(&[Range<usize>]) -> Result<()>,
+        wait: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        let refill = |driver: &mut Driver<B>, pages: &[Range<usize>]| {
+            let (in_use, mut done, mut rest) = (self.in_use()?, 0, pages);
+            while done < usize::MAX {
+                let count =
+                    rest.partition_point(|page| page.start < rest[0].start + WAKE_BATCH_BYTES);
+                let batch = rest.split_off(..count).unwrap_or_default();
+                // SAFETY: no work can use a page that has no memory.
+                unsafe { set_backing(driver, batch, Some(Backing::Device)) }?;
+                let part = std::mem::replace(
+                    &mut done,
+                    rest.first().map_or(usize::MAX, |next| next.start),
+                )..done;
+                let runs = in_use
+                    .overlapping(&part)
+                    .map(|run| run.start.max(part.start)..run.end.min(part.end));
+                restore(&runs.collect::<Vec<_>>())?;
+            }
+            Ok(())
+        };
+        self.with_room_for(
+            |_, backing| backing.is_none(),
+            |driver, pages| {
+                self.write_phase(&mut *driver.state()?, Phase::Frozen);
+                let Err(error) = refill(driver, pages) else { return Ok(()) };
+                wait()?;
+                self.write_phase(&mut *driver.state()?, Phase::Asleep);
+                let filled: Vec<_> = pages
+                    .iter()
+                    .filter(|page| driver.mapper.backing_at(page.start).is_some())
+                    .cloned()
+                    .collect();
+                // SAFETY: the copies have run. The first error is the one to report.
+                let _ = unsafe { set_backing(driver, &filled, None) };
+                Err(error)
+            },
+        )
     }
 
     /// Moves all of the tag's pages to the host, or to the device. If there is no room for all, none moves.
@@ -188,7 +258,10 @@ impl<B: AllocatorBackend + CopyBackend> TagPages<'_, B> {
     pub(crate) unsafe fn move_to(&self, to_host: bool) -> Result<()> {
         if !to_host {
             // SAFETY: the caller's promise.
-            unsafe { self.bring_to_the_device(|_, backing| backing != Some(Backing::Device)) }?;
+            let bring = |driver: &mut Driver<B>, pages: &[Range<usize>]| unsafe {
+                set_backing(driver, pages, Some(Backing::Device))
+            };
+            self.with_room_for(|_, backing| backing != Some(Backing::Device), bring)?;
             return self.set_on_host(false);
         }
         let engine = self.engine;
@@ -218,24 +291,25 @@ impl<B: AllocatorBackend + CopyBackend> TagPages<'_, B> {
         moved
     }
 
-    /// # Safety
-    ///
-    /// The tag is not awake, and no work uses the pages whose backing `is_wanted`.
-    unsafe fn bring_to_the_device(
+    /// Makes room on the device for the pages whose backing `is_wanted`, and calls `change` with them.
+    fn with_room_for(
         &self,
         is_wanted: impl Fn(&Arena<B>, Option<Backing>) -> bool + Copy,
+        change: impl Fn(&mut Driver<B>, &[Range<usize>]) -> Result<()>,
     ) -> Result<()> {
         let size = bytes_of(&self.pages(&mut self.engine.driver()?, is_wanted)?);
-        let mut search = Search::new(self.engine, None, size);
         let change = |driver: &mut Driver<B>| {
             let pages = self.pages(driver, is_wanted)?;
-            // SAFETY: the caller's promise.
-            unsafe { set_backing(driver, &pages, Some(Backing::Device)) }
+            change(driver, &pages)
         };
-        if size == 0 || search.with_room(size, change)?.is_some() {
+        if size == 0 {
+            return change(&mut self.engine.driver()?);
+        }
+        let mut search = Search::new(self.engine, None, size);
+        if search.with_room(size, change)?.is_some() {
             return Ok(());
         }
-        Err(out_of_memory(self.engine, size, search.refusal))
+        Err(search.out_of_memory(size))
     }
 }
 
@@ -249,7 +323,10 @@ pub(crate) unsafe fn bring_home<B: AllocatorBackend + CopyBackend>(
 ) -> Result<()> {
     trim::wait_for_frees(engine, &engine.guard.with_waits(Some(true)), None, |_| true)?;
     let is_spilled = |arena: &Arena<B>| {
-        arena.live_host_bytes > 0 && !arena.is_on_host && arena.phase == Phase::Awake
+        arena.live_host_bytes > 0
+            && arena.pool.spills
+            && !arena.is_on_host
+            && arena.phase == Phase::Awake
     };
     let state = engine.state()?;
     let mut tags: Vec<_> = state
@@ -314,7 +391,7 @@ pub(crate) unsafe fn bring_home<B: AllocatorBackend + CopyBackend>(
 /// # Safety
 ///
 /// No work uses `pages` during the call.
-unsafe fn set_backing<B: AllocatorBackend + CopyBackend>(
+pub(super) unsafe fn set_backing<B: AllocatorBackend + CopyBackend>(
     driver: &mut Driver<B>,
     pages: &[Range<usize>],
     backing: Option<Backing>,
@@ -322,7 +399,12 @@ unsafe fn set_backing<B: AllocatorBackend + CopyBackend>(
     let Some(first) = pages.first() else { return Ok(()) };
     // An old alias would keep the old memory alive, and show its bytes.
     let mut state = driver.state()?;
-    let aliases = pages.iter().flat_map(|page| state.aliases.forget_pages(page)).collect();
+    let (mut aliases, mut in_aliases) = (Vec::new(), HashMap::new());
+    for page in pages {
+        let in_use = state.place_in_an_alias(page.start);
+        aliases.extend(state.aliases.forget_pages_but_in(in_use.map(|(alias, _)| alias), page));
+        in_aliases.extend(in_use.map(|(_, address)| (page.start, address)));
+    }
     drop(state);
     let unaliased = driver.vacate(aliases, &mut Vec::new());
 
@@ -337,24 +419,29 @@ unsafe fn set_backing<B: AllocatorBackend + CopyBackend>(
             .map(drop)
             .map_err(|failure| failure.error);
     }
-    // SAFETY: the caller's promise.
-    let replaced = driver.call(|mapper| unsafe { mapper.replace(&wanted) });
+    // SAFETY: the caller's promise. Most of this call's time is copies, so it does not count as the driver's.
+    let replaced = unsafe { driver.mapper.replace(&wanted, &in_aliases) };
     driver.engine.note_displaced_page(&driver.mapper);
     let mut state = driver.state()?;
     state.has_chores = true;
     for page in pages {
-        match driver.mapper.backing_at(page.start) {
-            Some(Backing::Device) => state.host_pages.remove(page.clone()),
-            Some(Backing::Spill | Backing::Host) => state.host_pages.insert(page.clone()),
-            None => {}
+        let backing = driver.mapper.backing_at(page.start);
+        let in_an_alias =
+            state.place_in_an_alias(page.start).map(|(_, start)| start..start + page.len());
+        for addresses in [page.clone()].into_iter().chain(in_an_alias) {
+            match backing {
+                Some(Backing::Device) => state.host_pages.remove(addresses),
+                Some(_) => state.host_pages.insert(addresses),
+                None => {}
+            }
         }
     }
     count_live_host_bytes(&mut state);
     replaced
 }
 
-/// The pages of `arenas` whose backing `is_wanted`.
-fn pages_of<B: AllocatorBackend>(
+/// The pages of `arenas` whose backing `is_wanted`, in order of address.
+pub(super) fn pages_of<B: AllocatorBackend>(
     driver: &mut Driver<B>,
     state: &State<B>,
     arenas: &[ArenaId],
@@ -373,6 +460,7 @@ fn pages_of<B: AllocatorBackend>(
             }
         }
     }
+    pages.sort_unstable_by_key(|page| page.start);
     pages
 }
 
@@ -386,6 +474,6 @@ fn count_live_host_bytes<B: AllocatorBackend>(state: &mut State<B>) {
     }
 }
 
-fn bytes_of(pages: &[Range<usize>]) -> usize {
+pub(super) fn bytes_of(pages: &[Range<usize>]) -> usize {
     pages.iter().map(Range::len).sum()
 }

@@ -2,7 +2,7 @@
 //!
 //! cuBLAS, cuDNN and NCCL get their memory from the driver, and fail to start if idle pages fill the
 //! device. Nothing may use the *headroom*. Live blocks may use the *soft headroom*, and idle pages are
-//! released to make it free again.
+//! released to make it free again. The *soft cap* is kept in the same way.
 
 use crate::base::{AllocatorBackend, Settings};
 use crate::policy::Budget;
@@ -14,6 +14,8 @@ const LOOKS_PER_HEADROOM: usize = 4;
 pub(super) struct Headroom<B: AllocatorBackend> {
     hard_bytes: usize,
     soft_bytes: usize,
+    /// The soft cap's part of the cap, and its bytes.
+    soft_cap: Option<(f64, usize)>,
     /// How much could be held in all, when the driver was last asked.
     pub device_limit: usize,
     /// While the soft headroom is in use: how many more bytes are freed before the next look.
@@ -26,14 +28,34 @@ pub(super) struct Headroom<B: AllocatorBackend> {
 
 impl<B: AllocatorBackend> Headroom<B> {
     pub(super) fn new(settings: &Settings) -> Self {
-        Self {
+        let mut headroom = Self {
+            soft_cap: settings.soft_cap.map(|fraction| (fraction, 0)),
             hard_bytes: settings.headroom_bytes,
             soft_bytes: settings.soft_headroom_bytes,
             device_limit: usize::MAX,
             until_the_next_look: None,
             awaited: None,
             has_released: false,
+        };
+        headroom.note_cap(settings.cap_bytes);
+        headroom
+    }
+
+    pub(super) fn set_soft_cap(&mut self, fraction: f64, cap: usize) {
+        self.soft_cap = Some((fraction, 0));
+        self.note_cap(cap);
+    }
+
+    pub(super) fn note_cap(&mut self, cap: usize) {
+        if let Some((fraction, bytes)) = &mut self.soft_cap {
+            *bytes = (*fraction * cap as f64) as usize;
         }
+    }
+
+    /// How many bytes are freed between two looks for idle pages.
+    fn bytes_between_looks(&self) -> usize {
+        let scale = if self.soft_bytes > 0 { self.soft_bytes } else { self.soft_limit() / 16 };
+        scale / LOOKS_PER_HEADROOM
     }
 
     /// The most that may be held.
@@ -43,10 +65,11 @@ impl<B: AllocatorBackend> Headroom<B> {
 
     /// The most that should be held while any page is idle.
     pub(super) fn soft_limit(&self) -> usize {
+        let limit = self.soft_cap.map_or(usize::MAX, |(_, bytes)| bytes);
         if self.soft_bytes == 0 {
-            usize::MAX
+            limit
         } else {
-            self.device_limit.saturating_sub(self.soft_bytes)
+            limit.min(self.device_limit.saturating_sub(self.soft_bytes))
         }
     }
 
@@ -64,7 +87,7 @@ impl<B: AllocatorBackend> Headroom<B> {
         if budget.is_at_max_slack() {
             self.reset();
         } else if self.until_the_next_look.is_none() {
-            self.until_the_next_look = Some(self.soft_bytes / LOOKS_PER_HEADROOM);
+            self.until_the_next_look = Some(self.bytes_between_looks());
         }
     }
 
@@ -79,8 +102,7 @@ impl<B: AllocatorBackend> Headroom<B> {
     /// Notes what a look has come to: the bytes that were held before and after, and what it must wait for.
     pub(super) fn note_look(&mut self, before: usize, held: usize, awaited: Option<SyncPoint<B>>) {
         self.has_released |= held < before;
-        self.until_the_next_look =
-            (held > self.soft_limit()).then_some(self.soft_bytes / LOOKS_PER_HEADROOM);
+        self.until_the_next_look = (held > self.soft_limit()).then(|| self.bytes_between_looks());
         self.awaited = awaited;
     }
 

@@ -133,7 +133,10 @@ impl Idle {
             .iter()
             .copied()
             .filter(|&id| id != own && is_offered(&state.arenas[id]));
-        let mut idle = Self::of(state, others.chain((!asker.is_single_use).then_some(own)));
+        let mut idle = Self::of(
+            state,
+            others.chain((!asker.is_single_use && !asker.is_swapped).then_some(own)),
+        );
         for run in &mut idle.runs {
             // PyTorch never reuses a small block's memory for a larger block, or the other way round.
             // Programs have come to rely on that, so under device order such pages count as another stream's.

@@ -99,7 +99,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
             placed = self.spill(&mut search)?;
         }
         notices::after_driver_calls(engine)?;
-        placed.ok_or_else(|| out_of_memory(engine, request.len, search.refusal))
+        placed.ok_or_else(|| search.out_of_memory(request.len))
     }
 
     /// Serves the request at `address`, if all of the block is free there: at home, or in an alias.

@@ -23,6 +23,7 @@ mod own_memory;
 mod search;
 mod state;
 pub(crate) mod stats;
+mod swap;
 mod transit;
 mod trim;
 
@@ -36,6 +37,7 @@ use crate::base::{
     AllocatorBackend, Mutex, MutexGuard, PoolId, Request, ResourceId, Settings, add_other, lock,
 };
 use crate::heap::Block;
+use crate::neighbours::Neighbours;
 use crate::owners::{self, Holder, Owner};
 use crate::pages::{Ledger, Mapper};
 use crate::policy::Table;
@@ -79,9 +81,12 @@ pub(crate) struct Engine<B: AllocatorBackend> {
     pub guard: CaptureGuard,
     /// Every mapping under the cap joins this, and so does every import.
     pub peers: PeerGroup<B>,
-    /// Returns when the leases are up to date with what other processes have done. It is set at the
+    /// Returns when the leases are up to date with what other processes have done, and they have unmapped the
+    /// pages that were released. It is set at the
     /// first export in place, and is called with no lock held.
     pub flush_importers: OnceLock<fn()>,
+    neighbours: OnceLock<Arc<Neighbours>>,
+    swaps: OnceLock<swap::Swaps<B>>,
 }
 
 /// What the free of a raw block must wait for, besides its own stream and those that were recorded.
@@ -120,6 +125,8 @@ impl<B: AllocatorBackend> Engine<B> {
             guard,
             peers,
             flush_importers: OnceLock::new(),
+            neighbours: OnceLock::new(),
+            swaps: OnceLock::new(),
         });
         engine.guard.add_source(engine.this.clone());
         engine
@@ -258,8 +265,14 @@ impl<B: AllocatorBackend> Engine<B> {
         let driver = self.driver()?;
         self.ledger.cap_bytes.store(bytes, Relaxed);
         driver.state()?.has_chores |= self.is_over_the_cap();
+        driver.state()?.headroom.note_cap(bytes);
         drop(driver);
         if self.is_over_the_cap() { self.trim(&self.guard).map(drop) } else { Ok(()) }
+    }
+
+    pub(crate) fn set_soft_cap(&self, fraction: f64) -> Result<()> {
+        self.state()?.headroom.set_soft_cap(fraction, self.ledger.cap_bytes.load(Relaxed));
+        Ok(())
     }
 
     /// No miss can put a fence on another stream during a capture, so each stream gets one before it.
@@ -308,6 +321,21 @@ impl<B: AllocatorBackend> Engine<B> {
             }
         }
         Ok(())
+    }
+
+    /// Trims as if the fixed pool `pool` were closed, and returns the bytes that went.
+    ///
+    /// # Safety
+    ///
+    /// No graph uses the pool's idle memory, or is captured in the pool during the call.
+    pub(crate) unsafe fn trim_with(&self, pool: PoolId) -> Result<usize> {
+        self.close_pool(pool)?;
+        let released = self.trim(&self.guard);
+        let mut state = self.state()?;
+        for id in state.arenas.of(pool.id) {
+            state.arenas[id].is_closed = false;
+        }
+        released
     }
 
     /// The allocator is gone. This gives back what its remaining blocks do not need. They keep the engine.

@@ -130,6 +130,16 @@ pub(super) fn out_of_memory<B: AllocatorBackend>(
     len: usize,
     refusal: Option<Error>,
 ) -> Error {
+    out_of_memory_beside(engine, len, refusal, None)
+}
+
+/// The same, with the reason why the neighbours could not help.
+pub(super) fn out_of_memory_beside<B: AllocatorBackend>(
+    engine: &Engine<B>,
+    len: usize,
+    refusal: Option<Error>,
+    of_the_neighbours: Option<String>,
+) -> Error {
     let Engine { settings, ledger, .. } = engine;
     // Such a pool has no cap of its own, so only its upstream can tell what is short.
     if let (Some(refusal), Some(Chunking::ByRequest | Chunking::Unsplit)) =
@@ -156,6 +166,9 @@ pub(super) fn out_of_memory<B: AllocatorBackend>(
             ". Other copies of Pageloom in this process leave {} of the cap",
             Bytes(ledger.cap())
         );
+    }
+    if let Some(cause) = of_the_neighbours {
+        has += &format!(". Of its neighbours, {cause}");
     }
     if stats.sleeping_bytes > 0 {
         has += &format!(". Another {} is asleep, and holds nothing", Bytes(stats.sleeping_bytes));

@@ -4,6 +4,7 @@ use pageloom_hal::{Error, ErrorKind, MemoryKind, Result, Stream};
 
 use super::driver::Driver;
 use super::idle::{Claim, Idle};
+use super::out_of_memory::out_of_memory_beside;
 use super::own_memory::{Freed, OwnMemory};
 use super::state::State;
 use super::{Engine, chunks, stats, trim};
@@ -40,7 +41,12 @@ pub(super) struct Search<'a, B: AllocatorBackend> {
     /// becomes idle pages, which its own stream may still use. Its last wait
     /// is for all, since other threads can make new obstacles for ever.
     waits_left: Option<usize>,
-    has_flushed_importers: bool,
+    /// The second flush recalls the pages that were released after the first.
+    flushes_left: usize,
+    /// Another process may take the memory that a neighbour has released, so a search asks several times.
+    asks_left: usize,
+    /// Why the neighbours could not help.
+    of_the_neighbours: Option<String>,
     has_asked_the_other_copies: bool,
     has_asked_again: bool,
     is_counted: bool,
@@ -55,6 +61,8 @@ struct Obstacles<B: AllocatorBackend> {
     could_fit: bool,
     /// The device's count of its free bytes was what set the limit.
     is_device_full: bool,
+    /// The cap has room for the request, so other processes can help.
+    is_within_the_cap: bool,
     /// The driver has refused memory that it reports as free.
     is_refused_with_room: bool,
 }
@@ -80,11 +88,14 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
                 in_transit: None,
                 could_fit: false,
                 is_device_full: false,
+                is_within_the_cap: false,
                 is_refused_with_room: false,
             },
             plans_may_wait_on_host: false,
             waits_left: None,
-            has_flushed_importers: false,
+            flushes_left: 2,
+            asks_left: 8,
+            of_the_neighbours: None,
             has_asked_the_other_copies: false,
             has_asked_again: false,
             is_counted: false,
@@ -301,8 +312,15 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
         let reported = state.headroom.hard_limit().min(cap);
         let is_refused_with_room =
             could_fit && engine.upstream.is_none() && self.refused_above < reported;
-        self.obstacles =
-            Obstacles { freed, in_transit, could_fit, is_device_full, is_refused_with_room };
+        let is_within_the_cap = needed <= cap && self.limit(state) < cap;
+        self.obstacles = Obstacles {
+            freed,
+            in_transit,
+            could_fit,
+            is_device_full,
+            is_within_the_cap,
+            is_refused_with_room,
+        };
         Ok(())
     }
 
@@ -331,7 +349,8 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
         if self.obstacles.in_transit.is_some_and(|seen| engine.transit.wait_past(seen)) {
             return Ok(true);
         }
-        if !std::mem::replace(&mut self.has_flushed_importers, true) && engine.flush_importers() {
+        if self.flushes_left > 0 && engine.flush_importers() {
+            (self.flushes_left, self.refused_above) = (self.flushes_left - 1, usize::MAX);
             return Ok(true);
         }
         if let Some(&device) = engine.ledger.shared_as.get()
@@ -340,6 +359,9 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             && copies::release(device, self.size)
         {
             self.refused_above = usize::MAX;
+            return Ok(true);
+        }
+        if self.ask_the_neighbours() {
             return Ok(true);
         }
         // Another process may have had the memory for a moment.
@@ -357,6 +379,37 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             && engine.settings.headroom_bytes == 0
             && (kind != MemoryKind::Device || device.is_integrated() || !device.overcommits());
         Ok(may_have_more && std::mem::replace(&mut self.trusts_the_device, false))
+    }
+
+    /// Says whether other processes have made room on the device.
+    fn ask_the_neighbours(&mut self) -> bool {
+        let engine = self.engine;
+        let Some(neighbours) = engine
+            .neighbours
+            .get()
+            .filter(|_| self.asks_left > 0 && self.obstacles.is_within_the_cap)
+        else {
+            return false;
+        };
+        let size = engine.table.round_up(self.size, engine.table.heap_for(self.size));
+        let needed = size.saturating_sub(stats::idle_bytes(engine).unwrap_or(0));
+        match neighbours.make_room(engine, needed, self.guard.allows_waits()) {
+            Ok(()) => {
+                (self.asks_left, self.refused_above) = (self.asks_left - 1, usize::MAX);
+                self.of_the_neighbours =
+                    Some("one has released memory, but another process has taken that".into());
+            }
+            Err(cause) => {
+                (self.asks_left, self.of_the_neighbours) = (0, cause);
+                return false;
+            }
+        }
+        true
+    }
+
+    /// The error for a request of `len` bytes that has found no room.
+    pub(super) fn out_of_memory(self, len: usize) -> Error {
+        out_of_memory_beside(self.engine, len, self.refusal, self.of_the_neighbours)
     }
 
     /// Waits for freed memory that is still in use, and says whether any of it is complete.

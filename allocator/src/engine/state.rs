@@ -41,7 +41,7 @@ pub(super) struct State<B: AllocatorBackend> {
     pub arenas: Arenas<B>,
     pub aliases: Aliases,
     pub space: Space,
-    /// The addresses of the pages that are on the host.
+    /// The addresses of the pages that are on the host: their homes, and their places in the aliases that blocks use.
     pub host_pages: RangeSet<usize>,
     /// By address. Only a pool over an upstream has any.
     pub chunks: BTreeMap<usize, Chunk<B>>,
@@ -52,6 +52,8 @@ pub(super) struct State<B: AllocatorBackend> {
     /// A tag that is not here is awake, and on the device.
     pub tags: HashMap<ResourceId, TagState>,
     pub budget: Budget,
+    /// The bytes of pages that the next turn is expected to use. It is set when a neighbour takes memory.
+    pub expected_bytes: usize,
     pub headroom: Headroom<B>,
     pub spill_watch: SpillWatch,
     /// The figures that are counted as things happen. `stats::stats` adds the others.
@@ -77,6 +79,7 @@ impl<B: AllocatorBackend> State<B> {
             leases: Leases::default(),
             tags: HashMap::default(),
             budget: Budget::new(settings),
+            expected_bytes: 0,
             headroom: Headroom::new(settings),
             spill_watch: SpillWatch::Off,
             stats: Stats::default(),
@@ -186,6 +189,11 @@ impl<B: AllocatorBackend> State<B> {
     pub(super) fn bytes_on_host(&self, range: Range<usize>) -> usize {
         let parts = self.host_pages.overlapping(&range);
         parts.map(|run| run.end.min(range.end) - run.start.max(range.start)).sum()
+    }
+
+    /// The alias whose block uses the page at `home`, and the page's address in it.
+    pub(super) fn place_in_an_alias(&self, home: usize) -> Option<(usize, usize)> {
+        self.aliases.place_in_use(home, |block| self.blocks.range_of(block).len())
     }
 
     /// The raw block that starts at `address`. If `size` is right, it is found sooner.
@@ -307,6 +315,11 @@ impl<B: AllocatorBackend> State<B> {
     #[cold]
     fn leave_alias(&mut self, id: ArenaId, block: Block, epoch: u64) {
         let address = self.blocks.range_of(block).start;
+        if self.arenas[id].is_swapped
+            && let Some(alias) = self.aliases.get(address)
+        {
+            self.host_pages.remove(address..address + alias.size);
+        }
         self.blocks.remove(block);
         for home in self.aliases.leave(address, (id, epoch)) {
             self.blocks.free(home, epoch);

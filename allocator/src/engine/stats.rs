@@ -138,7 +138,7 @@ fn sleeping_bytes<B: AllocatorBackend>(arena: &Arena<B>) -> usize {
 }
 
 fn spilled_bytes_of<B: AllocatorBackend>(arena: &Arena<B>) -> usize {
-    if arena.is_on_host { 0 } else { arena.live_host_bytes }
+    if arena.is_on_host || !arena.pool.spills { 0 } else { arena.live_host_bytes }
 }
 
 /// A single-use arena keeps all of its pages in the heap `SMALL`, whatever the size of their blocks.

@@ -20,6 +20,8 @@ pub(super) fn trim<B: AllocatorBackend>(engine: &Engine<B>, guard: &CaptureGuard
     own.drain(|_| true)?;
     let released =
         deferred.saturating_sub(own.deferred_bytes(|_| true)) + release_pages(engine, guard, None)?;
+    engine.flush_importers();
+    engine.ledger.host.release_spare_swap_pages();
     let mut state = engine.state()?;
     state.budget.reset();
     state.headroom.reset();

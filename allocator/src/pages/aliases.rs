@@ -88,8 +88,35 @@ impl Aliases {
     /// A block always uses an alias from its start. So if no work uses those pages, none uses the
     /// alias's later pages through it either.
     pub(crate) fn forget_pages(&mut self, homes: &Range<usize>) -> Vec<Range<usize>> {
+        self.forget_pages_but_in(None, homes)
+    }
+
+    /// The alias whose block uses the page at `home`, and the page's address in it. `len_of` gives a home's length.
+    pub(crate) fn place_in_use(
+        &self,
+        home: usize,
+        len_of: impl Fn(Block) -> usize,
+    ) -> Option<(usize, usize)> {
+        self.by_page.range((home, 0)..(home + 1, 0)).find_map(|&(_, address)| {
+            let alias = &self.by_address[&address];
+            let offset: usize =
+                alias.pages.iter().take_while(|page| page.start != home).map(Range::len).sum();
+            (offset < alias.homes.iter().map(|&home| len_of(home)).sum())
+                .then_some((address, address + offset))
+        })
+    }
+
+    /// As `forget_pages`, but the alias at `spared` stays whole.
+    pub(crate) fn forget_pages_but_in(
+        &mut self,
+        spared: Option<usize>,
+        homes: &Range<usize>,
+    ) -> Vec<Range<usize>> {
         let mut forgotten = Vec::new();
-        while let Some(&(_, address)) = self.by_page.range((homes.start, 0)..(homes.end, 0)).next()
+        while let Some(&(_, address)) = self
+            .by_page
+            .range((homes.start, 0)..(homes.end, 0))
+            .find(|(_, address)| Some(*address) != spared)
         {
             let pages = &self.by_address[&address].pages;
             let kept = pages.iter().take_while(|page| !homes.contains(&page.start)).count();

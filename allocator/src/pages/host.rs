@@ -11,8 +11,8 @@ use pageloom_hal::{
     VirtualMemoryBackend,
 };
 
-use super::{Backing, exit};
-use crate::base::{Mutex, MutexGuard, Settings, lock, say};
+use super::Backing;
+use crate::base::{Mutex, MutexGuard, Settings, exit, lock, say};
 
 pub(crate) struct HostPages<B: VirtualMemoryBackend> {
     device: Device<B>,
@@ -31,20 +31,30 @@ struct State<B: VirtualMemoryBackend> {
     for_spill: HashSet<MemoryHandle>,
     /// The unused spill pages. Host pages are slow to create, so these are kept until `close`.
     stock: Vec<PhysicalMemory<B>>,
+    /// Every swap page, and the unused ones. Those are kept for the next swap, until a trim.
+    for_swap: HashSet<MemoryHandle>,
+    spare_for_swap: Vec<PhysicalMemory<B>>,
     stocker: Option<JoinHandle<()>>,
     is_closed: bool,
 }
 
 impl<B: VirtualMemoryBackend> HostPages<B> {
     pub(super) fn new(device: &Device<B>, settings: &Settings) -> Self {
-        let (for_spill, stock, stocker, is_closed) = Default::default();
+        let (for_spill, stock, for_swap, spare_for_swap, stocker, is_closed) = Default::default();
         Self {
             device: device.clone(),
             spill_bytes: settings.spill_bytes,
             granule: settings.granule,
             held_bytes: 0.into(),
             spilled_bytes: 0.into(),
-            state: Mutex::new(State { for_spill, stock, stocker, is_closed }),
+            state: Mutex::new(State {
+                for_spill,
+                stock,
+                for_swap,
+                spare_for_swap,
+                stocker,
+                is_closed,
+            }),
         }
     }
 
@@ -61,14 +71,22 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         self.spill_bytes - self.spilled_bytes.load(Relaxed)
     }
 
-    pub(super) fn is_for_spill(&self, page: &PhysicalMemory<B>) -> bool {
-        self.state().is_ok_and(|state| state.for_spill.contains(&page.handle()))
+    pub(super) fn backing_of(&self, page: &PhysicalMemory<B>) -> Backing {
+        match self.state() {
+            Ok(state) if state.for_spill.contains(&page.handle()) => Backing::Spill,
+            Ok(state) if state.for_swap.contains(&page.handle()) => Backing::Swap,
+            _ => Backing::Host,
+        }
     }
 
-    /// Checks that the host has `size` bytes free. For a spill, the pages in stock count towards that.
+    /// Checks that the host has `size` bytes free. The unused pages of that backing count towards that.
     pub(crate) fn check_free(&self, size: usize, backing: Backing) -> Result<()> {
-        let in_stock = if backing == Backing::Spill { self.state()?.stock.len() } else { 0 };
-        let new = size.saturating_sub(in_stock * self.granule);
+        let unused = match backing {
+            Backing::Spill => self.state()?.stock.len() * self.granule,
+            Backing::Swap => self.state()?.spare_for_swap.iter().map(PhysicalMemory::size).sum(),
+            _ => 0,
+        };
+        let new = size.saturating_sub(unused);
         if new == 0 {
             return Ok(());
         }
@@ -82,9 +100,14 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         }
     }
 
-    /// A host page for `backing`, which is `Spill` or `Host`. A spill page comes from the stock if possible.
+    /// A host page for `backing`, which is not `Device`. It is an unused one if possible.
     pub(super) fn take(&self, size: usize, backing: Backing) -> Result<PhysicalMemory<B>> {
         let mut state = self.state()?;
+        if backing == Backing::Swap
+            && let Some(index) = state.spare_for_swap.iter().rposition(|page| page.size() == size)
+        {
+            return Ok(state.spare_for_swap.swap_remove(index));
+        }
         if backing != Backing::Spill {
             return self.create(&mut state, size, backing);
         }
@@ -109,6 +132,8 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         let page = PhysicalMemory::with_options(&self.device, size, options)?;
         if backing == Backing::Spill {
             state.for_spill.insert(page.handle());
+        } else if backing == Backing::Swap {
+            state.for_swap.insert(page.handle());
         }
         self.held_bytes.fetch_add(size, Relaxed);
         Ok(page)
@@ -122,8 +147,26 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
             self.spilled_bytes.fetch_sub(size, Relaxed);
             return Ok(());
         }
+        if state.for_swap.contains(&page.handle()) && !state.is_closed {
+            state.spare_for_swap.push(page);
+            return Ok(());
+        }
+        self.release(&mut state, page)
+    }
+
+    fn release(&self, state: &mut State<B>, page: PhysicalMemory<B>) -> Result<()> {
+        let size = page.size();
         state.for_spill.remove(&page.handle());
+        state.for_swap.remove(&page.handle());
         page.release().map(|()| _ = self.held_bytes.fetch_sub(size, Relaxed))
+    }
+
+    pub(crate) fn release_spare_swap_pages(&self) {
+        let Ok(mut state) = self.state() else { return };
+        while let Some(page) = state.spare_for_swap.pop() {
+            // A page that the driver does not release stays counted.
+            let _ = self.release(&mut state, page);
+        }
     }
 
     /// Starts a thread that adds pages to the stock until the spill pages total `size` bytes.
@@ -168,6 +211,7 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         state.is_closed = true;
         let (stocker, stock) = (state.stocker.take(), std::mem::take(&mut state.stock));
         drop(state);
+        self.release_spare_swap_pages();
         // This runs in a drop, which cannot report errors.
         if let Some(stocker) = stocker {
             let _ = stocker.join();

@@ -22,6 +22,8 @@ pub(crate) enum Backing {
     Spill,
     /// On the host, for a tag that lives there.
     Host,
+    /// On the host between two turns, to make room for a neighbour.
+    Swap,
 }
 
 /// Every kind of pool counts its memory here. Memory is charged under the driver lock, and may be
@@ -82,10 +84,8 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
     pub(super) fn backing_of(&self, page: &PhysicalMemory<B>) -> Backing {
         if page.location() == Location::Device {
             Backing::Device
-        } else if self.host.is_for_spill(page) {
-            Backing::Spill
         } else {
-            Backing::Host
+            self.host.backing_of(page)
         }
     }
 

@@ -24,8 +24,8 @@ pub(crate) struct Mapper<B: VirtualMemoryBackend> {
     peers: PeerGroup<B>,
     pub(super) ledger: Arc<Ledger<B>>,
     pub(super) granule: usize,
-    /// A live page, with its address, that a failed replacement has left unmapped.
-    pub(super) displaced: Option<(usize, PhysicalMemory<B>)>,
+    /// A live page that a failed replacement has left unmapped: at its home, in its alias, or both.
+    pub(super) displaced: Vec<(usize, PhysicalMemory<B>)>,
 }
 
 fn addresses_of<B: VirtualMemoryBackend>(segment: &ExpandableSegment<B>) -> Range<usize> {
@@ -36,7 +36,7 @@ fn addresses_of<B: VirtualMemoryBackend>(segment: &ExpandableSegment<B>) -> Rang
 impl<B: VirtualMemoryBackend> Mapper<B> {
     pub(crate) fn new(ledger: &Arc<Ledger<B>>, peers: &PeerGroup<B>, granule: usize) -> Self {
         let (ledger, peers) = (Arc::clone(ledger), peers.clone());
-        Self { segments: Vec::new(), peers, ledger, granule, displaced: None }
+        Self { segments: Vec::new(), peers, ledger, granule, displaced: Vec::new() }
     }
 
     /// Reserves a segment of at least `size` usable bytes, and returns those addresses. Its last granule

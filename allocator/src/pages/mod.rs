@@ -3,7 +3,6 @@
 //! `Space` and `Aliases` are records under the state lock. `Mapper` makes the calls, under the driver lock.
 
 mod aliases;
-mod exit;
 mod host;
 mod ledger;
 mod mapper;

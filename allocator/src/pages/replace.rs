@@ -1,38 +1,75 @@
 //! Puts other memory, with the same bytes, behind live pages.
 
-use pageloom_hal::{Address, CopyBackend, Result, StreamBackend, VirtualMemoryBackend};
+use std::collections::HashMap;
+
+use pageloom_hal::{
+    Address, CopyBackend, PhysicalMemory, Result, StreamBackend, VirtualMemoryBackend,
+};
 
 use super::{Mapper, Page};
 use crate::segment::{ExpandableSegment, PageSource};
 
 impl<B: VirtualMemoryBackend> Mapper<B> {
     pub(crate) fn has_a_displaced_page(&self) -> bool {
-        self.displaced.is_some()
+        !self.displaced.is_empty()
     }
 
     /// Maps the page again that a failed replacement has left without a mapping, if there is one.
     pub(crate) fn restore_the_displaced_page(&mut self) -> Result<()> {
-        if let Some((address, page)) = self.displaced.clone() {
+        while let Some((address, page)) = self.displaced.last().cloned() {
             self.attach(address, page).map_err(|error| {
                 error.context(format_args!(
                     "the page at {address:#x} has its bytes but no mapping: repeat the call that \
                      moves it before any work touches it"
                 ))
             })?;
-            self.displaced = None;
+            self.displaced.pop();
         }
         Ok(())
+    }
+
+    /// Maps `new` at `home`, and at `alias` if there is one. After an error, both still have the same page.
+    fn exchange(
+        &mut self,
+        home: usize,
+        alias: Option<usize>,
+        new: PhysicalMemory<B>,
+    ) -> Result<()> {
+        let old = match alias.map_or(Ok(()), |alias| self.detach(alias).map(drop)) {
+            Ok(()) => self.page_around(home)?.1,
+            Err(error) => return self.ledger.give_back(new).and(Err(error)),
+        };
+        let result = match self.detach(home).map(drop) {
+            Ok(()) => {
+                self.attach(home, new).inspect_err(|_| self.displaced.push((home, old.clone())))
+            }
+            Err(error) => self.ledger.give_back(new).and(Err(error)),
+        };
+        let current = if result.is_ok() {
+            // The bytes have moved. A page that the driver does not release stays counted.
+            let _ = self.ledger.give_back(old);
+            self.page_around(home)?.1
+        } else {
+            old
+        };
+        self.displaced.extend(alias.map(|alias| (alias, current)));
+        self.restore_the_displaced_page().and(result)
     }
 }
 
 impl<B: VirtualMemoryBackend + StreamBackend + CopyBackend> Mapper<B> {
     /// Gives each of `pages` the backing that it names. If there is no room for all, none changes. After
-    /// any other failure, each page has its old memory or its new, with the same bytes.
+    /// any other failure, each page has its old memory or its new, with the same bytes. `in_aliases` has the
+    /// second address of each page that a block uses through an alias, by its home.
     ///
     /// # Safety
     ///
     /// No work touches `pages` during the call.
-    pub(crate) unsafe fn replace(&mut self, pages: &[Page]) -> Result<()> {
+    pub(crate) unsafe fn replace(
+        &mut self,
+        pages: &[Page],
+        in_aliases: &HashMap<usize, usize>,
+    ) -> Result<()> {
         // The new pages get their bytes in a segment of their own, whose drop releases those that are left.
         let device = self.ledger.device.clone();
         let size = pages.iter().map(|(range, _)| range.len()).sum::<usize>().max(self.granule);
@@ -62,17 +99,11 @@ impl<B: VirtualMemoryBackend + StreamBackend + CopyBackend> Mapper<B> {
         queued?;
 
         for ((range, _), offset) in pages.iter().zip(offsets) {
-            let new = staging.detach(offset)?;
-            let old = match self.detach(range.start) {
-                Ok(old) => old,
-                Err(error) => return self.ledger.give_back(new).and(Err(error)),
-            };
-            if let Err(error) = self.attach(range.start, new) {
-                self.displaced = Some((range.start, old));
-                return self.restore_the_displaced_page().and(Err(error));
-            }
-            // The bytes have moved. A page that the driver does not release stays counted.
-            let _ = self.ledger.give_back(old);
+            self.exchange(
+                range.start,
+                in_aliases.get(&range.start).copied(),
+                staging.detach(offset)?,
+            )?;
         }
         Ok(())
     }

@@ -18,13 +18,21 @@ pub(crate) struct Budget {
     max_slack: f64,
     /// The most bytes of pages that were in use at a miss, since the last trim.
     peak: usize,
+    /// The same, since `take_recent_peak`.
+    recent_peak: usize,
     /// The driver calls since the last trim that more memory would have spared.
     calls: usize,
 }
 
 impl Budget {
     pub(crate) fn new(&Settings { slack, max_slack, .. }: &Settings) -> Self {
-        Self { first_slack: slack, max_slack: max_slack.max(slack), peak: 0, calls: 0 }
+        Self {
+            first_slack: slack,
+            max_slack: max_slack.max(slack),
+            peak: 0,
+            recent_peak: 0,
+            calls: 0,
+        }
     }
 
     /// The most that should be held while `in_use` bytes of pages are in use. The slack does not reach
@@ -49,7 +57,11 @@ impl Budget {
     }
 
     pub(crate) fn note_in_use(&mut self, in_use: usize) {
-        self.peak = self.peak.max(in_use);
+        (self.peak, self.recent_peak) = (self.peak.max(in_use), self.recent_peak.max(in_use));
+    }
+
+    pub(crate) fn take_recent_peak(&mut self) -> usize {
+        std::mem::take(&mut self.recent_peak)
     }
 
     /// Counts driver calls that more memory would have spared.

@@ -2,17 +2,20 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::Duration;
 
 use pageloom_hal::{Descriptor, Error, ErrorKind, ProcessGuard, Result};
 use rustix::event::{PollFd, PollFlags};
 
-use super::message::{Message, Refusal};
+use super::kept::Kept;
+use super::message::{Message, Refusal, Socket, Stamps};
 use super::registry::Place;
-use super::socket::{Socket, is_ready_within};
+use super::server;
 use super::wait::InterruptibleWait;
 use crate::base::{PerProcess, ResourceId};
+use crate::socket::is_ready_within;
 
 /// How long a wait sleeps before it checks for a signal again.
 const STEP: Duration = Duration::from_millis(100);
@@ -25,6 +28,7 @@ pub(super) struct Connection {
     /// The messages that the socket's buffer had no room for, as when the exporter is stopped.
     unsent: Mutex<Unsent>,
     process: ProcessGuard,
+    kept: Arc<Kept>,
 }
 
 #[derive(Default)]
@@ -37,6 +41,14 @@ struct Unsent {
 pub(super) struct Hold {
     connection: Arc<Connection>,
     number: u64,
+    /// `None` if the block's pages cannot be kept after the import.
+    pub stamps: Option<Stamps>,
+}
+
+impl Hold {
+    pub(super) fn kept(&self) -> &Kept {
+        &self.connection.kept
+    }
 }
 
 /// One import's use of a connection, during which no other thread reads from it.
@@ -58,9 +70,13 @@ impl Connection {
         if let Some(connection) = all.get(&exporter) {
             return Ok(Arc::clone(connection));
         }
-        let (socket, process) = (Socket::connect(exporter)?, ProcessGuard::current());
-        let (turn, unsent) = Default::default();
-        let connection = Arc::new(Self { socket, turn, unsent, process });
+        let (socket, process) = (server::connect(exporter)?, ProcessGuard::current());
+        let (turn, unsent, kept) = Default::default();
+        let connection = Arc::new(Self { socket, turn, unsent, process, kept });
+        if let Some(theirs) = connection.kept.start() {
+            // After a failure, the drop of that end stops the thread.
+            let _ = connection.socket.send(Message::Watch, Some(theirs.as_fd()));
+        }
         all.insert(exporter, Arc::clone(&connection));
         Ok(connection)
     }
@@ -138,15 +154,16 @@ impl Turn<'_> {
     /// Asks the exporter to keep the block that a ticket names, and returns the block's place.
     pub(super) fn hold(&mut self, ticket: u64, block: u64) -> Result<(Hold, Place)> {
         let number = ResourceId::unique().number();
-        let hold = Hold { connection: Arc::clone(self.connection), number };
+        let mut hold = Hold { connection: Arc::clone(self.connection), number, stamps: None };
         self.connection.post(Message::Hold { hold: number, ticket, block });
         match self.answer(&hold)?.0 {
-            Message::Held { place, .. }
+            Message::Held { place, stamps, .. }
                 if place
                     .offset
                     .checked_add(place.len)
                     .is_some_and(|end| end <= place.segment_size) =>
             {
+                hold.stamps = stamps;
                 Ok((hold, place))
             }
             other => Err(error_of(other)),

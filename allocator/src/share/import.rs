@@ -25,7 +25,7 @@ use crate::resource::{MemoryResource, ResourceId};
 /// Clones share one mapping, and so do all imports of a block with the same access and allocator. A page that
 /// several imported blocks lie in is mapped once.
 ///
-/// The last drop waits for the device's work, and unmaps the block.
+/// The last drop waits for the device's work, and gives the block back to the exporter.
 pub struct Import<B: AllocatorBackend = AnyBackend>(Arc<Mapped<B>>);
 
 struct Mapped<B: AllocatorBackend> {

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use pageloom_hal::{Access, Address, Error, ErrorKind, Result};
 
@@ -149,5 +149,16 @@ impl<B: AllocatorBackend> Exported for Lease<B> {
         let (address, memory) = self.paged.page_around(segment as usize + offset)?;
         let start = address - segment as usize;
         Ok((start..start + memory.size(), Box::new(move || memory.export())))
+    }
+
+    fn reusable_pages(&self) -> Result<Vec<(Range<usize>, Weak<()>)>> {
+        let (segment, mut pages, mut address) =
+            (self.place()?.segment as usize, Vec::new(), self.address);
+        while address < self.address + self.len.max(1) {
+            let (start, memory) = self.paged.page_around(address)?;
+            address = start + memory.size();
+            pages.push((start - segment..address - segment, memory.lifetime()));
+        }
+        Ok(pages)
     }
 }

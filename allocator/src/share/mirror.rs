@@ -9,6 +9,8 @@ use std::sync::{Arc, Weak};
 use pageloom_hal::{Access, Address, Mapping, PhysicalMemory, Reservation, Result};
 
 use super::connection::{Hold, Turn};
+use super::kept::KeptPages;
+use super::message::Stamps;
 use super::registry::Place;
 use crate::api::Allocator;
 use crate::base::{AllocatorBackend, MemoryResource, Mutex, PerProcess, ResourceId, lock};
@@ -22,15 +24,24 @@ use crate::base::{AllocatorBackend, MemoryResource, Mutex, PerProcess, ResourceI
 /// mirror     [  2   |  1   |  1   |            ]    how many imports use each page
 /// ```
 struct Mirror<B: AllocatorBackend> {
+    segment: u64,
     pages: Mutex<Pages<B>>,
     reservation: Reservation<B>,
 }
 
 struct Pages<B: AllocatorBackend> {
-    /// Each page and its number of users, by offset. The users' holds keep the exporter from moving the page.
-    in_use: BTreeMap<usize, (Mapping<B>, usize)>,
+    /// By offset.
+    mapped: BTreeMap<usize, Page<B>>,
     /// The mappings that the driver has refused to unmap.
     stuck: Vec<Mapping<B>>,
+}
+
+struct Page<B: AllocatorBackend> {
+    mapping: Mapping<B>,
+    /// How many imports use it. Their holds keep the exporter from moving the page.
+    user_count: usize,
+    /// When it was last known to be the exporter's page at this offset.
+    stamp: u64,
 }
 
 /// The exporter, the segment's number and size, the access, and the allocator whose peers get access.
@@ -60,21 +71,46 @@ impl<B: AllocatorBackend> Mirror<B> {
             let count = all.len();
             all.reserve(count);
         }
-        let pages = Mutex::new(Pages { in_use: BTreeMap::new(), stuck: Vec::new() });
-        let made =
-            Arc::new(Self { pages, reservation: Reservation::new(allocator.device(), key.2)? });
+        let pages = Mutex::new(Pages { mapped: BTreeMap::new(), stuck: Vec::new() });
+        let made = Arc::new(Self {
+            segment: key.1,
+            pages,
+            reservation: Reservation::new(allocator.device(), key.2)?,
+        });
         all.insert(key, Arc::downgrade(&made) as Weak<_>);
         Ok(made)
     }
 }
 
 impl<B: AllocatorBackend> Pages<B> {
-    /// Counts one more user of the page around `offset`, if it is mapped, and returns its offsets.
-    fn use_again(&mut self, offset: usize) -> Option<Range<usize>> {
-        let (&start, (mapping, count)) = self.in_use.range_mut(..=offset).next_back()?;
-        let page = Some(start..start + mapping.size()).filter(|page| page.contains(&offset))?;
-        *count += 1;
-        Some(page)
+    /// Counts one more user of the page around `offset`, if it is mapped and up to date, and returns its offsets.
+    fn use_again(
+        &mut self,
+        offset: usize,
+        Stamps { last_change, now }: Stamps,
+    ) -> Option<Range<usize>> {
+        let (&start, page) = self.mapped.range_mut(..=offset).next_back()?;
+        let offsets = start..start + page.mapping.size();
+        if !offsets.contains(&offset) || (page.user_count == 0 && page.stamp < last_change) {
+            return None;
+        }
+        (page.user_count, page.stamp) = (page.user_count + 1, page.stamp.max(now));
+        Some(offsets)
+    }
+
+    fn unmap_unused(&mut self, offsets: Range<usize>) {
+        let overlapping = self
+            .mapped
+            .range(..offsets.end)
+            .rev()
+            .take_while(|(start, page)| *start + page.mapping.size() > offsets.start);
+        let unused: Vec<_> =
+            overlapping.filter(|(_, page)| page.user_count == 0).map(|(&start, _)| start).collect();
+        for start in unused {
+            if let Some(page) = self.mapped.remove(&start) {
+                self.unmap(page.mapping);
+            }
+        }
     }
 
     fn retry_stuck(&mut self) {
@@ -90,6 +126,18 @@ impl<B: AllocatorBackend> Pages<B> {
     }
 }
 
+impl<B: AllocatorBackend> KeptPages for Mirror<B> {
+    fn segment(&self) -> u64 {
+        self.segment
+    }
+
+    fn unmap_unused(&self, offsets: Range<usize>) -> bool {
+        let Ok(mut pages) = lock(&self.pages) else { return false };
+        pages.unmap_unused(offsets);
+        !pages.mapped.is_empty()
+    }
+}
+
 impl<B: AllocatorBackend> Mirrored<B> {
     /// Maps the pages of the block at `place` that are not mapped yet.
     pub(super) fn new(
@@ -100,20 +148,22 @@ impl<B: AllocatorBackend> Mirrored<B> {
     ) -> Result<Self> {
         let key = (exporter, place.segment, place.segment_size, access, allocator.id());
         let mirror = Mirror::of(key, allocator)?;
+        let stamps = hold.stamps.unwrap_or(Stamps { last_change: u64::MAX, now: 0 });
         let mut made = Self { mirror: Arc::clone(&mirror), offsets: Vec::new(), hold };
         lock(&mirror.pages)?.retry_stuck();
         let (mut offset, end) = (place.offset, place.offset + place.len.max(1));
         // A free takes the mirror's lock, so the lock is not held across a wait for the exporter. No page is
         // mapped twice even so, since only the thread that has the turn adds pages.
         while offset < end {
-            let mapped = lock(&mirror.pages)?.use_again(offset);
+            let mapped = lock(&mirror.pages)?.use_again(offset, stamps);
             let page = match mapped {
                 Some(page) => page,
                 None => {
                     let (page, descriptor) = turn.fetch(&made.hold, offset)?;
-                    if page.end < end && !lock(&mirror.pages)?.in_use.contains_key(&page.end) {
+                    if page.end < end && !lock(&mirror.pages)?.mapped.contains_key(&page.end) {
                         turn.ask_ahead(&made.hold, page.end);
                     }
+                    lock(&mirror.pages)?.unmap_unused(page.clone());
                     // SAFETY: Pageloom has exported the page, in a process of the same user, on this kind of
                     // backend and on this device. If the ticket names no device, the driver refuses a device
                     // that cannot reach the page.
@@ -122,7 +172,9 @@ impl<B: AllocatorBackend> Mirrored<B> {
                     }?;
                     let mut mapping = mirror.reservation.map(page.start, &memory, access)?;
                     mapping.join(&allocator.engine().peers)?;
-                    lock(&mirror.pages)?.in_use.insert(page.start, (mapping, 1));
+                    lock(&mirror.pages)?
+                        .mapped
+                        .insert(page.start, Page { mapping, user_count: 1, stamp: stamps.now });
                     page
                 }
             };
@@ -143,14 +195,22 @@ impl<B: AllocatorBackend> Mirrored<B> {
 
 impl<B: AllocatorBackend> Drop for Mirrored<B> {
     fn drop(&mut self) {
-        let process = self.reservation().device().process();
-        let Ok(mut pages) = process.check().and_then(|()| lock(&self.mirror.pages)) else { return };
+        let device = self.reservation().device();
+        let Ok(mut pages) = device.process().check().and_then(|()| lock(&self.mirror.pages)) else {
+            return;
+        };
         for offset in &self.offsets {
-            let Some((mapping, count)) = pages.in_use.remove(offset) else { continue };
-            match count {
-                1 => pages.unmap(mapping),
-                _ => _ = pages.in_use.insert(*offset, (mapping, count - 1)),
+            if let Some(page) = pages.mapped.get_mut(offset) {
+                page.user_count -= 1;
             }
+        }
+        drop(pages);
+        // A recall must not wait for this process's work.
+        let can_keep = self.hold.stamps.is_some() && !device.capabilities().unmap_waits;
+        if !(can_keep && self.hold.kept().keep(self.mirror.clone()))
+            && let (Some(&first), Some(&last)) = (self.offsets.first(), self.offsets.last())
+        {
+            self.mirror.unmap_unused(first..last + 1);
         }
     }
 }

@@ -7,6 +7,9 @@
 //! A Unix socket carries the pages' descriptors, and tells the exporter when the importer has dropped the
 //! block or has died. After the import, the importer needs nothing more from the exporter.
 //!
+//! An importer keeps the pages of a block that was exported in place mapped after the drop, so that its next import
+//! costs no driver call. Such pages hold no block, and the exporter recalls them when it releases them.
+//!
 //! # Who keeps a block
 //!
 //! An exported block keeps its memory and its contents for as long as one of these holds it:
@@ -42,11 +45,12 @@ mod connection;
 mod export;
 mod import;
 mod in_place;
+mod kept;
+mod lent;
 mod message;
 mod mirror;
 mod registry;
 mod server;
-mod socket;
 mod ticket;
 mod wait;
 

@@ -20,6 +20,10 @@ pub(super) trait Exported: Send + Sync {
     fn claim_for_an_import(self: Arc<Self>) -> Result<Claim, Refusal>;
     /// The offsets of the page around `offset` in the block's segment, and a function that exports the page.
     fn page(&self, offset: usize) -> Result<(Range<usize>, Export)>;
+    /// The offsets and the lifetime of each of the block's pages, if they can serve later blocks too.
+    fn reusable_pages(&self) -> Result<Vec<(Range<usize>, Weak<()>)>> {
+        Ok(Vec::new())
+    }
 }
 
 /// A claim on a block, which lasts until it is dropped.

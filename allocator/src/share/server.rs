@@ -8,14 +8,18 @@ use std::time::{Duration, Instant};
 use pageloom_hal::{Descriptor, Error, ErrorKind, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::message::{Message, Refusal};
+use super::lent::Lent;
+use super::message::{Message, Refusal, Socket};
 use super::registry::{Claim, Exported, Registry, end_ticket, registry};
-use super::socket::{Socket, failed, is_ready_within};
+use crate::socket::{is_ready_within, random_number, would_block};
 
 /// The thread wakes every 10 ms while it cannot listen, or while it waits for an importer to exit.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+/// While importers keep pages mapped, the thread looks for released ones every 100 ms.
+const SLOW_TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+/// A flush waits this long for importers to unmap released pages. They may be stopped.
+const MAX_RECALL_WAIT: Duration = Duration::from_secs(1);
 /// If an importer disconnects without exiting, as at an `exec`, its blocks are kept for this long.
 const MAX_EXIT_WAIT: Duration = Duration::from_secs(2);
 
@@ -32,7 +36,8 @@ pub(super) fn register(add: impl FnOnce(&mut Registry)) -> Result<u128> {
 }
 
 /// Returns when the thread has read every message that importers have sent so far. Without this, a process
-/// could learn of a release by other means before its own thread has handled the release.
+/// could learn of a release by other means before its own thread has handled the release. It
+/// also recalls the pages that this process has released, so that the driver can free them.
 pub(super) fn flush() {
     let Some(exporter) = registry().ok().and_then(|registry| registry.exporter) else { return };
     let ask = |socket: Socket| {
@@ -40,18 +45,48 @@ pub(super) fn flush() {
         is_ready_within(&socket, PollFlags::IN, None);
         socket.receive()
     };
-    if let Err(error) = Socket::connect(exporter).and_then(ask) {
+    if let Err(error) = connect(exporter).and_then(ask) {
         tracing::warn!(%error, "blocks that importers have released may still count as theirs");
     }
 }
 
+fn name_of(exporter: u128) -> String {
+    format!("{exporter:032x}")
+}
+
+pub(super) fn connect(exporter: u128) -> Result<Socket> {
+    let name = name_of(exporter);
+    let found = match Socket::connect_in_the_network_namespace(&name) {
+        Ok(None) => Socket::connect_to_a_file(&name),
+        found => found,
+    };
+    match found {
+        Ok(None) => Err(Error::invalid(
+            "the exporter has ended, has too many open files, or shares neither /dev/shm nor a network namespace with \
+             this process",
+        )),
+        Err(error) if would_block(&error) => Err(Error::invalid(
+            "the exporter accepts no connection, and may be stopped. The ticket is still good",
+        )),
+        Ok(Some(socket)) => Ok(socket),
+        Err(error) => Err(error),
+    }
+}
+
+/// Without `/dev/shm`, only the importers in this network namespace can connect.
+fn listen(exporter: u128) -> Result<Vec<Socket>> {
+    let name = name_of(exporter);
+    Ok([Socket::listen_in_the_network_namespace(&name)?]
+        .into_iter()
+        .chain(Socket::listen_at_a_file(&name))
+        .collect())
+}
+
 fn start() -> Result<u128> {
-    let mut random = [0; 16];
-    getrandom(&mut random, GetRandomFlags::empty()).map_err(failed("getrandom"))?;
-    let exporter = u128::from_le_bytes(random);
-    let listener = Socket::listen(exporter)?;
+    let exporter = random_number()?;
+    let listeners = listen(exporter)?;
     let thread = std::thread::Builder::new().name("pageloom-share".into());
-    match thread.spawn(move || serve(exporter, listener)) {
+    match thread.spawn(move || serve(exporter, listeners)) {
         Ok(_) => Ok(exporter),
         Err(error) => Err(Error::new(ErrorKind::Other, format!("cannot start a thread: {error}"))),
     }
@@ -64,6 +99,7 @@ struct Importer {
     /// ends.
     last_sent: Option<(u64, Descriptor)>,
     holds: HashMap<u64, (Arc<dyn Exported>, Claim)>,
+    lent: Option<Lent>,
 }
 
 /// An importer whose connection has ended. A dying process closes its files in no fixed order, so its kernels
@@ -89,15 +125,32 @@ impl Disconnected {
     }
 }
 
-fn serve(exporter: u128, listener: Socket) {
-    let (mut listener, mut importers) = (Some(listener), Vec::<Importer>::new());
-    let mut disconnected = Vec::<Disconnected>::new();
+fn serve(exporter: u128, mut listeners: Vec<Socket>) {
+    let (mut importers, mut disconnected) = (Vec::<Importer>::new(), Vec::<Disconnected>::new());
+    let mut last_recall = Instant::now();
     loop {
-        listener = listener.or_else(|| Socket::listen(exporter).ok());
-        let sockets = importers.iter().map(|importer| &importer.socket).chain(&listener);
+        if listeners.is_empty() {
+            listeners = listen(exporter).unwrap_or_default();
+        }
+        let lent = importers
+            .iter_mut()
+            .filter_map(|importer| importer.lent.as_mut().filter(|lent| !lent.is_empty()));
+        let (is_due, mut has_lent) =
+            (last_recall.elapsed().as_nanos() >= SLOW_TICK.tv_nsec as u128, false);
+        for lent in lent {
+            has_lent = true;
+            if is_due {
+                lent.recall_the_released();
+                last_recall = Instant::now();
+            }
+        }
+        let sockets = importers.iter().map(|importer| &importer.socket).chain(&listeners);
         let mut polled: Vec<_> = sockets.map(|each| PollFd::new(each, PollFlags::IN)).collect();
-        let timeout =
-            if listener.is_none() || !disconnected.is_empty() { Some(&TICK) } else { None };
+        let timeout = if listeners.is_empty() || !disconnected.is_empty() {
+            Some(&TICK)
+        } else {
+            has_lent.then_some(&SLOW_TICK)
+        };
         // If a signal interrupts the poll, no socket counts as ready.
         let _ = poll(&mut polled, timeout);
         let ready: Vec<_> = polled.iter().map(|each| !each.revents().is_empty()).collect();
@@ -116,12 +169,24 @@ fn serve(exporter: u128, listener: Socket) {
         }
         disconnected.retain(|each| !each.is_over());
         for socket in flushes {
+            let deadline = Instant::now() + MAX_RECALL_WAIT;
+            for lent in importers.iter_mut().filter_map(|importer| importer.lent.as_mut()) {
+                lent.flush(deadline);
+            }
             let _ = socket.send(Message::Flush, None);
         }
-        let (Some(listening), Some(true)) = (&listener, ready.next()) else { continue };
+        let Some((listening, _)) = listeners.iter().zip(ready).find(|(_, is_ready)| *is_ready)
+        else {
+            continue;
+        };
         match listening.accept() {
             Ok(socket) => {
-                importers.push(Importer { socket, last_sent: None, holds: HashMap::new() });
+                importers.push(Importer {
+                    socket,
+                    last_sent: None,
+                    holds: HashMap::new(),
+                    lent: None,
+                });
             }
             Err(error) => {
                 tracing::warn!(%error, "an importer was turned away");
@@ -129,7 +194,7 @@ fn serve(exporter: u128, listener: Socket) {
                 // needs no descriptor, and ends every connection that was not accepted.
                 let lacks = [Errno::MFILE, Errno::NFILE, Errno::NOBUFS, Errno::NOMEM];
                 if lacks.iter().any(|errno| error.code() == Some(errno.raw_os_error().into())) {
-                    listener = None;
+                    listeners.clear();
                 }
             }
         }
@@ -141,7 +206,12 @@ impl Importer {
     /// request. An error ends the connection.
     fn answer_all(&mut self) -> Result<bool> {
         while self.socket.is_ready() {
-            let (hold, answered) = match self.socket.receive()?.0 {
+            let (message, descriptor) = self.socket.receive()?;
+            let (hold, answered) = match message {
+                Message::Watch => {
+                    self.lent = descriptor.map(|recalls| Lent::new(Socket::over(recalls)));
+                    continue;
+                }
                 Message::Hold { hold, ticket, block } => (hold, self.hold(hold, ticket, block)),
                 Message::Fetch { hold, offset } => (hold, self.send_page(hold, offset)),
                 Message::Opened { ticket } => {
@@ -168,8 +238,12 @@ impl Importer {
         let block = registry().map_err(logged)?.find(ticket, block).ok_or(Refusal::Gone)?;
         let claim = Arc::clone(&block).claim_for_an_import()?;
         let place = block.place().map_err(logged)?;
+        let stamps = match &mut self.lent {
+            Some(lent) => lent.add(place.segment, block.reusable_pages().map_err(logged)?),
+            None => None,
+        };
         self.holds.insert(hold, (block, claim));
-        self.socket.send(Message::Held { hold, place }, None).map(drop).map_err(logged)
+        self.socket.send(Message::Held { hold, place, stamps }, None).map(drop).map_err(logged)
     }
 
     fn send_page(&mut self, hold: u64, offset: usize) -> Result<(), Refusal> {

@@ -6,7 +6,7 @@ use pageloom_hal::{Error, ErrorKind, Result};
 use rustix::event::{PollFd, Timespec, poll};
 use rustix::io::Errno;
 
-use super::socket::failed;
+use crate::socket::failed;
 
 /// A running exporter answers well within a second, so a profiler's signals do not fail an import.
 const GRACE: Duration = Duration::from_secs(1);

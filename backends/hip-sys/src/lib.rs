@@ -7,8 +7,8 @@
     non_camel_case_types,
     non_snake_case,
     non_upper_case_globals,
-    clippy::missing_safety_doc,
-    clippy::too_many_arguments
+    clippy::all,
+    clippy::undocumented_unsafe_blocks
 )]
 mod bindings;
 

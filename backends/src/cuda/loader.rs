@@ -85,6 +85,8 @@ functions! {
     cuMemGetAllocationGranularity(*mut usize, *const CUmemAllocationProp, CUmemAllocationGranularity_flags);
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemHostAlloc(*mut *mut c_void, usize, u32);
+    cuMemHostRegister_v2(*mut c_void, usize, u32);
+    cuMemHostUnregister(*mut c_void);
     cuMemImportFromShareableHandle(*mut u64, *mut c_void, u32);
     cuMemMap(u64, usize, usize, u64, u64);
     cuMemRelease(u64);

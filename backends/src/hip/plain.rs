@@ -14,8 +14,8 @@ const ANY_STREAM: u32 = 1;
 // SAFETY: each method is the runtime's own call. Pinned memory has one address for the host and the device.
 unsafe impl PlainBackend for HipBackend {
     unsafe fn allocate(&self, device: u32, kind: MemoryKind, size: usize) -> Result<Address> {
-        // SAFETY: the runtime writes one address.
         let allocate = || {
+            // SAFETY: the runtime writes one address.
             made(|out| unsafe {
                 match kind {
                     MemoryKind::Device => hip!(hipMalloc(out, size)),

@@ -5,8 +5,10 @@ mod os;
 mod pages;
 mod queues;
 mod stream;
+mod tally;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use pageloom_hal::{
@@ -66,6 +68,7 @@ pub struct HostBuilder {
     aliasing: bool,
     virtual_memory: bool,
     lag: u64,
+    shared_through: Option<PathBuf>,
 }
 
 impl HostBuilder {
@@ -114,7 +117,14 @@ impl HostBuilder {
         self
     }
 
-    /// Makes a backend that shares nothing with any other.
+    /// Makes the devices the same ones for all processes that name this file, so that what one holds is not free for
+    /// another. The file is created if it is missing. By default each backend has devices of its own.
+    pub fn shared_through(mut self, file: impl Into<PathBuf>) -> Self {
+        self.shared_through = Some(file.into());
+        self
+    }
+
+    /// Makes the backend.
     pub fn build(self) -> Result<HostBackend> {
         let Self { device_bytes, device_count, granularity, .. } = self;
         if !granularity.is_power_of_two() || !(64 << 10..=1 << 30).contains(&granularity) {
@@ -150,6 +160,7 @@ impl HostBackend {
             aliasing: true,
             virtual_memory: true,
             lag: 0,
+            shared_through: None,
         }
     }
 
@@ -225,8 +236,10 @@ unsafe impl Backend for HostBackend {
         capabilities.export = true;
         let mut info = DeviceInfo::new("Host memory", self.0.settings.device_bytes, capabilities);
         info.default_stream_handles = &[StreamHandle(0)];
+        let file = self.state(device)?.pages.tally.as_ref().map(tally::Tally::identity);
+        info.is_private = file.is_none();
         // Every process numbers these devices alike.
-        Ok(info.uuid(u128::from(device).to_be_bytes()))
+        Ok(info.uuid((u128::from(file.unwrap_or(0)) << 64 | u128::from(device)).to_be_bytes()))
     }
 
     fn free_bytes(&self, device: u32) -> Result<Option<usize>> {

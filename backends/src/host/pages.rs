@@ -10,11 +10,13 @@ use pageloom_hal::{
 
 use super::HostBuilder;
 use super::os::{self, PageFile};
+use super::tally::Tally;
 
 pub(super) struct Pages {
     settings: HostBuilder,
     file: PageFile,
     held_bytes: Vec<usize>,
+    pub tally: Option<Tally>,
     host_page_bytes: usize,
     reservations: BTreeMap<Address, usize>,
     memories: HashMap<MemoryHandle, Memory>,
@@ -65,6 +67,10 @@ impl Pages {
             settings: settings.clone(),
             file: PageFile::new()?,
             held_bytes: vec![0; settings.device_count as usize],
+            tally: match &settings.shared_through {
+                Some(file) => Some(Tally::open(file, settings.device_count)?),
+                None => None,
+            },
             host_page_bytes: 0,
             reservations: BTreeMap::new(),
             memories: HashMap::new(),
@@ -75,7 +81,15 @@ impl Pages {
     }
 
     pub(super) fn free_bytes(&self, device: u32) -> usize {
-        self.settings.device_bytes - self.held_bytes[device as usize]
+        let of_others = self.tally.as_ref().map_or(0, |tally| tally.held_by_others(device));
+        self.settings.device_bytes.saturating_sub(self.held_bytes[device as usize] + of_others)
+    }
+
+    /// Tells the other processes what this one holds of `device`, with `more` bytes that it is about to take.
+    fn publish(&self, device: u32, more: usize) {
+        if let Some(tally) = &self.tally {
+            tally.set(device, self.held_bytes[device as usize].saturating_add(more));
+        }
     }
 
     pub(super) fn free_host_bytes(&self) -> Option<usize> {
@@ -185,6 +199,7 @@ impl Pages {
         unsafe { os::free(address, size) }?;
         self.plain.remove(&address);
         self.held_bytes[device as usize] -= if kind == MemoryKind::Device { size } else { 0 };
+        self.publish(device, 0);
         Ok(())
     }
 
@@ -196,6 +211,9 @@ impl Pages {
         }
         if let Memory { charged: Some(charged), size, .. } = *memory {
             *self.count_of(charged) -= size;
+            if let Charged::Device(device) = charged {
+                self.publish(device, 0);
+            }
         }
         self.memories.remove(&handle);
         Ok(())
@@ -317,9 +335,12 @@ impl Pages {
     }
 
     fn require_room(&self, device: u32, size: usize) -> Result<()> {
+        // Each process writes before it reads, so two cannot both take the last bytes.
+        self.publish(device, size.min(self.settings.device_bytes));
         if size <= self.free_bytes(device) {
             return Ok(());
         }
+        self.publish(device, 0);
         let (size, free) = (Bytes(size), Bytes(self.free_bytes(device)));
         let message = format!("cannot create {size}: host device {device} has {free} free");
         Err(Error::new(ErrorKind::OutOfMemory, message))

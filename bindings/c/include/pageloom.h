@@ -95,6 +95,10 @@
 // A result of `pageloom_tag_flags`: a tag is in force.
 #define PAGELOOM_TAGGED 33554432
 
+// A flag of `pageloom_begin_turn`: no page is brought back from the host, and no other process's turn is waited for.
+// Work on the pages that are on the host gives the same results, but is many times slower.
+#define PAGELOOM_AT_ONCE 67108864
+
 // `PAGELOOM_OK`, or what went wrong. Later releases may add codes.
 typedef int32_t pageloom_status;
 
@@ -567,6 +571,15 @@ pageloom_status pageloom_reclaim(int device);
 // Destroys a pool. Its live blocks stay valid, and can be freed as before.
 pageloom_status pageloom_pool_destroy(pageloom_pool pool);
 
+// Says whether graphs may use the idle memory of a fixed or custom pool, as they may at first. If none does, a
+// request that would fail takes that memory.
+//
+// # Safety
+//
+// While `has_graphs` is 0, no graph that was captured in the pool is launched, and none is captured there.
+pageloom_status pageloom_pool_set_has_graphs(pageloom_pool pool,
+                                             int has_graphs);
+
 // The library's version, such as `0.2.0`.
 const char *pageloom_version(void);
 
@@ -603,8 +616,12 @@ pageloom_status pageloom_backend(const char **name, int *device_count);
 // they exceed the cap.
 pageloom_status pageloom_set_cap(int device, size_t bytes);
 
+// Sets the soft cap: idle pages are released to hold no more than `fraction` of the cap on `device`.
+pageloom_status pageloom_set_soft_cap(int device, double fraction);
+
 // Waits for the work that may still use freed blocks, and releases the idle pages of `device` to the
-// driver. It also releases the empty chunks of destroyed custom pools. `device` can be
+// driver. It also releases the empty chunks of destroyed custom pools, and the saved contents of tags that have
+// no block. `device` can be
 // `PAGELOOM_OPEN_DEVICES`.
 pageloom_status pageloom_trim(int device);
 
@@ -814,6 +831,33 @@ pageloom_status pageloom_wake(const char *name, uint32_t flags);
 //
 // `name` is a C string. During the call nothing allocates under the tag, or queues work on its blocks.
 pageloom_status pageloom_move_tag(const char *name, uint32_t flags);
+
+// Frees the pinned host memory that the awake tags keep for their next sleep.
+pageloom_status pageloom_free_saved(void);
+
+// Waits until the process's pages fit on their devices, brings them back from the host, and begins a turn.
+//
+// Between its turns, the process's live pages go to the host if another Pageloom process of the same user needs the
+// room. They keep their addresses and bytes. A process that takes no turns never loses a live page.
+//
+// Turns nest, and several threads can be in one at a time. `task` is 0 for the calling thread. A turn that ends on
+// another thread needs a number of the caller's choice, below 2^63.
+//
+// If `has_begun` is not null, the call does not wait for another turn's end, and writes 1 or 0 there. The process
+// keeps its place in the queue if it tries again within half a second.
+//
+// The status is `PAGELOOM_OUT_OF_MEMORY` if no turn's end would make room. No byte is lost.
+//
+// # Safety
+//
+// From the first turn on, the process queues work on Pageloom's blocks only within turns. `has_begun` is null or can
+// be written.
+pageloom_status pageloom_begin_turn(uint64_t task,
+                                    uint32_t flags,
+                                    int *has_begun);
+
+// Ends a turn of `task`. It waits for no work.
+pageloom_status pageloom_end_turn(uint64_t task);
 
 // Calls `visit`, with no lock held, for the ordinary blocks of `device`, and for each tag, fixed pool
 // and custom pool that has memory there. `device` can be `PAGELOOM_OPEN_DEVICES`.

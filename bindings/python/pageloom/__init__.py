@@ -19,6 +19,8 @@ from ._errors import (
     UnsupportedError,
 )
 from ._growable import GrowableBuffer
+from ._notebook import load_ipython_extension as load_ipython_extension
+from ._notebook import unload_ipython_extension as unload_ipython_extension
 from ._process import Owner, backend, configure, device_count, library_path, owner_of
 from ._resources import (
     Allocator,
@@ -33,6 +35,7 @@ from ._resources import (
 from ._spill import bring_home, no_spill
 from ._summary import Summary, SummaryRow, summary
 from ._tags import move_tag, sleep, tag, tag_bytes, wake
+from ._turns import turn
 
 __version__ = _native.version()
 
@@ -69,5 +72,6 @@ __all__ = [
     "summary",
     "tag",
     "tag_bytes",
+    "turn",
     "wake",
 ]

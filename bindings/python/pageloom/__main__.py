@@ -26,7 +26,7 @@ Settings come from PAGELOOM_CONF, and PAGELOOM_TRACE names a file to record in."
 def main() -> int:
     arguments = sys.argv[1:]
     if arguments[:1] == ["run"]:
-        arguments = ['run', *_prepare_to_run(arguments[1:])]
+        arguments = ["run", *_prepare_to_run(arguments[1:])]
     elif arguments in ([], ["-h"], ["--help"], ["help"]):
         print(RUN_USAGE, end="\n\n", flush=True)
     # Python's own handler would not act on Ctrl-C until the native command had returned.
@@ -101,7 +101,9 @@ def _command(name: str) -> str | None:
         return None
     if os.sep in name or Path(name).is_file():
         is_python_itself = Path(name).name.startswith("python") and Path(name).suffix != ".py"
-        is_a_program = shutil.which(os.path.abspath(name)) and (is_python_itself or not _is_python(name))
+        is_a_program = shutil.which(os.path.abspath(name)) and (
+            is_python_itself or not _is_python(name)
+        )
         return os.path.abspath(name) if is_a_program else None
     return shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
 

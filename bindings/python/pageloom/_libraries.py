@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,7 @@ class Addresses:
     def __init__(self, library: str, device: int) -> None:
         self._library, self._device = library, device
         self._live: dict[int, tuple[Block, int]] = {}
+        self._no_collection_until = 0.0
 
     def allocate(self, size: int, stream: int) -> int:
         """The stream may be destroyed before the free."""
@@ -70,7 +72,17 @@ class Addresses:
         pool = _native.pool_for_stream(self._device, stream) if stream > LEGACY else 0
         flags = _native.TRANSIENT_STREAM if stream > PER_THREAD else 0
         request = pool, size, self._device, stream, flags, None
-        block = tenant.twice(functools.partial(tenant.account.allocate, *request))
+        allocate = functools.partial(tenant.account.allocate, *request)
+        # A library that spills at each failure, as cuDF does, must not pay a collection for each.
+        if (start := time.monotonic()) < self._no_collection_until:
+            block = allocate()
+        else:
+            try:
+                block = tenant.twice(allocate)
+            except OutOfMemoryError:
+                if self._library == "RMM":
+                    self._no_collection_until = start + 20 * (time.monotonic() - start)
+                raise
         self._live[block.address] = block, stream
         return block.address
 

@@ -14,12 +14,18 @@ from ._process import is_for_xpu, say_once
 
 _VARIABLES = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 _FRACTION = "per_process_memory_fraction"
+_THRESHOLD = "garbage_collection_threshold"
+_REUSE = "graph_capture_record_stream_reuse"
+# Keys that get no notice: they are served at any time, or a server sets them by itself.
+QUIET_KEYS: set[str] = set()
 _BACKEND = re.compile(r"\s*backend\s*:")
 
 
 def install(torch: Any, adapter: ctypes.CDLL) -> None:
     # PyTorch for XPU has no `per_process_memory_fraction`.
-    gpu, served = (torch.xpu, set()) if is_for_xpu(torch) else (torch.cuda, {_FRACTION})
+    gpu, served = (torch.xpu, set()) if is_for_xpu(torch) else (torch.cuda, {_FRACTION, _THRESHOLD})
+    if not is_for_xpu(torch):
+        QUIET_KEYS.add(_REUSE)
     for variable in _VARIABLES:
         _name_keys_without_effect(os.environ.get(variable, ""), served)
     usual = torch._C._accelerator_setAllocatorSettings
@@ -34,6 +40,22 @@ def install(torch: Any, adapter: ctypes.CDLL) -> None:
     for package in [gpu, torch.accelerator]:
         empty_cache = _for_all(package.empty_cache, gpu.is_initialized)
         package.empty_cache = package.memory.empty_cache = empty_cache
+    for name in ["_host_emptyCache", "_accelerator_emptyHostCache"]:
+        if hasattr(torch._C, name):
+            setattr(torch._C, name, _with_saved_copies(getattr(torch._C, name)))
+
+
+def _with_saved_copies(usual: Callable[[], None]) -> Callable[[], None]:
+    """Makes emptying PyTorch's cache of pinned memory free the awake tags' saved copies too."""
+
+    @functools.wraps(usual)
+    def empty_host_cache() -> None:
+        usual()
+        # This fails in a forked child, where PyTorch's own call silently does nothing.
+        with contextlib.suppress(Error):
+            _native.free_saved()
+
+    return empty_host_cache
 
 
 def _without_backend(settings: str) -> str:
@@ -74,7 +96,7 @@ def _name_keys_without_effect(settings: str, served: set[str]) -> None:
     for key in re.findall(r"(\w+)\s*:\s*(?:\[[^\]]*\]?|[^,]*)", settings):
         if key == _FRACTION and key not in served:
             say_once(f"PyTorch's {key} has no effect here: call set_{key}()")
-        elif key not in served and not key.startswith("pinned_"):
+        elif key not in served | QUIET_KEYS and not key.startswith("pinned_"):
             say_once(f"PyTorch's allocator setting {key} has no effect under Pageloom")
 
 

@@ -261,6 +261,23 @@ pub fn bring_home(py: Python<'_>, device: i32, flags: u32) -> PyResult<usize> {
 }
 
 #[pyfunction]
+pub fn try_turn(py: Python<'_>, task: u64, flags: u32) -> PyResult<bool> {
+    // SAFETY: the result can be written, and the Python caller uses the device only within turns.
+    call_for(py, |has_begun| unsafe { pageloom_begin_turn(task, flags, has_begun) })
+        .map(|has_begun| has_begun != 0)
+}
+
+#[pyfunction]
+pub fn end_turn(py: Python<'_>, task: u64) -> PyResult<()> {
+    call(py, || pageloom_end_turn(task))
+}
+
+#[pyfunction]
+pub fn free_saved(py: Python<'_>) -> PyResult<()> {
+    call(py, || pageloom_free_saved())
+}
+
+#[pyfunction]
 pub fn begin_no_spill(py: Python<'_>) -> PyResult<()> {
     call(py, || pageloom_begin_no_spill())
 }

@@ -18,11 +18,11 @@ mod _native {
     #[pymodule_export]
     use crate::functions::{
         add_peer, backend, begin_capture, begin_no_spill, bring_home, choose_tag, command,
-        configure, end_capture, end_no_spill, export, growable_commit, growable_decommit,
-        growable_info, growable_resize, move_tag, order_streams, owner_of, pool_create,
-        pool_create_over, pool_destroy, pool_drain, pool_for_stream, require_backend,
+        configure, end_capture, end_no_spill, end_turn, export, free_saved, growable_commit,
+        growable_decommit, growable_info, growable_resize, move_tag, order_streams, owner_of,
+        pool_create, pool_create_over, pool_destroy, pool_drain, pool_for_stream, require_backend,
         require_device_order, reset_peaks, set_cap, sleep, stats, synchronize, tag_bytes,
-        ticket_device, trim, usage, version, wake,
+        ticket_device, trim, try_turn, usage, version, wake,
     };
     #[pymodule_export]
     use crate::tag_scope::TagScope;
@@ -39,6 +39,7 @@ mod _native {
         add!(
             PAGELOOM_ALLOCATOR,
             PAGELOOM_ALL_THREADS,
+            PAGELOOM_AT_ONCE,
             PAGELOOM_DROP_CONTENTS,
             PAGELOOM_EXPORT_IN_PLACE,
             PAGELOOM_EXPORT_ONCE,

@@ -1,5 +1,6 @@
 // Graphs, their capture, and the driver's calls that a capture forbids or absorbs.
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <thread>
@@ -12,6 +13,11 @@ struct CUgraph_st {
     std::vector<stand_in::Work> work;
     // Each executable shares the user objects of its graph.
     std::vector<std::shared_ptr<void>> objects;
+};
+
+// One piece of captured work. It is never freed.
+struct CUgraphNode_st {
+    std::vector<CUgraphNode> dependencies;
 };
 
 struct CUuserObject_st {
@@ -30,6 +36,8 @@ struct Capture {
     int device;
     cudaGraph_t graph;
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusActive;
+    // The nodes that the next work of each stream, or a wait for each event, comes after.
+    std::map<void *, std::vector<CUgraphNode>> ends = {};
 };
 
 struct Captures {
@@ -91,6 +99,7 @@ void submit(CUstream stream, const Work &work) {
     if (const auto capture = capture_of(stream)) {
         require(capture->status == cudaStreamCaptureStatusActive, cudaErrorStreamCaptureInvalidated);
         capture->graph->work.push_back(work);
+        capture->ends[stream] = {new CUgraphNode_st{capture->ends[stream]}};
     } else {
         work(stream);
     }
@@ -162,6 +171,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     return driver_call([&] {
         if (const auto capture = capture_of(stream)) {
             captures().of_events[event] = capture;
+            capture->ends[event] = capture->ends[stream];
         } else {
             check(DRIVERS_OWN(cuEventRecord)(event, stream));
             captures().of_events.erase(event);
@@ -175,6 +185,7 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
         if (const auto capture = find(captures().of_events, event)) {
             require(capture->status != cudaStreamCaptureStatusNone, cudaErrorInvalidValue);
             captures().of_streams.emplace(stream, capture);
+            std::ranges::copy(capture->ends[event], std::back_inserter(capture->ends[stream]));
         } else {
             refuse_in(capture_of(stream), cudaErrorStreamCaptureIsolation);
             check(DRIVERS_OWN(cuStreamWaitEvent)(stream, event, flags));
@@ -239,14 +250,15 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus *status,
                                      unsigned long long *id, cudaGraph_t *graph,
-                                     const cudaGraphNode_t **, const cudaGraphEdgeData **,
+                                     const cudaGraphNode_t **dependencies, const cudaGraphEdgeData **,
                                      size_t *dependency_count) {
     return runtime_call([&] {
         check(cudaStreamIsCapturing(stream, status));
         if (const auto capture = capture_of(stream)) {
             put(id, capture->id);
             put(graph, capture->graph);
-            put(dependency_count, 0);
+            put(dependencies, capture->ends[stream].data());
+            put(dependency_count, capture->ends[stream].size());
         }
     });
 }
@@ -294,6 +306,14 @@ cudaError_t cudaGraphAddNode(cudaGraphNode_t *node, cudaGraph_t graph, const cud
                 launch(*body, on);
             }
         });
+    });
+}
+
+cudaError_t cudaGraphNodeGetDependencies(cudaGraphNode_t node, cudaGraphNode_t *nodes, cudaGraphEdgeData *,
+                                         size_t *count) {
+    return runtime_call([&] {
+        *count = node->dependencies.size();
+        std::copy_n(node->dependencies.begin(), nodes == nullptr ? 0 : *count, nodes);
     });
 }
 

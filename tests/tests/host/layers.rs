@@ -3,8 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const ALLOCATOR: &str =
-    "base heap stream policy copies owners segment pages engine api growable resource share";
+const ALLOCATOR: &str = "base heap stream policy copies socket neighbours owners segment pages engine api growable resource share";
 const C_STATE: &str =
     "process gzip recorder pools graphs owned cache streams threads tags device devices custom";
 

@@ -2,9 +2,9 @@
 
 use pageloom::hal::Access;
 use pageloom::resource::Resource;
-use pageloom::share::{Import, ShareableResource, Ticket};
-use pageloom::{Allocation, Allocator, ErrorKind};
-use pageloom_tests::{Call, MIB, Rig, Spy, eventually};
+use pageloom::share::{Import, ShareableResource, Ticket, export_in_place};
+use pageloom::{Allocation, Allocator, Contents, ErrorKind, Tag};
+use pageloom_tests::{Call, MIB, Rig, Spy, eventually, sleep};
 
 struct Sides {
     rig: Rig,
@@ -107,4 +107,61 @@ fn a_ticket_that_names_no_device_still_opens() {
     let ticket: Ticket = old.parse().unwrap();
     assert_eq!(ticket.to_string(), old);
     assert_eq!(Import::open(&sides.allocator, &ticket, Access::Read).unwrap().len(), 10);
+}
+
+/// Signs `block`, reads it through a new import, and returns how many pages that has imported.
+fn pages_imported_for(
+    rig: &Rig,
+    allocator: &Allocator<Spy>,
+    block: &mut Allocation<Spy>,
+    byte: u8,
+) -> usize {
+    let last = block.len() - 1;
+    block.write(0, &[byte]).and_then(|()| block.write(last, &[byte])).unwrap();
+    rig.spy.take_calls();
+    let ticket = export_in_place(allocator, block.address(), Access::Read).unwrap();
+    let import = Import::open(allocator, &ticket, Access::Read).unwrap();
+    assert_eq!([0, last].map(|at| import.read_to_vec(at..at + 1).unwrap()[0]), [byte; 2]);
+    rig.spy.take_calls().into_iter().filter(|call| *call == Call::Import).count()
+}
+
+#[test]
+fn an_importer_maps_a_page_once_and_never_keeps_one_that_was_released() {
+    let rig = Rig::new(true);
+    let (allocator, stream) =
+        (rig.allocator(64).exportable(true).build().unwrap(), rig.device.create_stream().unwrap());
+    let tag = Tag::new(&allocator);
+    let mut block = tag.allocate(6 * MIB, &stream).unwrap();
+    assert_eq!([1, 2].map(|byte| pages_imported_for(&rig, &allocator, &mut block, byte)), [3, 0]);
+
+    sleep(&tag, Contents::Save).unwrap();
+    assert_eq!(rig.spy.outstanding().mappings.len(), 0, "a kept page has outlasted the sleep");
+    tag.wake().unwrap();
+    assert_eq!(pages_imported_for(&rig, &allocator, &mut block, 3), 3);
+    drop(block);
+    allocator.trim().unwrap();
+    assert_eq!(rig.spy.outstanding().mappings.len(), 0, "a kept page has outlasted the trim");
+}
+
+#[test]
+fn an_importer_sees_each_new_block_while_pages_move_between_addresses() {
+    for aliasing in [true, false] {
+        let (rig, mut random) = (Rig::new(aliasing), fastrand::Rng::with_seed(5));
+        let allocator = rig.allocator(200).exportable(true).max_slack(0.0).build().unwrap();
+        let (stream, mut blocks, mut imported) =
+            (rig.device.create_stream().unwrap(), Vec::new(), Vec::new());
+        for byte in 0..=255 {
+            if blocks.len() > 4 {
+                blocks.swap_remove(random.usize(..blocks.len()));
+            }
+            let len = [MIB / 2, 3 * MIB, 9 * MIB, 30 * MIB, 66 * MIB][random.usize(..5)];
+            if let Ok(mut block) = allocator.allocate(len, &stream) {
+                imported.push(pages_imported_for(&rig, &allocator, &mut block, byte));
+                blocks.push(block);
+            }
+        }
+        assert!(allocator.stats().moved_page_count > 0 && imported.contains(&0));
+        drop((blocks, allocator));
+        eventually(|| rig.spy.outstanding().mappings.is_empty());
+    }
 }

@@ -4,7 +4,7 @@ use pageloom::backends::HostBackend;
 use pageloom::hal::{Backend, Device, Rows, Stream, StreamHandle};
 use pageloom::resource::MemoryResource;
 use pageloom::{Allocation, Allocator, Contents, ErrorKind, FixedPool, Tag};
-use pageloom_tests::{MIB, Outstanding, Rig, Spy, assert_signed, scatter, sign, sleep};
+use pageloom_tests::{Call, MIB, Outstanding, Rig, Spy, assert_signed, scatter, sign, sleep};
 
 fn signed(tag: &Tag<Spy>, rig: &Rig, lens: &[usize]) -> Vec<Allocation<Spy>> {
     let stream = rig.held_stream();
@@ -31,9 +31,63 @@ fn the_driver_gets_every_byte_back_after_the_queued_work() {
     tag.wake().unwrap();
     assert_eq!(block.read_to_vec(255 * MIB..255 * MIB + 4).unwrap(), b"late");
 
-    assert_eq!(rig.spy.outstanding().plain, 1, "the host's buffer is kept");
+    assert_eq!(rig.spy.outstanding().plain, 2, "both pieces of the saved copy are kept");
     tag.drain().unwrap();
     assert_eq!(rig.spy.outstanding().plain, 0);
+}
+
+#[test]
+fn a_saved_copy_goes_at_a_sleep_that_drops_it_and_when_its_tag_is_empty() {
+    let rig = Rig::new(true);
+    let (tag, pinned) =
+        (Tag::new(&Allocator::new(&rig.device).unwrap()), || rig.spy.outstanding().plain);
+    let blocks = signed(&tag, &rig, &[4 * MIB]);
+    for (contents, count) in [(Contents::Save, 1), (Contents::Drop, 0), (Contents::Save, 1)] {
+        tag.wake().and_then(|()| sleep(&tag, contents)).unwrap();
+        assert_eq!(pinned(), count);
+    }
+    tag.drain().unwrap();
+    assert_eq!(pinned(), 1, "a sleeping block needs its copy");
+    drop(blocks);
+    tag.drain().unwrap();
+    assert_eq!(pinned(), 0);
+}
+
+/// Its blocks cross the borders between the pieces of the saved copy, and between the batches of a wake.
+#[test]
+fn a_large_tag_keeps_every_byte_whichever_call_fails() {
+    let (rig, lens) = (Rig::new(true), [100 * MIB + 512, 3 * MIB, 70 * MIB, 90 * MIB + 4096, 512]);
+    let tag = Tag::new(&Allocator::new(&rig.device).unwrap());
+    let mut blocks = signed(&tag, &rig, &lens);
+    let places = |len: usize| (0..len - 8).step_by(MIB).chain([len - 8]);
+    let word = |number: usize, offset: usize| (number << 40 | offset).to_le_bytes();
+    for (number, block) in blocks.iter_mut().enumerate() {
+        for offset in places(block.len()) {
+            block.write(offset, &word(number, offset)).unwrap();
+        }
+    }
+    let kinds: [fn(Call) -> bool; 3] = [
+        |call| call == Call::WaitOnHost,
+        |call| matches!(call, Call::Unmap { .. }),
+        |call| matches!(call, Call::Create { .. }),
+    ];
+    for (is_wanted, skip) in kinds.into_iter().zip([1, 9, 14]) {
+        let count = std::sync::atomic::AtomicUsize::new(skip);
+        rig.spy.set_hook(move |call| {
+            match is_wanted(call) && count.fetch_sub(1, std::sync::atomic::Ordering::Relaxed) == 0 {
+                true => Err(Spy::injected(pageloom::ErrorKind::Other)),
+                false => Ok(()),
+            }
+        });
+        sleep(&tag, Contents::Save).or_else(|_| sleep(&tag, Contents::Save)).unwrap();
+        assert_eq!(rig.spy.outstanding().mappings.len(), 0);
+        tag.wake().or_else(|_| tag.wake()).unwrap();
+        for (number, block) in blocks.iter().enumerate() {
+            assert!(places(block.len()).all(
+                |offset| block.read_to_vec(offset..offset + 8).unwrap() == word(number, offset)
+            ));
+        }
+    }
 }
 
 #[test]

@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 
+from .._torch_settings import QUIET_KEYS
 from .._resources import PlainResource
 from ..torch import mem_pool
-from . import start_worker
+from . import start_worker, vllm_turns
 from .vllm_sleep import SleepAllocator
 
 
 def plug_in() -> None:
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+    QUIET_KEYS.add("max_split_size_mb")
+    if vllm_turns.are_wanted():
+        vllm_turns.plug_in()
     # Every executor calls this, and it is the first call that follows the loading of plugins.
     init_device = WorkerWrapperBase.init_device
 

@@ -60,6 +60,8 @@ class SleepAllocator:
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         gc.collect()
+        # vLLM may wake a KV cache in its own reservation next, which needs the idle pages' memory.
+        torch.cuda.empty_cache()
         for tag, name in self._names.items():
             if tags is None or tag in tags or tag not in _CAN_WAIT:
                 _tags.wake(name)

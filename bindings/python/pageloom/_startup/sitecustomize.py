@@ -98,6 +98,8 @@ def after_import(module: ModuleType) -> None:
 class Finder:
     """An import hook that runs a module's entry in `STEPS` right after the module has loaded."""
 
+    is_pagelooms = True
+
     def __init__(self) -> None:
         self.finding: set[str] = set()
 
@@ -142,6 +144,8 @@ def run_the_hidden_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.meta_path.insert(0, Finder())
-atexit.register(say_if_unused)
-run_the_hidden_sitecustomize()
+# The notebook extension imports this file as a module of the package.
+if __name__ != "pageloom._startup.sitecustomize":
+    sys.meta_path.insert(0, Finder())
+    atexit.register(say_if_unused)
+    run_the_hidden_sitecustomize()

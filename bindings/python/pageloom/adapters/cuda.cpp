@@ -15,6 +15,7 @@
 
 #include "counts.hpp"
 #include "history.hpp"
+#include "joins.hpp"
 #include "pools.hpp"
 #include "private_counts.hpp"
 #include "release.hpp"
@@ -108,6 +109,9 @@ class Allocator final : public release::CudaAllocator {
             trace(ptr, false);
             return Uncached::free(ptr);
         }
+        if (joins_.keeps(ptr)) {
+            return;
+        }
         // Record the free first: afterwards another thread can get the same address.
         if (is_recording_) {
             for (Device &device : devices_) {
@@ -128,7 +132,8 @@ class Allocator final : public release::CudaAllocator {
 
     void recordStream(const c10::DataPtr &ptr, CUDAStream stream) override {
         // A tensor's memory need not come from this allocator.
-        if (ptr.get() != nullptr && ptr.get_deleter() == &deallocate && !uncached_.owns(ptr.get())) {
+        if (ptr.get() != nullptr && ptr.get_deleter() == &deallocate && !uncached_.owns(ptr.get()) &&
+            !joins_.records(ptr.get(), stream)) {
             // A recorded stream must outlive the block, since PyTorch's own allocator also records an
             // event on it at the free.
             check(pageloom_record_stream(ptr.get(), stream.device_index(), stream.stream(),
@@ -244,9 +249,14 @@ class Allocator final : public release::CudaAllocator {
         const bool is_guessed = is_for_a_graph && !release::MARKS_CAPTURES;
         use(index).pools.begin(index, id, std::move(filter),
                                is_guessed ? std::optional(stream) : std::nullopt);
+        device(index).pools.note_use(id, is_for_a_graph || Pools::capture_count != 0);
     }
 
-    void endAllocateToPool(DeviceIndex index, MempoolId_t id) override { device(index).pools.end(id); }
+    void endAllocateToPool(DeviceIndex index, MempoolId_t id) override {
+        device(index).pools.end(id);
+        free_joined(nullptr);
+    }
+
     void markCaptureBegin(DeviceIndex index) override { use(index).pools.mark_begin(index); }
     void markCaptureEnd(DeviceIndex index) override { device(index).pools.mark_end(index); }
 
@@ -466,8 +476,13 @@ class Allocator final : public release::CudaAllocator {
         return devices_[index];
     }
 
-    // Applies PyTorch's per_process_memory_fraction, unless Pageloom's cap is already lower.
+    // Applies PyTorch's per_process_memory_fraction, unless Pageloom's cap is already lower, and its
+    // garbage_collection_threshold.
     static void apply_the_configured_fraction(DeviceIndex index) {
+        using Config = c10::CachingAllocator::AcceleratorAllocatorConfig;
+        if (const double threshold = Config::garbage_collection_threshold(); threshold > 0) {
+            check(pageloom_set_soft_cap(index, threshold));
+        }
         if (const double fraction = CUDAAllocatorConfig::per_process_memory_fraction(); fraction < 1) {
             pageloom_stats now;
             check(pageloom_get_stats(PAGELOOM_ALLOCATOR, index, &now, sizeof now));
@@ -511,6 +526,7 @@ class Allocator final : public release::CudaAllocator {
         if (uncached_.is_on()) {
             return malloc_uncached({size, index, stream});
         }
+        free_joined(stream);
         Route route = use(index).pools.route(stream);
         const bool would_sleep = route.pool == PAGELOOM_ALLOCATOR || route.can_sleep;
         if (would_sleep && Workspaces::is_making_one_under_a_tag()) {
@@ -530,8 +546,20 @@ class Allocator final : public release::CudaAllocator {
         if (route.is_bound) {
             trackers.blocks.allocated(ptr, size, index, stream, route.id);
         }
+        if (Pools::capture_count != 0 && route.is_keeper && (flags & PAGELOOM_TRANSIENT_STREAM) == 0) {
+            joins_.allocated(ptr, stream);
+        }
         allocated(ptr, size, index, stream, route.id);
         return ptr;
+    }
+
+    // Frees the blocks of `stream` that `joins_` no longer keeps.
+    void free_joined(cudaStream_t stream) {
+        if (!joins_.is_empty()) {
+            for (void *ptr : joins_.take_joined(stream)) {
+                raw_delete(ptr);
+            }
+        }
     }
 
     [[gnu::cold]] void *malloc_uncached(const Request &request) {
@@ -645,6 +673,7 @@ class Allocator final : public release::CudaAllocator {
     std::array<Device, 64> devices_;
     std::atomic<bool> is_initialized_ = false;
     std::atomic<bool> is_recording_ = false;
+    Joins joins_;
     Uncached uncached_;
     std::mutex observers_mutex_;
     std::vector<OutOfMemoryObserver> observers_;

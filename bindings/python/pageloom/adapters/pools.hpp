@@ -156,6 +156,18 @@ class Pools {
         has_routes_ = true;
     }
 
+    // Lets a request that would fail take the idle memory of a pool that has never served a graph. A pool
+    // that lends its blocks keeps its memory for that.
+    void note_use(c10::MempoolId_t id, bool is_for_a_graph) {
+        std::unique_lock lock(mutex_);
+        at(id).has_had_a_graph |= is_for_a_graph;
+        const Pool pool = at(id);
+        lock.unlock();
+        if (!pool.route.is_bound) {
+            check(pageloom_pool_set_has_graphs(pool.route.pool, pool.has_had_a_graph || pool.lends));
+        }
+    }
+
     void end(c10::MempoolId_t id) {
         const std::lock_guard lock(mutex_);
         const auto is_it = [&](const Routing &each) { return each.route.id == id; };
@@ -247,6 +259,7 @@ class Pools {
         int use_count = 0;
         Upstream *upstream = nullptr;
         bool lends = false;
+        bool has_had_a_graph = false;
     };
 
     struct Routing {

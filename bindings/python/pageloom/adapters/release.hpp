@@ -13,6 +13,7 @@
 #endif
 
 #include <optional>
+#include <vector>
 
 #define PAGELOOM_BEFORE(major, minor) (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR < major * 100 + minor)
 
@@ -39,6 +40,43 @@ struct XpuAllocator : torch::xpu::XPUPluggableAllocator::XPUPluggableAllocator {
 };
 
 #else
+
+// The nodes that a capturing stream's next work comes after. Returns the capture's id, or 0 if there is none.
+inline unsigned long long capture_ends(cudaStream_t stream, std::vector<cudaGraphNode_t> &ends) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    const cudaGraphNode_t *nodes = nullptr;
+    size_t count = 0;
+#if CUDART_VERSION >= 13000
+    const cudaError_t error = cudaStreamGetCaptureInfo(stream, &status, &id, nullptr, &nodes, nullptr, &count);
+#else
+    const cudaError_t error = cudaStreamGetCaptureInfo_v2(stream, &status, &id, nullptr, &nodes, &count);
+#endif
+    if (error != cudaSuccess || status != cudaStreamCaptureStatusActive) {
+        (void)(error == cudaSuccess ? error : cudaGetLastError());
+        return 0;
+    }
+    ends.insert(ends.end(), nodes, nodes + count);
+    return id;
+}
+
+// The nodes that end before `node` begins. An edge with data, as a dependent launch has, gives none.
+inline std::vector<cudaGraphNode_t> dependencies_of(cudaGraphNode_t node) {
+    size_t count = 0;
+    const auto get = [&](cudaGraphNode_t *nodes) {
+#if CUDART_VERSION >= 13000
+        return cudaGraphNodeGetDependencies(node, nodes, nullptr, &count) == cudaSuccess;
+#else
+        return cudaGraphNodeGetDependencies(node, nodes, &count) == cudaSuccess;
+#endif
+    };
+    std::vector<cudaGraphNode_t> nodes(get(nullptr) ? count : 0);
+    if (nodes.size() != count || (count > 0 && !get(nodes.data()))) {
+        (void)cudaGetLastError();
+        nodes.clear();
+    }
+    return nodes;
+}
 
 // Whether PyTorch calls markCaptureBegin and markCaptureEnd. If not, a capture must be guessed from
 // the routing of allocations to its pool.

@@ -29,7 +29,11 @@ impl Machine {
         let start = || -> Result<Self> {
             let settings = Settings::from_env()?;
             raise_the_limit_of_open_files();
-            let host = HostBackend::builder()
+            let builder = match std::env::var_os("STAND_IN_SHARED") {
+                Some(file) => HostBackend::builder().shared_through(file),
+                None => HostBackend::builder(),
+            };
+            let host = builder
                 .device_count(settings.device_count)
                 .device_bytes(if overcommit { 1 << 44 } else { settings.device_bytes })
                 .granularity(granularity)

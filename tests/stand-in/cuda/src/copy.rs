@@ -54,7 +54,9 @@ impl Driver {
 
     fn is_pageable(&self, address: *const u8) -> bool {
         let (pages, address) = (&self.machine.pages, address as u64);
-        pages.allocation_around(address).is_none() && pages.mapping_around(address).is_none()
+        pages.allocation_around(address).is_none()
+            && pages.mapping_around(address).is_none()
+            && !self.registered.iter().any(|(range, _)| range.contains(&address))
     }
 
     /// Queues a copy of `bytes`, and keeps them until it has run.

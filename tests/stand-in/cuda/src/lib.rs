@@ -35,6 +35,8 @@ struct Driver {
     streams: stream::Streams,
     events: Table<event::Event>,
     pools: pool::Pools,
+    /// The program's own memory that it has pinned.
+    registered: Vec<(std::ops::Range<u64>, stand_in_core::Counted)>,
     /// The bytes that queued copies will read, each with the fence after its copy.
     staged: Vec<(stand_in_core::Fence, Vec<u8>)>,
 }
@@ -64,6 +66,7 @@ extern "C" fn cuInit(flags: u32) -> Code {
             streams: stream::Streams::new(Table::new(0x3000_0000)),
             events: Table::new(0x4000_0000),
             pools: pool::Pools::new(),
+            registered: Vec::new(),
             staged: Vec::new(),
         }))
     };

@@ -1,7 +1,7 @@
 //! Ordinary allocations. A free may wait for the device's work, and here it never does.
 
 use pageloom_hal::MemoryKind;
-use stand_in_core::{Code, Out, put};
+use stand_in_core::{Code, Counted, Out, put};
 
 use crate::code::{self, INVALID_VALUE, require};
 use crate::enter;
@@ -47,4 +47,21 @@ extern "C" fn cuMemFree_v2(start: u64) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFreeHost(start: u64) -> Code {
     free("cuMemFreeHost", start, true)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemHostRegister_v2(start: u64, size: usize, _flags: u32) -> Code {
+    enter("cuMemHostRegister_v2", |driver| {
+        driver.current_context()?;
+        driver.registered.push((start..start + size as u64, Counted::new("allocations")));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemHostUnregister(start: u64) -> Code {
+    enter("cuMemHostUnregister", |driver| {
+        let found = driver.registered.extract_if(.., |(range, _)| range.start == start).next();
+        found.map(drop).ok_or(INVALID_VALUE)
+    })
 }

@@ -152,7 +152,10 @@ pub unsafe extern "C" fn zeDeviceGetProperties(
             numSubslicesPerSlice: 1,
             numSlices: 1,
             timerResolution: 1,
-            uuid: ze_device_uuid_t { id: u128::from(device).to_le_bytes() },
+            uuid: ze_device_uuid_t {
+                id: u128::from(u64::from(driver.machine.settings.first_uuid) + device)
+                    .to_le_bytes(),
+            },
             ..Default::default()
         };
         let name = "Level Zero stand-in".bytes();

@@ -137,6 +137,9 @@ impl Broken {
 // checks every handle and device address that it is passed. No fault leaves a copy of the host's
 // bytes queued past a wait, and the one that overruns a buffer is run on a case that has a margin.
 unsafe impl Backend for Broken {
+    fn describe_driver(&self, device: u32) -> Result<pageloom::hal::DriverInfo> {
+        self.host.describe_driver(device)
+    }
     fn name(&self) -> &'static str {
         if self.has(NameIsEmpty) { "" } else { "broken" }
     }
@@ -185,6 +188,9 @@ unsafe impl Backend for Broken {
 
 // SAFETY: as above.
 unsafe impl VirtualMemoryBackend for Broken {
+    unsafe fn check_pointer_query(&self, device: u32, address: Address) -> Result<()> {
+        unsafe { self.host.check_pointer_query(device, address) }
+    }
     fn granularity(&self, device: u32, size: usize) -> Result<Granularity> {
         let unit = self.host.granularity(device, size)?;
         Ok(match self.fault {
@@ -399,6 +405,9 @@ impl Broken {
 
 // SAFETY: as above.
 unsafe impl PlainBackend for Broken {
+    unsafe fn allocate_for_copies(&self, device: u32, size: usize) -> Result<Address> {
+        unsafe { self.allocate(device, MemoryKind::Host, size) }
+    }
     unsafe fn allocate(&self, device: u32, kind: MemoryKind, size: usize) -> Result<Address> {
         let size = match self.fault {
             Some(AllocateIsShort) => size / 2,
@@ -525,6 +534,10 @@ unsafe impl StreamBackend for Broken {
             }
             _ => unsafe { self.host.query_fence(device, fence) },
         }
+    }
+    unsafe fn poll_awaited_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {
+        self.host.tick();
+        unsafe { self.query_fence(device, fence) }
     }
     unsafe fn wait_on_host(&self, device: u32, fence: FenceHandle) -> Result<()> {
         match self.fault {

@@ -13,6 +13,7 @@ mod spill;
 mod status;
 mod streams;
 mod tags;
+mod turns;
 mod usage;
 
 pub use blocks::*;
@@ -27,4 +28,5 @@ pub use spill::*;
 pub use status::*;
 pub use streams::*;
 pub use tags::*;
+pub use turns::*;
 pub use usage::*;

@@ -156,3 +156,24 @@ pub extern "C" fn pageloom_pool_destroy(pool: pageloom_pool) -> pageloom_status 
     forward!(pageloom_pool_destroy(pool));
     guard(|| destroy_pool(pool))
 }
+
+/// Says whether graphs may use the idle memory of a fixed or custom pool, as they may at first. If none does, a
+/// request that would fail takes that memory.
+///
+/// # Safety
+///
+/// While `has_graphs` is 0, no graph that was captured in the pool is launched, and none is captured there.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pageloom_pool_set_has_graphs(
+    pool: pageloom_pool,
+    has_graphs: c_int,
+) -> pageloom_status {
+    forward!(pageloom_pool_set_has_graphs(pool, has_graphs));
+    guard(|| {
+        let pool = pools::pool(pool)?;
+        pool.keeper()?;
+        state_of(pool.device)?.note_a_pool_without_graphs();
+        *crate::state::process::lock(&pool.has_no_graphs) = has_graphs == 0;
+        Ok(())
+    })
+}

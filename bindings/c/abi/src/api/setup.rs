@@ -122,8 +122,16 @@ pub extern "C" fn pageloom_set_cap(device: c_int, bytes: usize) -> pageloom_stat
     guard(|| state_of(device)?.allocator.set_cap_bytes(bytes))
 }
 
+/// Sets the soft cap: idle pages are released to hold no more than `fraction` of the cap on `device`.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_set_soft_cap(device: c_int, fraction: f64) -> pageloom_status {
+    forward!(pageloom_set_soft_cap(device, fraction));
+    guard(|| state_of(device)?.allocator.set_soft_cap(fraction))
+}
+
 /// Waits for the work that may still use freed blocks, and releases the idle pages of `device` to the
-/// driver. It also releases the empty chunks of destroyed custom pools. `device` can be
+/// driver. It also releases the empty chunks of destroyed custom pools, and the saved contents of tags that have
+/// no block. `device` can be
 /// `PAGELOOM_OPEN_DEVICES`.
 #[unsafe(no_mangle)]
 pub extern "C" fn pageloom_trim(device: c_int) -> pageloom_status {

@@ -236,3 +236,10 @@ pub unsafe extern "C" fn pageloom_move_tag(name: *const c_char, flags: u32) -> p
         })
     })
 }
+
+/// Frees the pinned host memory that the awake tags keep for their next sleep.
+#[unsafe(no_mangle)]
+pub extern "C" fn pageloom_free_saved() -> pageloom_status {
+    forward!(pageloom_free_saved());
+    guard(|| check_process().and_then(|()| tags::free_saved(|_| true)))
+}

@@ -205,11 +205,16 @@ impl DeviceState {
         bytes
     }
 
-    /// Releases unused graph pools, and the empty chunks of destroyed custom pools. Returns whether there
-    /// were any.
+    pub(crate) fn note_a_pool_without_graphs(&self) {
+        self.has_had_pools_to_release.store(true, Ordering::Relaxed);
+    }
+
+    /// Releases unused graph pools, the empty chunks of destroyed custom pools, and the idle memory of pools that no
+    /// graph uses. Returns whether there was any.
     fn release_ended_pools(&self) -> Result<bool> {
         let had_graph_pools = lock(&self.graph_pools).release_spare();
-        Ok(self.trim_custom_pools()? > 0 || had_graph_pools)
+        let of_open_pools = pools::release_those_without_graphs(self.number)?;
+        Ok(self.trim_custom_pools()? + of_open_pools > 0 || had_graph_pools)
     }
 
     /// The pool for a block of `stream`: that of its capture, or else the allocator.
@@ -225,6 +230,7 @@ impl DeviceState {
     /// Returns the bytes that were released.
     pub(crate) fn trim(&self) -> Result<usize> {
         lock(&self.graph_pools).release_spare();
+        tags::free_saved(|tag| tag.device() == self.device() && tag.has_only_a_saved_copy())?;
         // A chunk can be one of the allocator's blocks, so the allocator is trimmed last.
         Ok(self.trim_custom_pools()? + self.allocator.trim()?)
     }

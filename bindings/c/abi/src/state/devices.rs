@@ -62,6 +62,8 @@ impl Setup {
         let make =
             || Allocator::builder(device).configure_from_env()?.configure(&self.settings)?.build();
         let state = DeviceState::new(number, kind, Allocator::shared_or(device, make)?)?;
+        // SAFETY: the promise of `pageloom_begin_turn`. A process that never calls it takes no turn.
+        unsafe { state.allocator.take_turns() };
         if self.requires_device_order {
             state.allocator.require_device_order();
         }

@@ -26,6 +26,8 @@ pub(crate) struct Pool {
     pub extra: Extra,
     /// Bit `n` is set once an `Owned` entry of device `n` has been deferred for this pool's graphs.
     pub keeps_on: AtomicU64,
+    /// No graph uses its idle memory. This lock is held while that memory is released.
+    pub has_no_graphs: Mutex<bool>,
 }
 
 /// The resource as its concrete type, for the operations that `Resource` lacks.
@@ -126,10 +128,32 @@ pub(crate) fn pool_on(device: c_int, id: pageloom_pool) -> Result<Arc<Pool>> {
 }
 
 pub(crate) fn add(device: c_int, resource: impl MemoryResource, extra: Extra) -> pageloom_pool {
-    let pool = Pool { device, resource: Resource::new(resource), extra, keeps_on: 0.into() };
+    let pool = Pool {
+        device,
+        resource: Resource::new(resource),
+        extra,
+        keeps_on: 0.into(),
+        has_no_graphs: false.into(),
+    };
     let id = pool.id();
     lock(&POOLS).insert(id, Arc::new(pool));
     id
+}
+
+/// Releases the idle memory of the device's fixed pools that no graph uses, and returns its bytes.
+pub(super) fn release_those_without_graphs(device: c_int) -> Result<usize> {
+    let (all, mut bytes): (Vec<_>, _) =
+        (lock(&POOLS).values().filter(|pool| pool.device == device).cloned().collect(), 0);
+    for pool in all {
+        // A custom pool's function may come back here.
+        if let Ok(has_no_graphs) = pool.has_no_graphs.try_lock()
+            && *has_no_graphs
+        {
+            // SAFETY: the promise of `pageloom_pool_set_has_graphs`, which waits for this lock.
+            bytes += unsafe { pool.keeper()?.release_idle() }?;
+        }
+    }
+    Ok(bytes)
 }
 
 pub(super) fn remove(id: pageloom_pool) -> Result<Arc<Pool>> {

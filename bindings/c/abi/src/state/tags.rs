@@ -96,6 +96,12 @@ pub(crate) fn with_id(pool: ResourceId) -> Option<Tag> {
     lock(&TAGS).values().flat_map(|named| named.parts()).find(|tag| tag.id() == pool)
 }
 
+/// Frees the host memory that each `wanted` tag keeps for its next sleep.
+pub(crate) fn free_saved(wanted: impl Fn(&Tag) -> bool) -> Result<()> {
+    let all: Vec<_> = lock(&TAGS).values().flat_map(|named| named.parts()).collect();
+    all.iter().filter(|tag| wanted(tag)).try_for_each(Tag::drain)
+}
+
 pub(crate) fn name_of(id: ResourceId) -> Option<String> {
     let has_it = |named: &Named| named.parts().iter().any(|tag| tag.id() == id);
     lock(&TAGS).iter().find(|(_, named)| has_it(named)).map(|(name, _)| name.clone())
@@ -179,6 +185,8 @@ impl Named {
         // Check all devices first: contents that one device has dropped cannot be restored if the next
         // fails.
         self.parts().iter().try_for_each(Tag::check_can_sleep)?;
+        // This sleep may pin more memory, so the copies of deleted models go first.
+        free_saved(Tag::has_only_a_saved_copy)?;
         // SAFETY: the caller's promise.
         self.everywhere(|tag| unsafe { tag.sleep_discarding(contents, discarded) }, Tag::wake)
     }

@@ -1,7 +1,7 @@
 //! Delays the process's exit while one of the allocator's threads is in a driver call.
 //!
 //! A driver unloads itself in an exit handler. Users must end their own threads before that. The shared
-//! allocator is never dropped, so only this module stops its thread.
+//! allocator is never dropped, so only this module stops its threads.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -14,7 +14,7 @@ static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 
 /// Registers the exit handler. Call this after the driver is initialised: handlers run last to first.
-pub(super) fn watch() {
+pub(crate) fn watch() {
     extern "C" fn at_exit() {
         HAS_BEGUN.store(true, SeqCst);
         let start = Instant::now();
@@ -27,7 +27,7 @@ pub(super) fn watch() {
 }
 
 /// Runs `call`, unless the process has begun to exit.
-pub(super) fn unless_begun<T>(call: impl FnOnce() -> T) -> Option<T> {
+pub(crate) fn unless_begun<T>(call: impl FnOnce() -> T) -> Option<T> {
     // Each side writes its own flag before it reads the other's, so one sees the other.
     CALLS.fetch_add(1, SeqCst);
     let result = if HAS_BEGUN.load(SeqCst) { None } else { Some(call()) };
