@@ -11,7 +11,6 @@ import time
 import pageloom
 
 MIB = 1 << 20
-DRIVER = ctypes.CDLL("libcuda.so.1")
 allocator = pageloom.Allocator()
 # Each buffer, with the byte that it is filled with.
 blocks = {}

@@ -176,8 +176,7 @@ def test_a_stopped_neighbour_is_named_and_a_killed_one_leaves_its_memory(start, 
 
 
 def test_a_host_that_is_short_of_memory_is_named(start):
-    first = start().keep(150)
-    first("DRIVER.stand_in_fail(b'cuMemCreate', 0, 2)")
+    first = start(STAND_IN_HOST_MIB="20").keep(150)
     error = start()("allocate(0, 150)")
     assert f"process {first.pid} cannot move its pages, since the host is short of memory" in error
     assert first("begin(), check()")[1]

@@ -163,3 +163,19 @@ def test_cuda_cores_buffers_are_blocks_in_stream_order(python):
 def test_a_missing_library_is_named_by_its_package(python, module, call, package):
     source = f"import sys; sys.modules['{module}'] = None; import pageloom; pageloom.{call}()"
     assert f"comes with the package {package}" in python(source, status=1).stderr
+
+
+def test_rmm_does_not_collect_garbage_at_each_of_many_failures(python):
+    needs("rmm")
+    source = """
+        import contextlib, gc, rmm, torch
+        from rmm.pylibrmm.stream import Stream
+
+        resource, stream = rmm.mr.get_per_device_resource(0), Stream(torch.cuda.Stream())
+        before = gc.get_stats()[2]["collections"]
+        for _ in range(40):
+            with contextlib.suppress(MemoryError):
+                resource.allocate(100 << 20, stream)
+        print(gc.get_stats()[2]["collections"] - before)
+    """
+    assert 1 <= int(python(source, *RUN, PAGELOOM_CONF="cap=64MiB").stdout) <= 8

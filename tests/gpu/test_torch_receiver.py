@@ -1,6 +1,7 @@
 """A sent tensor on two devices, in a receiver with either allocator."""
 
 import ctypes
+import os
 
 import pytest
 

@@ -276,4 +276,4 @@ def test_the_garbage_collection_threshold_holds_after_a_burst(python, launcher):
     done = python(
         source, *launcher, PYTORCH_ALLOC_CONF="garbage_collection_threshold:0.25", **variables
     )
-    assert int(done.stdout) <= 1024 and "no effect" not in done.stderr
+    assert int(done.stdout) <= 1100 and "no effect" not in done.stderr

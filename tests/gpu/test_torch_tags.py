@@ -65,8 +65,8 @@ def test_no_tensor_borrows_from_a_pool_that_sleeps(torch, block, allow, capfd):
     with torch.cuda.use_mem_pool(pool):
         block(200)
     allow(50 * MIB)
-    with pytest.raises(torch.OutOfMemoryError):
-        block(100)
+    outside = block(100, 7)
+    assert pageloom.tag_bytes("lender") == 0 and outside[-1].item() == 7
     assert "use_on_oom has no effect" in capfd.readouterr().err
 
 

@@ -76,15 +76,16 @@ impl<B: AllocatorBackend> Headroom<B> {
     /// Notes that `held` bytes are held after a request.
     ///
     /// A job whose every step needs the soft headroom would pay for those pages at each step. So the slack
-    /// doubles each time that released pages are needed again, and at `max_slack` the job keeps them.
+    /// doubles each time that released pages are needed again, and at `max_slack` the job keeps them. A soft cap is
+    /// the user's own choice, and holds whatever it costs.
     pub(super) fn note_growth(&mut self, held: usize, budget: &mut Budget) {
         if held <= self.soft_limit() {
             return;
         }
-        if std::mem::take(&mut self.has_released) {
+        if std::mem::take(&mut self.has_released) && self.soft_cap.is_none() {
             budget.double_the_slack();
         }
-        if budget.is_at_max_slack() {
+        if budget.is_at_max_slack() && self.soft_cap.is_none() {
             self.reset();
         } else if self.until_the_next_look.is_none() {
             self.until_the_next_look = Some(self.bytes_between_looks());

@@ -102,6 +102,6 @@ fn main() -> Result<()> {
             }
         }
     }
-    println!("{{\"result\": {checksum}, \"seconds\": {}}}", start.elapsed().as_secs_f64());
+    println!("{{\"result\": {checksum}, \"seconds\": {:.3}}}", start.elapsed().as_secs_f64());
     Ok(())
 }

@@ -7,6 +7,7 @@
 //! | `STAND_IN_SHARED` | a file; processes that name the same one share their devices' memory | none |
 //! | `STAND_IN_FIRST_UUID` | the UUID of device 0, as a number, which counts up from there | 0 |
 //! | `STAND_IN_DEVICE_MIB` | the size of each | 65536 |
+//! | `STAND_IN_HOST_MIB` | the room for host pages | no limit |
 //! | `STAND_IN_ADDRESS_MIB` | the most addresses that can be reserved at once | no limit |
 //! | `STAND_IN_LAG` | for how many further calls queued work waits, unless it is waited for | 200 |
 //! | `STAND_IN_FAIL` | `NAME:SKIP:CODE`: that function returns `CODE` once, after `SKIP` calls | |

@@ -33,7 +33,10 @@ impl Machine {
                 Some(file) => HostBackend::builder().shared_through(file),
                 None => HostBackend::builder(),
             };
-            let host = builder
+            let host = settings
+                .host_bytes
+                .into_iter()
+                .fold(builder, |builder, bytes| builder.host_bytes(bytes))
                 .device_count(settings.device_count)
                 .device_bytes(if overcommit { 1 << 44 } else { settings.device_bytes })
                 .granularity(granularity)

@@ -17,6 +17,7 @@ pub struct Settings {
     pub device_bytes: usize,
     /// The most addresses that can be reserved at once.
     pub address_bytes: usize,
+    pub(crate) host_bytes: Option<usize>,
     pub(crate) lag: u64,
 }
 
@@ -38,6 +39,8 @@ impl Settings {
             first_uuid: read("STAND_IN_FIRST_UUID", 0)?,
             device_bytes: (read("STAND_IN_DEVICE_MIB", 64 << 10)? as usize) << 20,
             address_bytes: (read("STAND_IN_ADDRESS_MIB", u32::MAX)? as usize) << 20,
+            host_bytes: Some((read("STAND_IN_HOST_MIB", 0)? as usize) << 20)
+                .filter(|&bytes| bytes > 0),
             lag: read("STAND_IN_LAG", 200)?.into(),
         })
     }

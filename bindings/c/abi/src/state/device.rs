@@ -161,7 +161,8 @@ impl DeviceState {
         let first_try = if has_pools || !spills { without_spill(serve) } else { serve() };
         let result = match first_try {
             Err(error) if has_pools && error.kind() == ErrorKind::OutOfMemory => {
-                match (self.release_ended_pools()?, spills && pool.is_none()) {
+                // A caller that forbids a spill has other ways to try, such as borrowing from an open pool.
+                match (self.release_unused_pools(may_spill)?, spills && pool.is_none()) {
                     (_, true) => serve(),
                     (true, false) => without_spill(serve),
                     (false, false) => Err(error),
@@ -209,11 +210,12 @@ impl DeviceState {
         self.has_had_pools_to_release.store(true, Ordering::Relaxed);
     }
 
-    /// Releases unused graph pools, the empty chunks of destroyed custom pools, and the idle memory of pools that no
-    /// graph uses. Returns whether there was any.
-    fn release_ended_pools(&self) -> Result<bool> {
+    /// Releases unused graph pools, the empty chunks of destroyed custom pools, and `with_open_ones` the idle memory of
+    /// pools that no graph uses. Returns whether there was any.
+    fn release_unused_pools(&self, with_open_ones: bool) -> Result<bool> {
         let had_graph_pools = lock(&self.graph_pools).release_spare();
-        let of_open_pools = pools::release_those_without_graphs(self.number)?;
+        let of_open_pools =
+            if with_open_ones { pools::release_those_without_graphs(self.number)? } else { 0 };
         Ok(self.trim_custom_pools()? + of_open_pools > 0 || had_graph_pools)
     }
 
