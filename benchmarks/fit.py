@@ -28,6 +28,7 @@ VARIANTS = {
     "in pages of 2 MiB": ["--conf=page_size=2MiB"],
     "default": [],
     "`--no-aliasing`": ["--no-aliasing"],
+    "as on Intel's GPUs": ["--no-aliasing", "--conf=page_size=16MiB"],
     "`--lag 200`": ["--lag=200"],
 }
 

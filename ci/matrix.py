@@ -76,8 +76,8 @@ QUIRKS = {
         "no-set-access": "aliasing yes, enforced read-only no",
         "wide-access": "aliasing yes, enforced read-only no",
         "integrated": "64 GiB shared with the host",
-        "no-gpu": "not available: the SYCL runtime finds no GPU with virtual memory (OpenCL adapter: "
-        "none; HIP adapter: urPlatformGet failed",
+        "no-gpu": "not available: the SYCL runtime finds no GPU with virtual memory "
+        "(OpenCL adapter: none; HIP adapter: urPlatformGet failed",
     },
 }
 

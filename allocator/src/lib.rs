@@ -18,6 +18,9 @@
 //! # Ok::<(), pageloom::Error>(())
 //! ```
 //!
+//! The example `kv_cache` is the one to copy: a decoder's cache that grows in place and forks its prompt, with real
+//! kernels through cudarc.
+//!
 //! # Three levels
 //!
 //! - [`Allocator`] hands out blocks in stream order. A live block's address and pages never change.

@@ -136,7 +136,8 @@ def bad_calls_get_the_drivers_codes():
 def either_free_finds_the_owner():
     on, pool = stream(), made("cuDeviceGetDefaultMemPool", 0)
     call("cuMemFreeAsync", made("cuMemAlloc_v2", MIB), on)
-    assert read(block := filled(MIB, 1, on), on) == 1
+    block = filled(MIB, 1, on)
+    assert read(block, on) == 1
     call("cuMemFree_v2", block)
     assert attribute(pool, USED) == 0
 

@@ -5,12 +5,11 @@ import gc
 import multiprocessing
 import os
 import pickle
+import subprocess
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pageloom
-import subprocess
-
 import pytest
 
 MIB = 1 << 20

@@ -13,6 +13,8 @@ pub use spy::{Call, Outstanding, Spy};
 mod docs {
     #[doc = include_str!("../../docs/design/adding-a-backend.md")]
     struct AddingABackend;
+    #[doc = include_str!("../../docs/guides/any-program.md")]
+    struct AnyProgram;
     #[doc = include_str!("../../docs/guides/graphs.md")]
     struct Graphs;
     #[doc = include_str!("../../docs/guides/growable-buffers.md")]

@@ -9,9 +9,8 @@ import io
 import shutil
 from pathlib import Path
 
-import pytest
-
 import pageloom.torch
+import pytest
 
 torch = pytest.importorskip("torch")
 HIP = Path(__file__).parents[2] / ".cache/hip-headers"
@@ -36,7 +35,8 @@ def test_install_converts_the_adapter_and_it_compiles(tmp_path, monkeypatch):
     compiler = tmp_path / "compiler"
     compiler.write_text(
         f'#!/bin/bash\necho "$@" > {tmp_path}/arguments\n'
-        f'g++ -fsyntax-only -Wall -Wextra -Werror -isystem {tmp_path}/include "$@" && touch "${{@: -1}}"\n'
+        f'g++ -fsyntax-only -Wall -Wextra -Werror -isystem {tmp_path}/include "$@" '
+        f'&& touch "${{@: -1}}"\n'
     )
     compiler.chmod(0o755)
     monkeypatch.setattr(torch.version, "hip", "7.1.25424")
@@ -45,7 +45,7 @@ def test_install_converts_the_adapter_and_it_compiles(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
     monkeypatch.delenv("PAGELOOM_BACKEND", raising=False)
 
-    with pytest.raises(pageloom.Error, match="cannot build or load .*file too short"):
+    with pytest.raises(pageloom.Error, match=r"cannot build or load .*file too short"):
         pageloom.torch.install()
     arguments = (tmp_path / "arguments").read_text().split()
     assert arguments[0].endswith("/hip.cpp") and "-lc10_hip" in arguments

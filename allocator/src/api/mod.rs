@@ -294,6 +294,18 @@ impl<B: AllocatorBackend> Allocator<B> {
         engine::audit::audit(self.engine())
     }
 
+    /// Swaps pages out as for a neighbour, or back in, and returns their bytes.
+    ///
+    /// # Safety
+    ///
+    /// No other thread queues work on the allocator's blocks during the call.
+    #[cfg(feature = "audit")]
+    #[doc(hidden)]
+    pub unsafe fn swap(&self, out: bool, bytes: usize) -> Result<usize> {
+        use crate::neighbours::Member;
+        if out { self.engine().swap_out(bytes) } else { self.engine().swap_in(bytes) }
+    }
+
     pub(crate) fn check_stream(&self, stream: &Stream<B>) -> Result<()> {
         self.0.pool.check_stream(stream)
     }

@@ -15,7 +15,7 @@ _COLLECTIVES = "ALLREDUCE", "REDUCE_SCATTER", "ALLGATHERV", "BROADCAST", "ALLTOA
 def protect_collectives() -> None:
     """Makes oneCCL copy through buffers of its own.
 
-    Otherwise it shows a peer only the first page of a tensor, and the peer runs off that page's end.
+    Otherwise it shows a peer only the first page of a tensor, and the peer reads past that page.
     """
     for collective in _COLLECTIVES:
         variable = f"CCL_SYCL_{collective}_TMP_BUF"
@@ -24,9 +24,9 @@ def protect_collectives() -> None:
     world_size = os.environ.get("WORLD_SIZE", "")
     if world_size.isdecimal() and int(world_size) > 1:
         say_once(
-            "on XPU, only all-reduce, reduce-scatter, all-gather, broadcast and all-to-all are safe "
-            "under Pageloom. Other calls of oneCCL, such as send and receive, can lose the device or "
-            "give wrong bytes"
+            "on XPU, only all-reduce, reduce-scatter, all-gather, broadcast and all-to-all are "
+            "safe under Pageloom. Other calls of oneCCL, such as send and receive, can lose the "
+            "device or give wrong bytes"
         )
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._torch_settings import QUIET_KEYS
 from .._resources import PlainResource
+from .._torch_settings import QUIET_KEYS
 from ..torch import mem_pool
 from . import start_worker, vllm_turns
 from .vllm_sleep import SleepAllocator

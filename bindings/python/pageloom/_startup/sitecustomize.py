@@ -132,8 +132,8 @@ def say_if_unused() -> None:
         if ctypes.CDLL("libpageloom.so", os.RTLD_NOLOAD).pageloom_has_been_used():
             return
     say(
-        "the script imported neither PyTorch nor CuPy, RMM or Numba's CUDA target, and made no call "
-        "of cuMemAllocAsync"
+        "the script imported neither PyTorch nor CuPy, RMM or Numba's CUDA target, and made no "
+        "call of cuMemAllocAsync"
     )
 
 

@@ -6,6 +6,7 @@
 mod order;
 mod pools;
 mod run;
+mod swaps;
 
 use std::cell::Cell;
 
