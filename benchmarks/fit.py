@@ -39,7 +39,7 @@ def generate(pageloom: Path, trace: Path, kind: str, events: int, peak: str) -> 
 
 
 def tightest_cap(pageloom: Path, trace: Path, flags: list[str]) -> float:
-    fails, fits = 1.0, 1.512
+    fails, fits = 1.0, 2.024
     while fits - fails > 0.003:
         cap = (fails + fits) / 2
         if replay(pageloom, trace, "--backend=host", "--passes=3", f"--cap={cap}x", *flags).error:

@@ -272,10 +272,25 @@ def test_each_cell_of_a_notebook_is_a_turn(start, python):
             print(*[each["state"] for each in json.loads(top) if each["process"] == os.getpid()])
 
         shell = InteractiveShell.instance(user_ns={"state": state})
-        shell.run_cell("%load_ext pageloom\\nimport pageloom\\npageloom.Allocator().allocate(9);")
+        shell.run_cell("%load_ext pageloom\\nimport pageloom\\n_ = pageloom.Allocator().allocate(9)")
         state()
         shell.run_cell("state()")
         shell.run_cell("%unload_ext pageloom")
         state()
     """
     assert python(script).stdout.splitlines() == ["between turns", "in a turn", "in a turn"]
+
+
+def test_ctrl_c_at_the_end_of_a_switch_leaves_no_turn_open(monkeypatch):
+    usual, numbers = pageloom._native.try_turn, []
+
+    def interrupted(number, flags):
+        numbers.append(number)
+        assert usual(number, flags)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pageloom._native, "try_turn", interrupted)
+    with pytest.raises(KeyboardInterrupt), pageloom.turn():
+        pass
+    with pytest.raises(pageloom.InvalidArgumentError, match="no turn was begun"):
+        pageloom._native.end_turn(numbers[0])

@@ -1,5 +1,6 @@
 """Turns, between which a program's live pages can go to the host for its neighbours."""
 
+import contextlib
 import itertools
 import os
 import time
@@ -7,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from . import _native
+from ._errors import InvalidArgumentError
 
 _POLL_SECONDS = 0.005
 _numbers = itertools.count(1)
@@ -39,8 +41,15 @@ class Turn:
 
     def __enter__(self) -> None:
         self._prepare()
-        while not self._try():
-            time.sleep(_POLL_SECONDS)
+        try:
+            while not self._try():
+                time.sleep(_POLL_SECONDS)
+        except KeyboardInterrupt:
+            # Ctrl-C during a long try is raised after that try, which may have begun the turn.
+            if not self._outer:
+                with contextlib.suppress(InvalidArgumentError):
+                    _native.end_turn(self._number)
+            raise
         _task.set(self._number)
 
     def __exit__(self, *_: Any) -> None:
