@@ -272,7 +272,7 @@ def test_each_cell_of_a_notebook_is_a_turn(start, python):
             print(*[each["state"] for each in json.loads(top) if each["process"] == os.getpid()])
 
         shell = InteractiveShell.instance(user_ns={"state": state})
-        shell.run_cell("%load_ext pageloom\\nimport pageloom\\n_ = pageloom.Allocator().allocate(9)")
+        shell.run_cell("%load_ext pageloom\\nimport pageloom\\n_ = pageloom.Allocator().stats()")
         state()
         shell.run_cell("state()")
         shell.run_cell("%unload_ext pageloom")

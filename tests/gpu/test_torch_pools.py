@@ -191,7 +191,9 @@ def test_no_split_gives_each_block_a_segment(torch, block, own, values, has_an_a
 
 @pytest.mark.any_allocator
 @pytest.mark.parametrize("has_an_allocator", [True, False])
-def test_use_on_oom_lends_what_the_pool_has_free(torch, block, allow, own, has_an_allocator):
+def test_use_on_oom_lends_what_the_pool_has_free(
+    torch, block, allow, own, has_an_allocator, allocator_name
+):
     allocator = own.for_pytorch if has_an_allocator else None
     lending, other = (torch.cuda.MemPool(allocator, use_on_oom=flag) for flag in (True, False))
     with torch.cuda.use_mem_pool(lending):
@@ -201,8 +203,13 @@ def test_use_on_oom_lends_what_the_pool_has_free(torch, block, allow, own, has_a
     allow(0)
     borrowed = block(60)
     assert borrowed.data_ptr() == address
-    with pytest.raises(torch.OutOfMemoryError):
+    if allocator_name == "native":
+        with pytest.raises(torch.OutOfMemoryError):
+            block(60)
+    else:
+        # The other pool lends nothing, but gives its memory up.
         block(60)
+        assert segments(other) == []
     del borrowed
     with torch.cuda.use_mem_pool(other), pytest.raises(torch.OutOfMemoryError):
         assert [block(60), block(60)]

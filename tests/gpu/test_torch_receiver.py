@@ -45,7 +45,7 @@ def test_a_peer_that_is_enabled_later_reaches_a_sent_and_a_received_tensor(pytho
 
 def test_a_tensor_arrives_on_its_gpu_under_the_receivers_number(python):
     is_stand_in = hasattr(ctypes.CDLL(None), "stand_in_pause")
-    second = int(os.environ["STAND_IN_FIRST_UUID"]) + 1
+    second = str(int(os.environ["STAND_IN_FIRST_UUID"]) + 1)
     variables = {"STAND_IN_FIRST_UUID": second} if is_stand_in else {"CUDA_VISIBLE_DEVICES": "1"}
     receiver = "tensor = queue.get(timeout=120); print(tensor.device, tensor.cpu()[0], flush=True)"
     output = python(SENDING.format(receiver=receiver, variables=variables)).stdout
