@@ -131,7 +131,6 @@ extern "C" fn hipMemCreate(
     flags: u64,
 ) -> Code {
     enter("hipMemCreate", || {
-        // CUDA's structure has the same layout.
         let (mut properties, mut handle) = (*properties.ok_or(hipErrorInvalidValue.0)?, 0u64);
         if properties.location.type_ == hipMemLocationTypeDevice {
             properties.location.id = device::current();
@@ -139,7 +138,11 @@ extern "C" fn hipMemCreate(
             require(!pages_on_the_null_stream(), hipErrorInvalidValue)?;
             properties.location.type_ = hipMemLocationTypeHostNuma;
         }
-        cu!(cuMemCreate(&raw mut handle, size, &raw const properties, flags))?;
+        // CUDA's structure has the same layout. But its last four bytes must be zero, and HIP's are padding.
+        let mut for_cuda = [0u64; 4];
+        // SAFETY: the first 28 bytes of the properties have no padding.
+        unsafe { for_cuda.as_mut_ptr().cast::<u8>().copy_from((&raw const properties).cast(), 28) };
+        cu!(cuMemCreate(&raw mut handle, size, for_cuda.as_ptr(), flags))?;
         state().paging.add_memory(handle, None);
         put(out, handle);
         Ok(())
