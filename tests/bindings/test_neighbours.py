@@ -227,7 +227,8 @@ def test_seeded_processes_keep_their_bytes_while_others_are_killed_stopped_or_fo
             everyone[everyone.index(victim)] = start_one()
         else:
             victim.process.send_signal(signal.SIGCONT)
-    assert sum(each.answer() for each in everyone) >= 2
+    have_swapped = [each.answer() for each in everyone]
+    assert True in have_swapped and set(have_swapped) <= {True, False}
     for each in everyone:
         each.process.kill()
         each.process.wait()

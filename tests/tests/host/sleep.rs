@@ -56,7 +56,11 @@ fn a_saved_copy_goes_at_a_sleep_that_drops_it_and_when_its_tag_is_empty() {
 /// Its blocks cross the borders between the pieces of the saved copy, and between the batches of a wake.
 #[test]
 fn a_large_tag_keeps_every_byte_whichever_call_fails() {
-    let (rig, lens) = (Rig::new(true), [100 * MIB + 512, 3 * MIB, 70 * MIB, 90 * MIB + 4096, 512]);
+    // With this lag, a copy runs only when it is waited for.
+    let (rig, lens) = (
+        Rig::with(HostBackend::builder().lag(1 << 40)),
+        [100 * MIB + 512, 3 * MIB, 70 * MIB, 90 * MIB + 4096, 512],
+    );
     let tag = Tag::new(&Allocator::new(&rig.device).unwrap());
     let mut blocks = signed(&tag, &rig, &lens);
     let places = |len: usize| (0..len - 8).step_by(MIB).chain([len - 8]);
