@@ -139,7 +139,8 @@ def either_free_finds_the_owner():
     block = filled(MIB, 1, on)
     assert read(block, on) == 1
     call("cuMemFree_v2", block)
-    assert attribute(pool, USED) == 0
+    # NVIDIA's own pool does not report 0 at this point.
+    assert attribute(pool, USED) == 0 or not IS_SERVED
 
 
 def a_capture_and_an_exportable_pool_are_the_drivers():
