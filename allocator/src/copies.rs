@@ -8,14 +8,14 @@
 //! here are an interface between releases. To change one, change the note's type.
 
 use std::ffi::{c_int, c_void};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
-use std::sync::{Mutex, PoisonError};
 use std::{iter, ptr, slice};
 
 use pageloom_hal::{Backend, Device};
 
-use crate::base::PerProcess;
+use crate::base::{PerProcess, lock_anyway};
 
 /// The sizes of the note's name and of its value, its type, and its name with padding. The value follows: the
 /// distance from that value to the directory.
@@ -153,7 +153,7 @@ struct Found {
 
 fn other_directories() -> Vec<&'static Directory> {
     static FOUND: PerProcess<Mutex<Found>> = PerProcess::new();
-    let found = || FOUND.get().lock().unwrap_or_else(PoisonError::into_inner);
+    let found = || lock_anyway(FOUND.get());
     // No lock of this module is held during the walk, which takes the loader's.
     let mut walk = Walk { known_load_count: found().load_count, found: None };
     // SAFETY: `visit` takes a `Walk` as its last argument.

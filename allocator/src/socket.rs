@@ -10,7 +10,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use pageloom_hal::{Descriptor, Error, ErrorKind, PerProcess, Result};
@@ -22,6 +22,8 @@ use rustix::net::{
 };
 use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::base::lock_anyway;
 
 const FOLDER: &str = "/dev/shm";
 const PREFIX: &str = "pageloom-";
@@ -74,7 +76,7 @@ fn remove_at_exit(file: PathBuf) {
             let _ = fs::remove_file(file);
         }
     }
-    let mut files = OWN_FILES.get().lock().unwrap_or_else(PoisonError::into_inner);
+    let mut files = lock_anyway(OWN_FILES.get());
     if files.is_empty() {
         // SAFETY: the handler only removes files, and waits for no lock.
         unsafe { libc::atexit(at_exit) };

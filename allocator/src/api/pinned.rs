@@ -2,7 +2,7 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::{Bound, RangeBounds};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::{fmt, slice};
 
 use bytemuck::Pod;
@@ -12,7 +12,7 @@ use pageloom_hal::{
 };
 
 use super::{CopySource, Source, address_within, check_not_capturing, offsets};
-use crate::base::AllocatorBackend;
+use crate::base::{AllocatorBackend, lock_anyway};
 
 /// Elements in the host's pinned memory. A copy from or to them is queued, and does not block the host. Their
 /// slices wait for the copies that are still queued, and so does the drop. A copy's range is in bytes.
@@ -69,7 +69,7 @@ impl<B: AllocatorBackend> Pending<B> {
                 "cannot copy on {theirs} with memory that was pinned for {ours}"
             )));
         }
-        let mut copies = self.copies.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut copies = lock_anyway(&self.copies);
         copies.retain(|(fence, _)| {
             !fence.as_ref().is_some_and(|fence| fence.has_passed().unwrap_or(false))
         });
@@ -84,7 +84,7 @@ impl<B: AllocatorBackend> Pending<B> {
     /// Blocks until the copies that write have run, or `all` of them.
     fn wait(&self, all: bool) -> Result<()> {
         self.device.process().check()?;
-        let mut copies = self.copies.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut copies = lock_anyway(&self.copies);
         for (fence, _) in copies.iter().filter(|(_, writes)| all || *writes) {
             fence.as_ref().map_or_else(|| self.device.synchronize(), Fence::wait)?;
         }

@@ -221,8 +221,8 @@ impl<B: AllocatorBackend + CopyBackend> Tag<B> {
     /// Waits for all work on the device, and gives the tag's pages back to the driver. A second
     /// sleep keeps what the first saved.
     ///
-    /// The host memory for the saved bytes is kept after the wake, since pinning is slow. The next sleep frees what it
-    /// does not need of that memory. A [drain](MemoryResource::drain) of the tag frees all of it.
+    /// The host memory for the saved bytes is kept after the wake, since pinning is slow. A later sleep that
+    /// saves fewer bytes frees the surplus. A [drain](MemoryResource::drain) of the tag frees all of it.
     ///
     /// # Errors
     ///

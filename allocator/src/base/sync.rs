@@ -14,6 +14,11 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> Result<MutexGuard<'_, T>> {
     mutex.lock().map_err(|_| poisoned())
 }
 
+/// Locks state that stays valid after a panic under the lock.
+pub(crate) fn lock_anyway<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
 #[cold]
 fn poisoned() -> Error {
     Error::new(ErrorKind::Other, "the allocator is unusable after an earlier panic")

@@ -20,7 +20,7 @@ use crate::base::{AllocatorBackend, ResourceId, lock, say, wait_until};
 use crate::pages::{Backing, Page};
 use crate::policy::{HEAP_COUNT, SMALL};
 
-/// A wake maps this many pages' bytes before it queues their copies, so that the copies overlap the other maps.
+/// A wake maps 128 MiB of pages at a time. The copies into one batch then run while the next batch is mapped.
 const WAKE_BATCH_BYTES: usize = 128 << 20;
 
 /// The pages of one tag, and of its fixed pools.
@@ -203,8 +203,8 @@ impl<B: AllocatorBackend + CopyBackend> TagPages<'_, B> {
         unsafe { set_backing(&mut self.engine.driver()?, pages, None) }
     }
 
-    /// Puts the device's memory behind each page of a sleeping tag, and leaves the tag frozen. `restore` queues the
-    /// copies to the addresses in use that it is given, and `wait` waits for those copies.
+    /// Puts the device's memory behind each page of a sleeping tag, and leaves the tag frozen. `restore` gets each
+    /// batch's addresses that are in use, and queues the copies to them. `wait` waits for those copies.
     ///
     /// After an error the tag is asleep, unless the wait has failed. Then it is frozen.
     pub(crate) fn refill(
@@ -220,10 +220,8 @@ impl<B: AllocatorBackend + CopyBackend> TagPages<'_, B> {
                 let batch = rest.split_off(..count).unwrap_or_default();
                 // SAFETY: no work can use a page that has no memory.
                 unsafe { set_backing(driver, batch, Some(Backing::Device)) }?;
-                let part = std::mem::replace(
-                    &mut done,
-                    rest.first().map_or(usize::MAX, |next| next.start),
-                )..done;
+                let part = done..rest.first().map_or(usize::MAX, |next| next.start);
+                done = part.end;
                 let runs = in_use
                     .overlapping(&part)
                     .map(|run| run.start.max(part.start)..run.end.min(part.end));

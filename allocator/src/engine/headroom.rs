@@ -14,8 +14,9 @@ const LOOKS_PER_HEADROOM: usize = 4;
 pub(super) struct Headroom<B: AllocatorBackend> {
     hard_bytes: usize,
     soft_bytes: usize,
-    /// The soft cap's part of the cap, and its bytes.
-    soft_cap: Option<(f64, usize)>,
+    /// The soft cap, as a fraction of `cap_bytes`.
+    pub soft_cap: Option<f64>,
+    pub cap_bytes: usize,
     /// How much could be held in all, when the driver was last asked.
     pub device_limit: usize,
     /// While the soft headroom is in use: how many more bytes are freed before the next look.
@@ -28,31 +29,20 @@ pub(super) struct Headroom<B: AllocatorBackend> {
 
 impl<B: AllocatorBackend> Headroom<B> {
     pub(super) fn new(settings: &Settings) -> Self {
-        let mut headroom = Self {
-            soft_cap: settings.soft_cap.map(|fraction| (fraction, 0)),
+        Self {
+            soft_cap: settings.soft_cap,
+            cap_bytes: settings.cap_bytes,
             hard_bytes: settings.headroom_bytes,
             soft_bytes: settings.soft_headroom_bytes,
             device_limit: usize::MAX,
             until_the_next_look: None,
             awaited: None,
             has_released: false,
-        };
-        headroom.note_cap(settings.cap_bytes);
-        headroom
-    }
-
-    pub(super) fn set_soft_cap(&mut self, fraction: f64, cap: usize) {
-        self.soft_cap = Some((fraction, 0));
-        self.note_cap(cap);
-    }
-
-    pub(super) fn note_cap(&mut self, cap: usize) {
-        if let Some((fraction, bytes)) = &mut self.soft_cap {
-            *bytes = (*fraction * cap as f64) as usize;
         }
     }
 
-    /// How many bytes are freed between two looks for idle pages.
+    /// How many bytes are freed between two looks for idle pages. With only a soft cap, 1/16 of that cap takes the
+    /// place of the soft headroom, whose default is 1/16 of the device.
     fn bytes_between_looks(&self) -> usize {
         let scale = if self.soft_bytes > 0 { self.soft_bytes } else { self.soft_limit() / 16 };
         scale / LOOKS_PER_HEADROOM
@@ -65,7 +55,9 @@ impl<B: AllocatorBackend> Headroom<B> {
 
     /// The most that should be held while any page is idle.
     pub(super) fn soft_limit(&self) -> usize {
-        let limit = self.soft_cap.map_or(usize::MAX, |(_, bytes)| bytes);
+        let limit = self
+            .soft_cap
+            .map_or(usize::MAX, |fraction| (fraction * self.cap_bytes as f64) as usize);
         if self.soft_bytes == 0 {
             limit
         } else {

@@ -81,9 +81,8 @@ pub(crate) struct Engine<B: AllocatorBackend> {
     pub guard: CaptureGuard,
     /// Every mapping under the cap joins this, and so does every import.
     pub peers: PeerGroup<B>,
-    /// Returns when the leases are up to date with what other processes have done, and they have unmapped the
-    /// pages that were released. It is set at the
-    /// first export in place, and is called with no lock held.
+    /// Returns when the leases are up to date with what other processes have done. By then the importers have
+    /// unmapped the released pages. It is set at the first export in place, and is called with no lock held.
     pub flush_importers: OnceLock<fn()>,
     neighbours: OnceLock<Arc<Neighbours>>,
     swaps: OnceLock<swap::Swaps<B>>,
@@ -264,14 +263,15 @@ impl<B: AllocatorBackend> Engine<B> {
     pub(crate) fn set_cap_bytes(&self, bytes: usize) -> Result<()> {
         let driver = self.driver()?;
         self.ledger.cap_bytes.store(bytes, Relaxed);
-        driver.state()?.has_chores |= self.is_over_the_cap();
-        driver.state()?.headroom.note_cap(bytes);
-        drop(driver);
+        let mut state = driver.state()?;
+        state.has_chores |= self.is_over_the_cap();
+        state.headroom.cap_bytes = bytes;
+        drop((state, driver));
         if self.is_over_the_cap() { self.trim(&self.guard).map(drop) } else { Ok(()) }
     }
 
     pub(crate) fn set_soft_cap(&self, fraction: f64) -> Result<()> {
-        self.state()?.headroom.set_soft_cap(fraction, self.ledger.cap_bytes.load(Relaxed));
+        self.state()?.headroom.soft_cap = Some(fraction);
         Ok(())
     }
 

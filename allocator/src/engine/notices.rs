@@ -1,14 +1,14 @@
 //! What the allocator says on standard error, so that no job is slow in silence.
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use pageloom_hal::{Bytes, Result};
 
 use super::{Engine, stats};
-use crate::base::{AllocatorBackend, say};
+use crate::base::{AllocatorBackend, lock_anyway, say};
 
 /// The driver's calls count as slow when they take this share of the time in each of `SLOW_PERIODS`
 /// periods in a row. A job's start, which creates all of its pages, is over sooner than that.
@@ -57,7 +57,7 @@ impl DriverTime {
 
     /// Returns the calls' share of the time, the first time that they have been slow for long enough.
     fn take_a_slow_share(&self, now: Instant) -> Option<f64> {
-        let mut periods = self.periods.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut periods = lock_anyway(&self.periods);
         let (elapsed, nanoseconds) = (now.duration_since(periods.start), self.nanoseconds());
         if elapsed < PERIOD {
             return None;

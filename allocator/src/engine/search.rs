@@ -41,9 +41,9 @@ pub(super) struct Search<'a, B: AllocatorBackend> {
     /// becomes idle pages, which its own stream may still use. Its last wait
     /// is for all, since other threads can make new obstacles for ever.
     waits_left: Option<usize>,
-    /// The second flush recalls the pages that were released after the first.
+    /// A search flushes the importers twice. The second flush recalls the pages that the search has released since the first.
     flushes_left: usize,
-    /// Another process may take the memory that a neighbour has released, so a search asks several times.
+    /// Another process may take the memory that a neighbour has released, so a search asks up to 8 times.
     asks_left: usize,
     /// Why the neighbours could not help.
     of_the_neighbours: Option<String>,
@@ -384,13 +384,10 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
     /// Says whether other processes have made room on the device.
     fn ask_the_neighbours(&mut self) -> bool {
         let engine = self.engine;
-        let Some(neighbours) = engine
-            .neighbours
-            .get()
-            .filter(|_| self.asks_left > 0 && self.obstacles.is_within_the_cap)
-        else {
+        let Some(neighbours) = engine.neighbours.get() else { return false };
+        if self.asks_left == 0 || !self.obstacles.is_within_the_cap {
             return false;
-        };
+        }
         let size = engine.table.round_up(self.size, engine.table.heap_for(self.size));
         let needed = size.saturating_sub(stats::idle_bytes(engine).unwrap_or(0));
         match neighbours.make_room(engine, needed, self.guard.allows_waits()) {

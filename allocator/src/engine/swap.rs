@@ -17,7 +17,7 @@ use crate::neighbours::{self, Figures, Member};
 use crate::pages::Backing;
 use crate::policy::HEAP_COUNT;
 
-/// The two directions, for a backend that can copy. Each moves about that many bytes, and returns how many it has.
+/// `swap_out` and `swap_in`, as pointers, since only a backend with `CopyBackend` has those functions.
 pub(super) struct Swaps<B: AllocatorBackend> {
     out: fn(&Engine<B>, usize) -> Result<usize>,
     back: fn(&Engine<B>, usize) -> Result<usize>,
@@ -115,7 +115,8 @@ impl<B: AllocatorBackend> Member for Engine<B> {
     }
 }
 
-/// Graphs use a fixed pool's cached aliases, and other processes and network cards use physical pages.
+/// A fixed pool stays, since its graphs use its cached aliases. So does an arena whose physical pages another process or
+/// a network card uses.
 fn can_swap_out<B: AllocatorBackend>(arena: &Arena<B>, kept_awake: &[ResourceId]) -> bool {
     let is_ordinary = !(arena.pool.is_fixed() || arena.is_single_use || arena.is_on_host)
         && arena.phase == Phase::Awake;

@@ -5,9 +5,9 @@
 //! waits for such a transit to end.
 
 use std::cell::Cell;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
-use crate::base::{ResourceId, wait_until};
+use crate::base::{ResourceId, lock_anyway, wait_until};
 
 thread_local! {
     /// The lowest rank among the transits that this thread has begun and not ended.
@@ -61,7 +61,7 @@ impl Transit {
     }
 
     fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+        lock_anyway(&self.counts)
     }
 }
 

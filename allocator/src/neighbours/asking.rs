@@ -135,7 +135,7 @@ impl Other {
         self.status().waiting_since.is_some_and(|theirs| theirs < since)
     }
 
-    /// Sends `question`, and calls `on_progress` with the bytes of each batch. The error says why it gave no more.
+    /// Sends `question`, and calls `on_progress` with the bytes of each batch. The error says why the neighbour gave no more.
     fn ask(&self, question: Message, mut on_progress: impl FnMut(usize)) -> Result<(), String> {
         let Ok(Some(socket)) = Socket::connect_to_a_file(&self.name) else { return Ok(()) };
         let (id, mut last_progress) = (self.id, Instant::now());
@@ -277,7 +277,7 @@ impl Neighbours {
         let (mut purpose, mut last_hope) = (Purpose::Plan, start);
         loop {
             let (survey, is_first_try) = (self.survey(purpose), purpose == Purpose::Plan);
-            // The request has failed, so at first it lacks something even if the figures do not show that.
+            // The request has failed, so the first try asks for at least 1 byte, even if the device reports enough free.
             let shortfall = needed.saturating_sub(member.free_bytes()).max(is_first_try.into());
             if survey.takeable() >= shortfall {
                 match survey.take(shortfall, member.spare_bytes(), || {}) {
@@ -331,7 +331,7 @@ impl Neighbours {
         if shortfall > survey.takeable() {
             cause = survey.obstacles();
         } else if shortfall > 0 {
-            // An error here comes again below.
+            // An error is ignored here, since the last `swap_in` below reports any that persists.
             let on_progress = || {
                 _ = swap_in(
                     member.free_bytes().saturating_sub(member.spare_bytes()).min(2 * BATCH_BYTES),

@@ -15,7 +15,7 @@ use crate::socket::{self, Words, padded};
 
 pub(super) type Socket = socket::Socket<Message>;
 
-/// Starts the name of each socket. Processes whose messages differ must not meet, so a change here needs a new one.
+/// Starts the name of each socket. Processes whose messages differ must not meet, so raise its number when a message changes.
 pub(super) const NAME: &str = "neighbour1-";
 
 #[derive(Clone, Copy, Debug)]

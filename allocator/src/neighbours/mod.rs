@@ -27,17 +27,17 @@ mod message;
 mod server;
 mod turns;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use pageloom_hal::{Backend, Device, Result};
 
-use crate::base::PerProcess;
+use crate::base::{PerProcess, lock_anyway};
 pub use asking::{Process, Role, processes};
 pub use turns::{Turn, try_turn, turn, turn_at_once};
 #[doc(hidden)]
 pub use turns::{begin_turn, end_turn};
 
-/// An allocator of any backend. Each method that takes `bytes` gives about that many, and returns how many it has.
+/// An allocator of any backend. A method that takes `bytes` releases or moves about `bytes`, and returns the exact count.
 pub(crate) trait Member: Send + Sync {
     fn figures(&self) -> Result<Figures>;
     /// The device's free bytes that the allocator may take.
@@ -74,13 +74,9 @@ pub(crate) struct Neighbours {
     members: Mutex<Vec<Weak<dyn Member>>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn all_devices() -> MutexGuard<'static, Vec<Arc<Neighbours>>> {
     static ALL: PerProcess<Mutex<Vec<Arc<Neighbours>>>> = PerProcess::new();
-    lock(ALL.get())
+    lock_anyway(ALL.get())
 }
 
 /// Makes `member` a neighbour on `device`. Returns `None` if no other process can be one.
@@ -101,7 +97,7 @@ pub(crate) fn join<B: Backend>(
             new
         }
     };
-    let mut members = lock(&neighbours.members);
+    let mut members = lock_anyway(&neighbours.members);
     members.retain(|member| member.strong_count() > 0);
     members.push(member);
     drop(members);
@@ -110,23 +106,24 @@ pub(crate) fn join<B: Backend>(
 
 impl Neighbours {
     fn members(&self) -> Vec<Arc<dyn Member>> {
-        lock(&self.members).iter().filter_map(Weak::upgrade).collect()
+        lock_anyway(&self.members).iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// The sums over this process's allocators. One that has failed counts for nothing.
+    /// The sums over this process's allocators. An allocator that has failed is left out.
     fn figures(&self) -> Figures {
         let mut sum = Figures::default();
-        for Figures { live, idle, host, movable, swapped, claimed } in
-            self.members().iter().filter_map(|member| member.figures().ok())
-        {
-            (sum.live, sum.idle, sum.host) = (sum.live + live, sum.idle + idle, sum.host + host);
-            (sum.movable, sum.swapped, sum.claimed) =
-                (sum.movable + movable, sum.swapped + swapped, sum.claimed + claimed);
+        for figures in self.members().iter().filter_map(|member| member.figures().ok()) {
+            sum.live += figures.live;
+            sum.idle += figures.idle;
+            sum.host += figures.host;
+            sum.movable += figures.movable;
+            sum.swapped += figures.swapped;
+            sum.claimed += figures.claimed;
         }
         sum
     }
 
-    /// Lets one allocator after another `give`, until they have given `bytes`. Returns how many they have.
+    /// Calls `give` on one allocator after another, until the sum reaches `bytes`. Returns that sum.
     fn gather(
         &self,
         bytes: usize,

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use pageloom_hal::{Error, ErrorKind, ProcessGuard, Result};
 
+use super::all_devices;
 use super::asking::POLL;
 use super::message::{Purpose, Status, Time, now};
-use super::{all_devices, lock};
-use crate::base::PerProcess;
+use crate::base::{PerProcess, lock_anyway};
 
-/// A process keeps its place in the queue for this long after each try. So does its effect on the turns of others.
+/// A process counts as waiting for 500 ms after each try. A process that has given up, or was killed, then blocks nobody.
 const PLACE_KEPT: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ struct Turns {
     /// The turn under way began after a look, so its allocators may have claims.
     has_claims: bool,
     own_wait: Option<Wait>,
-    /// When each request began to wait that is blocked within the turn.
+    /// For each request that waits for memory within the turn: when its wait began.
     blocked: Vec<Time>,
     neighbours_wait: Option<Wait>,
 }
@@ -64,7 +64,7 @@ impl Wait {
 
 fn turns() -> MutexGuard<'static, Turns> {
     static TURNS: PerProcess<Mutex<Turns>> = PerProcess::new();
-    lock(TURNS.get())
+    lock_anyway(TURNS.get())
 }
 
 impl Turns {
@@ -126,7 +126,7 @@ impl Drop for Turn {
     }
 }
 
-/// The numbers of threads count down from the top, and so meet no caller's own.
+/// Threads are numbered down from `u64::MAX`, so that no thread has a number that a caller chooses for a task.
 fn task_or_thread(task: u64) -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(u64::MAX);
     thread_local!(static THREAD: u64 = NEXT.fetch_sub(1, Ordering::Relaxed));
@@ -159,7 +159,7 @@ fn try_once(task: u64, at_once: bool) -> Result<bool> {
         state.holders.push(task);
         return Ok(true);
     }
-    // A neighbour that looks before this sees no wait, and so has begun its own earlier.
+    // The wait's start is read under the lock. So a neighbour that has seen no wait here has begun its own wait earlier.
     let purpose = if Wait::since(state.own_wait).is_some() { Purpose::Wait } else { Purpose::Plan };
     let since = Wait::renew(&mut state.own_wait);
     if at_once {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
 use pageloom_hal::{Descriptor, Error, ErrorKind, ProcessGuard, Result};
@@ -14,7 +14,7 @@ use super::message::{Message, Refusal, Socket, Stamps};
 use super::registry::Place;
 use super::server;
 use super::wait::InterruptibleWait;
-use crate::base::{PerProcess, ResourceId};
+use crate::base::{PerProcess, ResourceId, lock_anyway};
 use crate::socket::is_ready_within;
 
 /// How long a wait sleeps before it checks for a signal again.
@@ -65,7 +65,7 @@ pub(super) type Page = (Range<usize>, Descriptor);
 impl Connection {
     pub(super) fn to(exporter: u128) -> Result<Arc<Self>> {
         static ALL: PerProcess<Mutex<HashMap<u128, Arc<Connection>>>> = PerProcess::new();
-        let mut all = ALL.get().lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = lock_anyway(ALL.get());
         all.retain(|_, connection| Arc::strong_count(connection) > 1 || !connection.has_ended());
         if let Some(connection) = all.get(&exporter) {
             return Ok(Arc::clone(connection));
@@ -130,7 +130,7 @@ impl Connection {
     }
 
     fn unsent(&self) -> MutexGuard<'_, Unsent> {
-        self.unsent.lock().unwrap_or_else(PoisonError::into_inner)
+        lock_anyway(&self.unsent)
     }
 
     /// Waits for this thread's turn. A stopped exporter can block the current turn, so a signal ends the

@@ -1,12 +1,12 @@
 //! The mirrors whose pages an importer keeps mapped between its imports, and the thread that obeys recalls.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::event::PollFlags;
 
 use super::message::{Message, Socket};
-use crate::base::exit;
+use crate::base::{exit, lock_anyway};
 use crate::socket::is_ready_within;
 
 /// A mirror of any backend.
@@ -35,7 +35,7 @@ impl Kept {
     }
 
     fn mirrors(&self) -> MutexGuard<'_, Option<Vec<Arc<dyn KeptPages>>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock_anyway(&self.0)
     }
 
     /// Keeps `mirror` alive until its pages are recalled. Says whether a recall can still come.

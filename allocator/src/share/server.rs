@@ -36,8 +36,9 @@ pub(super) fn register(add: impl FnOnce(&mut Registry)) -> Result<u128> {
 }
 
 /// Returns when the thread has read every message that importers have sent so far. Without this, a process
-/// could learn of a release by other means before its own thread has handled the release. It
-/// also recalls the pages that this process has released, so that the driver can free them.
+/// could learn of a release by other means before its own thread has handled the release.
+///
+/// The thread also recalls the pages that this process has released, so that the driver can free them.
 pub(super) fn flush() {
     let Some(exporter) = registry().ok().and_then(|registry| registry.exporter) else { return };
     let ask = |socket: Socket| {
