@@ -22,7 +22,7 @@ impl Code for hipError_t {
 /// For the call that answers "not ready", which must not cost an error's allocation.
 pub(super) fn is_ready(code: hipError_t, call: &'static str) -> Result<bool> {
     if code == hipErrorNotReady {
-        clear_the_last_error();
+        // The runtime does not keep this code, so the last error is the application's.
         return Ok(false);
     }
     code.check(call).map(|()| true)

@@ -1,6 +1,6 @@
 //! The known faults of HIP's virtual memory, and the trials that find them.
 //!
-//! Distributions carry their own fixes, so a version says little. A fault is tried out wherever that is safe.
+//! Distributions carry their own fixes, so an old version may be sound. Its faults are tried out wherever that is safe.
 
 use pageloom_hal::{Backend, MemoryOptions, Result, VirtualMemoryBackend};
 use pageloom_hip_sys::hipDeviceProp_tR0600;
@@ -10,6 +10,8 @@ use super::{FIRST_WITH_A_PROMPT_MAP, HipBackend};
 use crate::call::text;
 use crate::trial::{Trial, is_inconclusive};
 
+/// It has mended both faults that the trial looks for.
+const FIRST_THAT_NEEDS_NO_TRIAL: Version = Version(7, 12);
 /// The pages of the trial. Their sizes differ, so that no order of adding them up gives each one's size.
 const TRIAL_PAGES: [usize; 2] = [24 << 20, 8 << 20];
 const TRIAL_BYTES: usize = TRIAL_PAGES[0] + TRIAL_PAGES[1];
@@ -46,9 +48,6 @@ impl HipBackend {
                     .into(),
             );
         }
-        if self.0.version == Version(7, 14) {
-            faults.push("granting a peer can corrupt a mapping until its owner is granted again, so add peers while no work runs".into());
-        }
         if has_incoherent_aliases(&self.properties(device)?) {
             faults.push("this GPU's caches are not coherent between two addresses of a page, so aliasing is off".into());
         }
@@ -74,6 +73,13 @@ impl HipBackend {
         // No trial could rule this race out, and no release is known to have mended it.
         if architecture(&self.properties(device)?) == "gfx1201" {
             return Ok(Some("on gfx1201, kernels can lose writes for 2 ms after a map"));
+        }
+        // A page is mapped for its owner first, and a peer can be added at any later time.
+        if self.0.version == Version(7, 14) && self.device_count() > 1 {
+            return Ok(Some("HIP 7.14 can corrupt a mapping when another GPU gets access to it"));
+        }
+        if self.0.version >= FIRST_THAT_NEEDS_NO_TRIAL {
+            return Ok(None);
         }
         let free_bytes = || self.free_bytes(device).map(Option::unwrap_or_default);
         let mut rounds_with_a_return = 0;

@@ -5,9 +5,9 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 use pageloom_hal::{Error, ErrorKind, Result};
-use pageloom_hip_sys::Hip;
+use pageloom_hip_sys::{Hip, hipErrorNoDevice};
 
-use super::error::hip;
+use super::error::{has_code, hip};
 use crate::library::not_found;
 
 /// The last is what PyTorch's wheels call their own copy.
@@ -48,7 +48,7 @@ pub(super) fn load() -> Result<(Version, u32)> {
     // SAFETY: as above.
     let counted = unsafe { hip!(hipGetDeviceCount(&mut count)) };
     match counted {
-        Err(error) if error.kind() != ErrorKind::DriverMissing => Err(error.context(version)),
+        Err(error) if !has_code(&error, hipErrorNoDevice) => Err(error.context(version)),
         _ if count <= 0 => {
             Err(Error::new(ErrorKind::DriverMissing, format!("{version} finds no AMD GPU")))
         }

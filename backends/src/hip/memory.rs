@@ -139,16 +139,9 @@ unsafe impl VirtualMemoryBackend for HipBackend {
         accessor: u32,
         access: Access,
     ) -> Result<()> {
-        let mut grants = vec![grant(accessor, access)];
-        if accessor != device {
-            // In HIP 7.14, a mapping is corrupt unless its owner was granted last.
-            // SAFETY: the caller passes a mapping of `device`.
-            grants.push(grant(device, unsafe { self.get_access(device, address, device) }?));
-        }
-        // SAFETY: the caller passes one whole mapping, and the runtime reads that many descriptions.
-        let set = || unsafe {
-            hip!(hipMemSetAccess(address.0 as _, size, grants.as_ptr(), grants.len()))
-        };
+        let grant = grant(accessor, access);
+        // SAFETY: the caller passes one whole mapping, and the runtime reads one description.
+        let set = || unsafe { hip!(hipMemSetAccess(address.0 as _, size, &grant, 1)) };
         // This call installs the translation, and has one code for every failure of that.
         let unclear = |error| {
             reword(

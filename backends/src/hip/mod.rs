@@ -43,6 +43,7 @@ struct Runtime {
     /// For each device, the faults that make its virtual memory unusable.
     fatal_faults: Vec<OnceLock<Vec<String>>>,
     padded: PaddedReservations,
+    stream_locks: stream::StreamLocks,
     /// HIP 7.14 reads an import's descriptor as late as at a set-access.
     imported: Mutex<HashMap<MemoryHandle, OwnedFd>>,
 }
@@ -64,6 +65,7 @@ impl HipBackend {
                 version,
                 fatal_faults: (0..device_count).map(|_| OnceLock::new()).collect(),
                 padded: PaddedReservations::default(),
+                stream_locks: Default::default(),
                 imported: Mutex::default(),
             })))
         };

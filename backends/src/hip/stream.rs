@@ -1,8 +1,8 @@
 //! Streams, and events as fences.
 
+use std::collections::HashMap;
 use std::ptr;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
 use pageloom_hal::{Error, FenceHandle, Result, StreamBackend, StreamHandle, StreamInfo};
 use pageloom_hip_sys::*;
@@ -21,16 +21,30 @@ const WITHOUT_TIMING: u32 = 2;
 
 /// What a `FenceHandle` points to.
 ///
-/// An event remembers the stream that it was recorded on. If that stream has begun a capture since, a query
-/// of the event or a wait for it breaks the capture. So the fence remembers the stream too.
+/// An event remembers the stream that it was recorded on, and a query of the event or a wait for it reads that stream.
+/// That breaks a capture which the stream has begun since, and reads freed memory if the stream was destroyed. So the
+/// fence remembers the stream too.
 struct Event {
     handle: hipEvent_t,
-    /// The stream's handle, or `PASSED`.
-    stream: AtomicU64,
+    /// `None` if the event is known to have passed, or was never recorded. The runtime is then not asked about it.
+    source: Mutex<Option<Source>>,
 }
 
-/// The event is known to have passed, or was never recorded. The runtime is not asked about it.
-const PASSED: u64 = u64::MAX;
+/// The stream that an event was recorded on. A later stream can have the same handle, but not the same id.
+#[derive(Clone, Copy)]
+struct Source {
+    stream: StreamHandle,
+    id: u64,
+}
+
+/// A lock for each stream that the backend has created. A call on one of the stream's events holds it for reading, and
+/// the stream's destruction holds it for writing.
+#[derive(Default)]
+pub(super) struct StreamLocks(Mutex<HashMap<StreamHandle, Arc<RwLock<()>>>>);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// # Safety
 ///
@@ -40,30 +54,54 @@ unsafe fn event<'a>(fence: FenceHandle) -> &'a Event {
     unsafe { &*ptr::with_exposed_provenance(fence.0 as usize) }
 }
 
-impl Event {
-    fn has_passed(&self) -> bool {
-        self.stream.load(Acquire) == PASSED
+impl HipBackend {
+    /// Calls `ask` on the event unless the event has passed, and returns whether it has passed then. `ask` is told
+    /// whether the event's stream is capturing, and returns whether the event has passed.
+    fn ask_about(
+        &self,
+        device: u32,
+        event: &Event,
+        ask: impl FnOnce(bool) -> Result<bool>,
+    ) -> Result<bool> {
+        self.on_device(device, || {
+            let Some(Source { stream, id }) = *lock(&event.source) else { return Ok(true) };
+            let stream_lock = lock(&self.0.stream_locks.0).get(&stream).cloned();
+            let _not_destroyed = stream_lock.as_deref().map(RwLock::read);
+            let has_passed = if stream > PER_THREAD && !still_exists(stream, id)? {
+                // `hipStreamDestroy` has waited for the stream's work.
+                true
+            } else {
+                // SAFETY: the stream exists.
+                ask(stream > LEGACY && unsafe { captures(stream) }?)?
+            };
+            if has_passed {
+                *lock(&event.source) = None;
+            }
+            Ok(has_passed)
+        })
     }
+}
 
-    fn its_stream_is_capturing(&self) -> bool {
-        let stream = StreamHandle(self.stream.load(Acquire));
-        // SAFETY: the runtime looks a stream up before it reads it, and refuses one that was destroyed.
-        stream > LEGACY && stream.0 != PASSED && unsafe { captures(stream) }.unwrap_or(false)
-    }
+fn refusal_during_a_capture() -> Error {
+    Error::invalid("HIP cannot wait for a fence while the fence's stream is capturing a graph")
+}
 
-    fn check_that_it_can_be_awaited(&self) -> Result<()> {
-        if self.its_stream_is_capturing() {
-            return Err(Error::invalid(
-                "HIP cannot wait for a fence while the fence's stream is capturing a graph",
-            ));
-        }
-        Ok(())
+fn id_of(stream: StreamHandle) -> Result<u64> {
+    let mut id = 0;
+    // SAFETY: this call looks the stream up before it reads it, and writes one number.
+    unsafe { hip!(hipStreamGetId(raw(stream), &mut id)) }.map(|()| id)
+}
+
+fn still_exists(stream: StreamHandle, id: u64) -> Result<bool> {
+    match id_of(stream) {
+        Err(error) if has_code(&error, hipErrorInvalidHandle) => Ok(false),
+        found => Ok(found? == id),
     }
 }
 
 /// # Safety
 ///
-/// `stream` is, or once was, a stream of the current device.
+/// `stream` is a valid stream.
 unsafe fn captures(stream: StreamHandle) -> Result<bool> {
     let mut status = hipStreamCaptureStatusNone;
     // SAFETY: the caller's promise, and the runtime writes one status.
@@ -86,18 +124,29 @@ unsafe impl StreamBackend for HipBackend {
     fn create_stream(&self, device: u32) -> Result<StreamHandle> {
         // SAFETY: the runtime writes one handle.
         let create = || made(|out| unsafe { hip!(hipStreamCreateWithFlags(out, NON_BLOCKING)) });
-        Ok(StreamHandle(self.on_device(device, create)? as u64))
+        let stream = StreamHandle(self.on_device(device, create)? as u64);
+        lock(&self.0.stream_locks.0).insert(stream, Arc::default());
+        Ok(stream)
     }
 
     unsafe fn destroy_stream(&self, device: u32, stream: StreamHandle) -> Result<()> {
-        // SAFETY: the caller passes a valid stream.
-        self.on_device(device, || unsafe { hip!(hipStreamDestroy(raw(stream))) })
+        self.on_device(device, || {
+            // The destruction would make this wait too, but under the locks.
+            // SAFETY: the caller passes a valid stream. The stream is destroyed even if its work has failed.
+            let _ = unsafe { self.synchronize_stream(device, stream) };
+            let stream_lock = lock(&self.0.stream_locks.0).get(&stream).cloned();
+            let _not_read = stream_lock.as_deref().map(RwLock::write);
+            // A new stream with the same handle is listed only after this one's removal.
+            let mut all = lock(&self.0.stream_locks.0);
+            // SAFETY: as above.
+            unsafe { hip!(hipStreamDestroy(raw(stream))) }?;
+            all.remove(&stream);
+            Ok(())
+        })
     }
 
     unsafe fn describe_stream(&self, device: u32, stream: StreamHandle) -> Result<StreamInfo> {
-        let mut info = StreamInfo::new(0);
-        // SAFETY: the caller passes a valid stream, and the runtime writes one number.
-        self.on_device(device, || unsafe { hip!(hipStreamGetId(raw(stream), &mut info.id)) })?;
+        let mut info = StreamInfo::new(self.on_device(device, || id_of(stream))?);
         info.per_thread = stream == PER_THREAD;
         Ok(info)
     }
@@ -122,7 +171,7 @@ unsafe impl StreamBackend for HipBackend {
         // SAFETY: the runtime writes one handle.
         let create = || made(|out| unsafe { hip!(hipEventCreateWithFlags(out, WITHOUT_TIMING)) });
         let event =
-            Box::new(Event { handle: self.on_device(device, create)?, stream: PASSED.into() });
+            Box::new(Event { handle: self.on_device(device, create)?, source: Mutex::default() });
         Ok(FenceHandle(Box::into_raw(event).expose_provenance() as u64))
     }
 
@@ -141,40 +190,41 @@ unsafe impl StreamBackend for HipBackend {
         fence: FenceHandle,
         stream: StreamHandle,
     ) -> Result<()> {
-        // SAFETY: the caller passes a valid fence and stream of this device.
-        unsafe {
-            self.on_device(device, || hip!(hipEventRecord(event(fence).handle, raw(stream))))?;
-            event(fence).stream.store(stream.0, Release);
-        }
-        Ok(())
+        // SAFETY: the caller passes a valid fence.
+        let event = unsafe { event(fence) };
+        self.on_device(device, || {
+            let source = Source { stream, id: id_of(stream)? };
+            // SAFETY: the caller passes a valid stream of this device.
+            unsafe { hip!(hipEventRecord(event.handle, raw(stream))) }?;
+            *lock(&event.source) = Some(source);
+            Ok(())
+        })
     }
 
     unsafe fn query_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {
         // SAFETY: the caller passes a valid fence.
         let event = unsafe { event(fence) };
-        self.on_device(device, || {
-            if !event.has_passed() && !event.its_stream_is_capturing() {
-                // SAFETY: as above.
-                if beside_captures(|| unsafe { hip!(hipEventQuery(event.handle), is_ready) })? {
-                    event.stream.store(PASSED, Release);
-                }
+        self.ask_about(device, event, |is_capturing| {
+            if is_capturing {
+                return Ok(false);
             }
-            Ok(event.has_passed())
+            // SAFETY: the event and its stream exist.
+            beside_captures(|| unsafe { hip!(hipEventQuery(event.handle), is_ready) })
         })
     }
 
     unsafe fn wait_on_host(&self, device: u32, fence: FenceHandle) -> Result<()> {
         // SAFETY: the caller passes a valid fence.
         let event = unsafe { event(fence) };
-        self.on_device(device, || {
-            if !event.has_passed() {
-                event.check_that_it_can_be_awaited()?;
-                // SAFETY: as above.
-                beside_captures(|| unsafe { hip!(hipEventSynchronize(event.handle)) })?;
-                event.stream.store(PASSED, Release);
+        let wait = |is_capturing| {
+            if is_capturing {
+                return Err(refusal_during_a_capture());
             }
-            Ok(())
-        })
+            // SAFETY: the event and its stream exist.
+            beside_captures(|| unsafe { hip!(hipEventSynchronize(event.handle)) })?;
+            Ok(true)
+        };
+        self.ask_about(device, event, wait).map(drop)
     }
 
     unsafe fn wait_on_stream(
@@ -185,13 +235,14 @@ unsafe impl StreamBackend for HipBackend {
     ) -> Result<()> {
         // SAFETY: the caller passes a valid fence.
         let event = unsafe { event(fence) };
-        self.on_device(device, || {
-            if event.has_passed() {
-                return Ok(());
+        let wait = |is_capturing| {
+            if is_capturing {
+                return Err(refusal_during_a_capture());
             }
-            event.check_that_it_can_be_awaited()?;
             // SAFETY: the caller passes a valid stream. The event may be another device's.
-            unsafe { hip!(hipStreamWaitEvent(raw(stream), event.handle, 0)) }
-        })
+            unsafe { hip!(hipStreamWaitEvent(raw(stream), event.handle, 0)) }?;
+            Ok(false)
+        };
+        self.ask_about(device, event, wait).map(drop)
     }
 }

@@ -17,6 +17,8 @@ crate::tests![
     an_applications_stream_is_adopted,
     a_failure_is_not_left_as_the_threads_last_error,
     a_fence_leaves_its_streams_capture_intact,
+    a_fence_outlives_its_stream,
+    a_poll_leaves_the_applications_last_error,
     no_request_and_no_free_unmaps_while_the_device_has_room,
     nothing_is_unmapped_where_waits_are_forbidden,
     nothing_is_unmapped_during_a_capture,
@@ -31,6 +33,7 @@ pub const TROUBLES: &[Trouble] = &[
     ),
     trouble!(so_does_memory_that_comes_back_late, 1, STAND_IN_QUIRK = "late-release"),
     trouble!(so_does_a_gpu_that_loses_writes, 1, STAND_IN_QUIRK = "lost-writes"),
+    trouble!(so_do_two_gpus_whose_peer_grants_corrupt, 1, STAND_IN_QUIRK = "peer-grants"),
     trouble!(rdna_gets_no_aliases, 0, STAND_IN_QUIRK = "rdna"),
     trouble!(a_map_that_waits_cannot_keep_waits_off, 0, STAND_IN_QUIRK = "null-stream-paging"),
     trouble!(
@@ -87,6 +90,29 @@ fn a_fence_leaves_its_streams_capture_intact(device: &Device) -> Result<()> {
     assert!(!fence.has_passed()? && fence.wait().is_err());
     must!(hipStreamEndCapture(stream.handle().0, 0usize));
     fence.wait()
+}
+
+fn a_fence_outlives_its_stream(device: &Device) -> Result<()> {
+    let stream = device.create_stream()?;
+    let fences = [stream.record()?, stream.record()?, stream.record()?];
+    drop(stream);
+    // This stream may get the same handle.
+    let other = device.create_stream()?;
+    must!(hipStreamBeginCapture(other.handle().0, 0u32));
+    assert!(fences[0].has_passed()?);
+    must!(hipStreamEndCapture(other.handle().0, 0usize));
+    fences[1].wait().and(other.wait(&fences[2]))
+}
+
+fn a_poll_leaves_the_applications_last_error(device: &Device) -> Result<()> {
+    let stream = device.create_stream()?;
+    let fence = stream.record()?;
+    let failure = crate::raw::call!(&LIBRARY, hipEventDestroy(0u64));
+    let (stand_in, not_ready) = (StandIn::under(device).unwrap(), 600);
+    let polled = stand_in.failing("hipEventQuery", 0, not_ready, || fence.has_passed());
+    assert!(failure != 0 && !polled.unwrap()?);
+    assert_eq!(crate::raw::call!(&LIBRARY, hipGetLastError()), failure);
+    Ok(())
 }
 
 /// Another device would release the idle large pages for the small blocks.
@@ -167,6 +193,10 @@ fn so_does_memory_that_comes_back_late() {
 
 fn so_does_a_gpu_that_loses_writes() {
     gets_plain_allocations("lose writes");
+}
+
+fn so_do_two_gpus_whose_peer_grants_corrupt() {
+    gets_plain_allocations("another GPU gets access");
 }
 
 fn rdna_gets_no_aliases() {

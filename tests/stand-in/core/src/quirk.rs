@@ -73,6 +73,8 @@ quirks! {
     LateRelease = "late-release",
     /// HIP: a gfx1201, which loses the first write after a map.
     LostWrites = "lost-writes",
+    /// HIP: version 7.14, where a grant to a peer corrupts a mapping.
+    PeerGrants = "peer-grants",
     /// HIP: an RDNA GPU, on which an alias is a misuse.
     Rdna = "rdna",
 }

@@ -23,6 +23,7 @@ extern "C" fn hipRuntimeGetVersion(out: Out<i32>) -> Code {
         Quirk::Hip6 => (6, 3),
         Quirk::NullStreamPaging => (7, 1),
         Quirk::SummedAccess | Quirk::LateRelease | Quirk::LostWrites => (7, 2),
+        Quirk::PeerGrants => (7, 14),
         _ => (7, 15),
     };
     put(out, major * 10_000_000 + minor * 100_000 + 26_000);

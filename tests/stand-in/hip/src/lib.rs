@@ -56,7 +56,7 @@ fn enter(call: &str, body: impl FnOnce() -> Answer) -> Code {
         control::injected(call).map_or(Ok(()), Err)?;
         behind::on_device(device::current(), body)
     });
-    if code != 0 {
+    if code != 0 && code != pageloom_hip_sys::hipErrorNotReady.0 {
         LAST_ERROR.set(code);
     }
     code

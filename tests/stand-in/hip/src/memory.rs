@@ -223,7 +223,8 @@ unsafe extern "C" fn hipMemSetAccess(
         let mapping = paging.mappings.get(&start).filter(|it| it.is_real && count > 0);
         let memory = &mapping.ok_or(hipErrorInvalidValue.0)?.memory;
         // SAFETY: the caller has `count` descriptions there.
-        if unsafe { grants.add(count - 1).read() }.location.id != memory.device {
+        let last = unsafe { grants.add(count - 1).read() };
+        if quirk() == Quirk::PeerGrants && last.location.id != memory.device {
             misuse("a peer was granted after the owner, which corrupts the mapping");
         }
         let is_open = |number| std::fs::read_link(format!("/proc/self/fd/{number}")).is_ok();

@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 
 use pageloom_hip_sys::*;
-use stand_in_core::{Answer, Code, Counted, Out, put};
+use stand_in_core::{Answer, Code, Counted, Out, misuse, put};
 
 use crate::behind::cu;
 use crate::{enter, require, state};
 
 /// `hipStreamPerThread`, the last handle of a default stream.
 const PER_THREAD: u64 = 2;
+/// What an event has for its stream once that was destroyed.
+const DESTROYED: u64 = u64::MAX;
 
 #[derive(Default)]
 pub struct Streams {
@@ -23,6 +25,9 @@ pub struct Streams {
 fn disturb_the_capture_of(event: u64) -> Answer {
     let streams = &mut state().streams;
     let (stream, _) = streams.events.get(&event).ok_or(hipErrorInvalidHandle.0)?;
+    if *stream == DESTROYED {
+        misuse("a question about an event whose stream was destroyed, which reads freed memory");
+    }
     match streams.created.get_mut(stream) {
         Some((status, _)) if *status == hipStreamCaptureStatusActive => {
             *status = hipStreamCaptureStatusInvalidated;
@@ -57,13 +62,23 @@ extern "C" fn hipStreamCreateWithFlags(out: Out<u64>, flags: u32) -> Code {
 extern "C" fn hipStreamDestroy(stream: u64) -> Code {
     enter("hipStreamDestroy", || {
         require(state().streams.created.remove(&stream).is_some(), hipErrorContextIsDestroyed)?;
-        cu!(cuStreamDestroy_v2(stream))
+        let waited = cu!(cuStreamSynchronize(stream));
+        for (source, _) in state().streams.events.values_mut() {
+            if *source == stream {
+                *source = DESTROYED;
+            }
+        }
+        cu!(cuStreamDestroy_v2(stream)).and(waited)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn hipStreamGetId(stream: u64, out: *mut u64) -> Code {
-    enter("hipStreamGetId", || cu!(cuStreamGetId(stream, out)))
+    enter("hipStreamGetId", || {
+        let exists = stream <= PER_THREAD || state().streams.created.contains_key(&stream);
+        require(exists, hipErrorInvalidHandle)?;
+        cu!(cuStreamGetId(stream, out))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -85,7 +100,7 @@ extern "C" fn hipStreamIsCapturing(stream: u64, out: Out<hipStreamCaptureStatus>
         match state().streams.created.get(&stream) {
             Some(&(status, _)) => put(out, status),
             None if stream <= PER_THREAD => put(out, hipStreamCaptureStatusNone),
-            None => return Err(hipErrorContextIsDestroyed.0),
+            None => misuse("a question about a destroyed stream, which reads freed memory"),
         }
         Ok(())
     })
