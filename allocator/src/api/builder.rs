@@ -250,11 +250,11 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
         let usual_headroom = if spills { self.settings.soft_headroom_bytes } else { 0 };
         self.settings.headroom_bytes = self.headroom_bytes.unwrap_or(usual_headroom);
         let Settings { slack, max_slack, page_bytes, granule, .. } = self.settings;
-        for (name, value) in [
-            ("slack", slack),
-            ("max_slack", max_slack),
-            ("soft_cap", self.settings.soft_cap.unwrap_or(1.0)),
-        ] {
+        if let Some(part) = self.settings.soft_cap.filter(|part| !(0.0..=1.0).contains(part)) {
+            let message = format!("soft_cap must be from 0% to 100%, or from 0 to 1, not {part}");
+            return Err(Error::invalid(message));
+        }
+        for (name, value) in [("slack", slack), ("max_slack", max_slack)] {
             if !(value.is_finite() && value >= 0.0) {
                 return Err(Error::invalid(format!(
                     "{name} must be a number from zero up, not {value}"
@@ -265,7 +265,7 @@ impl<B: AllocatorBackend> AllocatorBuilder<B> {
             page_bytes.filter(|&bytes| bytes == 0 || !bytes.is_multiple_of(granule))
         {
             let message = format!(
-                "page_bytes must be a positive multiple of {}, not {bytes}",
+                "the page size must be a positive multiple of {}, not {bytes}",
                 Bytes(granule)
             );
             return Err(Error::invalid(message));

@@ -73,18 +73,22 @@ fn parse<T: FromStr>(value: &str, expected: &str) -> Result<T, String> {
     value.to_ascii_lowercase().parse().map_err(|_| format!("expected {expected}"))
 }
 
+const A_SIZE: &str = "a size such as 20GiB";
+
 fn size(value: &str) -> Result<usize, String> {
-    const EXPECTED: &str = "a size such as 20GiB";
-    // The parser turns an overflow into the largest number.
-    let bytes = parse::<bytesize::ByteSize>(value, EXPECTED)?.as_u64();
-    if bytes == 0 || bytes == u64::MAX {
-        return Err(format!("expected {EXPECTED}"));
+    match size_or_zero(value)? {
+        0 => Err(format!("expected {A_SIZE}")),
+        bytes => Ok(bytes),
     }
-    Ok(bytes as usize)
 }
 
 fn size_or_zero(value: &str) -> Result<usize, String> {
-    if value == "0" { Ok(0) } else { size(value) }
+    let bytes = parse::<bytesize::ByteSize>(value, A_SIZE)?.as_u64();
+    // The parser turns an overflow into the largest number.
+    if bytes == u64::MAX {
+        return Err(format!("expected {A_SIZE}"));
+    }
+    Ok(bytes as usize)
 }
 
 fn fraction(value: &str) -> Result<f64, String> {

@@ -94,7 +94,7 @@ pub(super) fn after_driver_calls<B: AllocatorBackend>(engine: &Engine<B>) -> Res
     } else if state.budget.is_at_max_slack() && has_room {
         "Pages keep being remapped to save memory: a larger max_slack in PAGELOOM_CONF lets the job hold more instead"
     } else {
-        "Larger pages need fewer calls: try page_size=32MiB in PAGELOOM_CONF. A job that trims at each step, \
+        "Blocks under 512 MiB need fewer calls with page_size=32MiB in PAGELOOM_CONF. A job that trims at each step, \
          as with empty_cache(), pays for all of its pages each time"
     };
     drop(state);

@@ -1,8 +1,8 @@
 // Pageloom: a GPU allocator that moves idle pages to where they are needed. See docs/reference/c.md.
 // Made by ci/header from bindings/c/abi; do not edit.
 //
-// Any thread can call any function. A call that fails changes nothing, and leaves its cause in
-// pageloom_last_error().
+// Any thread can call any function. A call that fails leaves its cause in pageloom_last_error().
+// It changes nothing, except that a sleep or a move can stop partway. Repeat such a call.
 
 #ifndef PAGELOOM_H
 #define PAGELOOM_H

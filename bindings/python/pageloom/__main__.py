@@ -1,4 +1,4 @@
-"""The `pageloom` command, with `run` added."""
+"""The `pageloom` command."""
 
 import os
 import shutil

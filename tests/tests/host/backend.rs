@@ -84,7 +84,8 @@ fn bad_settings_are_refused() {
     for (settings, name) in [
         (allocator().slack(f64::NAN), "slack"),
         (allocator().max_slack(-1.0), "max_slack"),
-        (allocator().page_bytes(MIB), "page_bytes"),
+        (allocator().page_bytes(MIB), "the page size"),
+        (allocator().soft_cap(30.0), "soft_cap"),
     ] {
         assert!(settings.build().unwrap_err().to_string().starts_with(name));
     }

@@ -22,9 +22,12 @@ fn fill(allocator: &Allocator<Spy>, stream: &Stream<Spy>) -> Vec<Allocation<Spy>
 
 #[test]
 fn live_blocks_get_all_of_the_device_and_their_frees_give_the_headroom_back() {
-    for (settings, left_mib) in
-        [("", HEADROOM_MIB), ("soft_headroom=100MiB", 100), ("soft_headroom=0", 0)]
-    {
+    for (settings, left_mib) in [
+        ("", HEADROOM_MIB),
+        ("soft_headroom=100MiB", 100),
+        ("soft_headroom=0", 0),
+        ("soft_headroom=0GiB", 0),
+    ] {
         let rig = rig();
         let _other_process = PhysicalMemory::new(&rig.device, 64 * MIB).unwrap();
         let allocator =
