@@ -59,10 +59,14 @@ class Tenant:
 
 
 class Addresses:
-    """Blocks for a library that refers to them by address, and names a stream at each free."""
+    """Blocks for a library that refers to them by address, and names a stream at each free.
 
-    def __init__(self, library: str, device: int) -> None:
-        self._library, self._device = library, device
+    A library that `fails_often`, as cuDF does when it spills, must not pay a garbage collection
+    for each failure. Collections that do not help then take at most a twentieth of the time.
+    """
+
+    def __init__(self, library: str, device: int, *, fails_often: bool = False) -> None:
+        self._library, self._device, self._fails_often = library, device, fails_often
         self._live: dict[int, tuple[Block, int]] = {}
         self._no_collection_until = 0.0
 
@@ -73,14 +77,13 @@ class Addresses:
         flags = _native.TRANSIENT_STREAM if stream > PER_THREAD else 0
         request = pool, size, self._device, stream, flags, None
         allocate = functools.partial(tenant.account.allocate, *request)
-        # A library that spills at each failure, as cuDF does, must not pay a collection for each.
         if (start := time.monotonic()) < self._no_collection_until:
             block = allocate()
         else:
             try:
                 block = tenant.twice(allocate)
             except OutOfMemoryError:
-                if self._library == "RMM":
+                if self._fails_often:
                     self._no_collection_until = start + 20 * (time.monotonic() - start)
                 raise
         self._live[block.address] = block, stream

@@ -34,7 +34,7 @@ def memory_resource(device: int = 0) -> Any:
 # RMM keeps raw pointers to the two callbacks, so the cache keeps each resource alive for ever.
 @functools.cache
 def _resource(device: int) -> Any:
-    blocks = Addresses("RMM", device)
+    blocks = Addresses("RMM", device, fails_often=True)
 
     def allocate(size: int, stream: Any) -> int:
         return blocks.allocate(size, stream.__cuda_stream__()[1])
