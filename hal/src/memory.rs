@@ -144,7 +144,12 @@ impl<B: VirtualMemoryBackend> PhysicalMemory<B> {
 
     /// Whether this value has no clone and no mapping left.
     pub fn is_last_clone(&self) -> bool {
-        Arc::strong_count(&self.0) == 1
+        self.holder_count() == 1
+    }
+
+    /// How many values and mappings hold this memory, this value included.
+    pub fn holder_count(&self) -> usize {
+        Arc::strong_count(&self.0)
     }
 
     /// Identifies this memory without keeping it. The result can be upgraded until the memory is released.

@@ -94,9 +94,9 @@ def at_random(seed, rounds, most_mib):
                     allocate(choose.random(), size, choose.randrange(256))
                 if choose.random() < 0.1:
                     fork()
-        except pageloom.OutOfMemoryError:
+        except pageloom.OutOfMemoryError as error:
             # A neighbour is stopped, or two turns have each needed the other's pages.
-            pass
+            assert "process" in str(error), error
     with pageloom.turn(at_once=True):
         check()
     return mib("held_host") > 0

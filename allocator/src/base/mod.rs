@@ -25,7 +25,7 @@ pub(crate) use settings::{Chunking, Settings, default_cap, default_soft_headroom
 pub(crate) use spill::this_thread_may_spill;
 pub use spill::without_spill;
 pub use stats::{PoolUsage, Stats};
-pub(crate) use sync::{Mutex, MutexGuard, lock, lock_anyway, wait_until};
+pub(crate) use sync::{Mutex, MutexGuard, lock, lock_anyway, spawn, wait_until};
 pub use trend::{LowPoint, Trend};
 
 /// What an [`Allocator`](crate::Allocator) needs of a backend. Every type with these three traits has it.

@@ -1,7 +1,8 @@
-//! The allocator's locks. Unit tests use `shuttle`'s locks instead, to control how threads interleave.
+//! The allocator's locks and threads. Unit tests use `shuttle`'s locks instead, to control how threads interleave.
 
 #[cfg(not(test))]
 pub(crate) use std::sync::{Mutex, MutexGuard};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use pageloom_hal::{Error, ErrorKind, Result};
@@ -22,6 +23,11 @@ pub(crate) fn lock_anyway<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGua
 #[cold]
 fn poisoned() -> Error {
     Error::new(ErrorKind::Other, "the allocator is unusable after an earlier panic")
+}
+
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let started = std::thread::Builder::new().name(name.into()).spawn(work);
+    started.map_err(|error| Error::new(ErrorKind::Other, format!("cannot start a thread: {error}")))
 }
 
 /// Polls every 20 µs until another thread has made `holds` true. Use this only for rare waits.

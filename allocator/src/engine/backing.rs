@@ -439,7 +439,7 @@ pub(super) unsafe fn set_backing<B: AllocatorBackend + CopyBackend>(
 }
 
 /// The pages of `arenas` whose backing `is_wanted`, in order of address.
-pub(super) fn pages_of<B: AllocatorBackend>(
+fn pages_of<B: AllocatorBackend>(
     driver: &mut Driver<B>,
     state: &State<B>,
     arenas: &[ArenaId],

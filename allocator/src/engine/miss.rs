@@ -82,7 +82,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
         };
         if request.padded() > LARGEST_REQUEST {
             engine.state()?.stats.retry_count += 1;
-            return Err(out_of_memory(engine, request.len, None));
+            return Err(out_of_memory(engine, request.len, None, None));
         }
         // The cap was lowered. No free block may be reused until enough idle pages have gone.
         let is_over_the_cap = engine.is_over_the_cap() && !self.pool.is_fixed() && !is_on_host;
@@ -354,7 +354,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
         match self.address_failures {
             1 => Ok(()),
             2 => trim::release_pages(self.engine, search.guard(), Some(self.stream)).map(drop),
-            _ => Err(out_of_memory(self.engine, self.request.len, Some(error))),
+            _ => Err(out_of_memory(self.engine, self.request.len, Some(error), None)),
         }
     }
 
@@ -369,7 +369,7 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
             );
         }
         if self.pool.spills {
-            return Err(out_of_memory(self.engine, self.request.len, Some(error)));
+            return Err(out_of_memory(self.engine, self.request.len, Some(error), None));
         }
         Err(error.context(format_args!("cannot allocate {} on the host", Bytes(self.request.len))))
     }

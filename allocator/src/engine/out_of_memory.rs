@@ -125,16 +125,8 @@ impl Account {
 }
 
 /// The error for a request of `len` bytes. `refusal` is the driver's or the upstream's last, if there was one.
+/// `of_the_neighbours` says why the neighbours could not help.
 pub(super) fn out_of_memory<B: AllocatorBackend>(
-    engine: &Engine<B>,
-    len: usize,
-    refusal: Option<Error>,
-) -> Error {
-    out_of_memory_beside(engine, len, refusal, None)
-}
-
-/// The same, with the reason why the neighbours could not help.
-pub(super) fn out_of_memory_beside<B: AllocatorBackend>(
     engine: &Engine<B>,
     len: usize,
     refusal: Option<Error>,

@@ -8,7 +8,6 @@ use pageloom_hal::{Address, Error, Mapping, PlainMemory, Reservation, Result};
 
 use super::Engine;
 use super::driver::Driver;
-use super::out_of_memory::out_of_memory;
 use super::search::Search;
 use crate::base::{AllocatorBackend, MutexGuard, ResourceId, lock};
 use crate::pages::Ledger;
@@ -123,9 +122,7 @@ impl<'a, B: AllocatorBackend> OwnMemory<'a, B> {
         create: impl FnMut(&mut Driver<B>) -> Result<T>,
     ) -> Result<T> {
         let mut search = Search::new(self.engine, None, size);
-        search
-            .with_room(size, create)?
-            .ok_or_else(|| out_of_memory(self.engine, size, search.refusal))
+        search.with_room(size, create)?.ok_or_else(|| search.out_of_memory(size))
     }
 
     /// Counts `size` bytes, which are held already, as live.

@@ -4,7 +4,7 @@ use pageloom_hal::{Error, ErrorKind, MemoryKind, Result, Stream};
 
 use super::driver::Driver;
 use super::idle::{Claim, Idle};
-use super::out_of_memory::out_of_memory_beside;
+use super::out_of_memory::out_of_memory;
 use super::own_memory::{Freed, OwnMemory};
 use super::state::State;
 use super::{Engine, chunks, stats, trim};
@@ -406,7 +406,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
 
     /// The error for a request of `len` bytes that has found no room.
     pub(super) fn out_of_memory(self, len: usize) -> Error {
-        out_of_memory_beside(self.engine, len, self.refusal, self.of_the_neighbours)
+        out_of_memory(self.engine, len, self.refusal, self.of_the_neighbours)
     }
 
     /// Waits for freed memory that is still in use, and says whether any of it is complete.

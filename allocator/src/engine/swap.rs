@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use pageloom_hal::{CopyBackend, Result};
 
-use super::arena::{Arena, ArenaId, Phase};
-use super::backing::{bytes_of, pages_of, set_backing};
+use super::arena::{Arena, Phase};
+use super::backing::{bytes_of, set_backing};
 use super::driver::Driver;
 use super::idle::Idle;
 use super::search::Search;
@@ -188,43 +188,65 @@ fn choose_pages<B: AllocatorBackend>(
 
 /// The process is about to begin a turn.
 fn swap_in<B: AllocatorBackend + CopyBackend>(engine: &Engine<B>, bytes: usize) -> Result<usize> {
-    let list = |driver: &mut Driver<B>| -> Result<Vec<Range<usize>>> {
-        driver.sweep()?;
-        let mut state = driver.state()?;
-        let mut arenas: Vec<ArenaId> =
-            state.arenas.iter().filter(|(_, arena)| arena.is_swapped).map(|(id, _)| id).collect();
-        for &id in &arenas {
-            let arena = &state.arenas[id];
-            let has_host_pages =
-                stats::device_page_bytes(&state, arena) < arena.page_bytes.iter().sum();
-            state.arenas[id].is_swapped = has_host_pages && !state.arenas[id].is_on_host;
-        }
-        arenas.retain(|&id| can_swap_in(&state.arenas[id]));
-        let (mut pages, mut sum) =
-            (pages_of(driver, &state, &arenas, |_, backing| backing == Some(Backing::Swap)), 0);
-        pages.retain(|page| {
-            sum += page.len();
-            sum <= bytes
-        });
-        Ok(pages)
-    };
     if !engine.state()?.arenas.iter().any(|(_, arena)| arena.is_swapped) {
         return Ok(0);
     }
     // Work that was queued between the turns may be reading the host's pages.
     engine.synchronize()?;
     engine.poll()?;
-    let size = bytes_of(&list(&mut engine.driver()?)?);
-    let bring = |driver: &mut Driver<B>| {
-        let pages = list(driver)?;
-        // SAFETY: as in `swap_out`.
-        unsafe { set_backing(driver, &pages, Some(Backing::Device)) }?;
-        // This unmarks the arenas whose last page has come back.
-        list(driver).map(|_| bytes_of(&pages))
-    };
-    let mut search = Search::new(engine, None, size);
-    match if size == 0 { Some(0) } else { search.with_room(size, bring)? } {
-        Some(brought) => Ok(brought),
-        None => Err(search.out_of_memory(size)),
+    let size = bytes_of(&swapped_pages(&mut engine.driver()?, bytes)?);
+    let mut brought = 0;
+    if size > 0 {
+        // The search may wait without the driver lock, so the pages are listed again once there is room.
+        let bring = |driver: &mut Driver<B>| {
+            let pages = swapped_pages(driver, bytes)?;
+            // SAFETY: as in `swap_out`.
+            unsafe { set_backing(driver, &pages, Some(Backing::Device)) }?;
+            Ok(bytes_of(&pages))
+        };
+        let mut search = Search::new(engine, None, size);
+        brought = search.with_room(size, bring)?.ok_or_else(|| search.out_of_memory(size))?;
+    }
+    unmark_arenas_with_no_swapped_page(&mut *engine.driver()?.state()?);
+    Ok(brought)
+}
+
+/// The first swapped pages that can come back, up to `bytes` in all.
+fn swapped_pages<B: AllocatorBackend>(
+    driver: &mut Driver<B>,
+    mut bytes: usize,
+) -> Result<Vec<Range<usize>>> {
+    driver.sweep()?;
+    let (state, mut pages) = (driver.state()?, Vec::new());
+    for (_, arena) in state.arenas.iter().filter(|(_, arena)| can_swap_in(arena)) {
+        for heap in 0..HEAP_COUNT {
+            let size = arena.table.page_bytes(heap);
+            for on_host in arena.pages[heap].intersection(&state.host_pages) {
+                for (page, backing) in driver.mapper.pages_in(on_host, size) {
+                    if backing != Some(Backing::Swap) {
+                        continue;
+                    }
+                    if page.len() > bytes {
+                        return Ok(pages);
+                    }
+                    bytes -= page.len();
+                    pages.push(page);
+                }
+            }
+        }
+    }
+    Ok(pages)
+}
+
+fn unmark_arenas_with_no_swapped_page<B: AllocatorBackend>(state: &mut State<B>) {
+    let mut unmarked = Vec::new();
+    for (id, arena) in state.arenas.iter().filter(|(_, arena)| arena.is_swapped) {
+        let all_bytes = arena.page_bytes.iter().sum();
+        if arena.is_on_host || stats::device_page_bytes(state, arena) == all_bytes {
+            unmarked.push(id);
+        }
+    }
+    for id in unmarked {
+        state.arenas[id].is_swapped = false;
     }
 }

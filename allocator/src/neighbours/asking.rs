@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use pageloom_hal::{Bytes, Error, ErrorKind, Result};
 use rustix::event::PollFlags;
 
-use super::message::{Ending, Message, NAME, Purpose, Socket, Status, Time};
+use super::message::{Ending, Message, Purpose, Socket, Status, Time};
 use super::server::BATCH_BYTES;
 use super::{Member, Neighbours, turns};
 use crate::socket::{is_ready_within, names_of_listeners, would_block};
@@ -18,83 +18,15 @@ const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// How long a process that waits for a turn's end sleeps before it looks again.
 pub(super) const POLL: Duration = Duration::from_millis(5);
 
-/// A process on a device, as [`processes`] has found it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Process {
-    /// Its id, or 0 if it is in another namespace.
-    pub id: u32,
-    /// The name of its backend.
-    pub backend: String,
-    /// The device's UUID.
-    pub device: u128,
-    /// What it is doing. If it does not answer, its bytes are given as 0.
-    pub role: Role,
-    /// The bytes of its blocks, wherever they are.
-    pub live_bytes: usize,
-    /// The bytes of its idle pages on the device.
-    pub idle_bytes: usize,
-    /// The part of `live_bytes` that is on the host.
-    pub host_bytes: usize,
-}
-
-/// What a [`Process`] is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Role {
-    /// It has not taken a turn, so it keeps all of its live pages.
-    TakesNoTurns,
-    /// It is in a turn, or is bringing its pages back for one.
-    InATurn,
-    /// It waits for a turn, or for memory within one.
-    Waiting,
-    /// Its live pages can go to the host.
-    BetweenTurns,
-    /// It does not answer, and may be stopped.
-    Silent,
-}
-
-/// This user's processes that are neighbours on any device, in order of device and id. It opens no device.
-pub fn processes() -> Vec<Process> {
-    let describe = |Other { name, id, status }| {
-        let [_, device, backend] = name.strip_prefix(NAME)?.rsplitn(3, '-').collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
-        let role = match status {
-            None => Role::Silent,
-            Some(Status { waiting_since: Some(_), .. }) => Role::Waiting,
-            Some(Status { is_in_a_turn: true, .. }) => Role::InATurn,
-            Some(Status { idle_since: Some(_), .. }) => Role::BetweenTurns,
-            Some(_) => Role::TakesNoTurns,
-        };
-        let (figures, device) =
-            (status.unwrap_or_default().figures, u128::from_str_radix(device, 16).ok()?);
-        Some(Process {
-            id,
-            backend: backend.into(),
-            device,
-            role,
-            live_bytes: figures.live,
-            idle_bytes: figures.idle,
-            host_bytes: figures.host,
-        })
-    };
-    let mut all: Vec<_> =
-        look_at(names_of_listeners(NAME), Purpose::Show).into_iter().filter_map(describe).collect();
-    all.sort_by_key(|process| (process.backend.clone(), process.device, process.id));
-    all
-}
-
 /// A neighbour, as it was at a `Look`.
 pub(super) struct Other {
-    name: String,
-    id: u32,
+    pub name: String,
+    pub id: u32,
     /// `None` if it has not answered.
-    status: Option<Status>,
+    pub status: Option<Status>,
 }
 
-fn look_at(names: Vec<String>, purpose: Purpose) -> Vec<Other> {
+pub(super) fn look_at(names: Vec<String>, purpose: Purpose) -> Vec<Other> {
     let (mut others, mut asked) = (Vec::new(), Vec::new());
     for name in names {
         match Socket::connect_to_a_file(&name) {
@@ -123,6 +55,10 @@ fn look_at(names: Vec<String>, purpose: Purpose) -> Vec<Other> {
 impl Other {
     fn status(&self) -> Status {
         self.status.unwrap_or_default()
+    }
+
+    fn idle(&self) -> usize {
+        self.status().figures.idle
     }
 
     /// The bytes of its live pages that it would swap out now.
@@ -183,43 +119,61 @@ impl Survey {
     }
 
     fn takeable(&self) -> usize {
-        self.sum(|other| other.status().figures.idle + other.movable_now())
+        self.sum(|other| other.idle() + other.movable_now())
+    }
+
+    /// Whether the neighbours could give `shortfall` bytes once the turns that `will_end` have ended.
+    fn covers_after_turns(&self, shortfall: usize, will_end: impl Fn(&Other) -> bool) -> bool {
+        let mut later = 0;
+        for other in &self.0 {
+            let Status { figures, is_in_a_turn, .. } = other.status();
+            if is_in_a_turn && will_end(other) {
+                // Swapped pages count too, since a turn that is beginning may hold their new memory already.
+                later += figures.movable + figures.swapped;
+            }
+        }
+        later > 0 && self.takeable() + later >= shortfall
     }
 
     /// Takes `shortfall` bytes, and up to `spare` more. Idle pages come first. Live pages follow only if the idle ones
     /// do not cover the shortfall, from the process that has been between turns for longest. Returns the bytes that
-    /// it got, and the first cause of a refusal.
+    /// it got. If a refusal has left the shortfall uncovered, the error is the cause of the first refusal.
     fn take(
         &self,
         shortfall: usize,
         spare: usize,
         mut on_progress: impl FnMut(),
-    ) -> (usize, Option<String>) {
-        let (mut got, mut cause, mut givers) = (0, None, self.0.iter().collect::<Vec<_>>());
+    ) -> Result<usize, String> {
+        let mut givers: Vec<_> = self.0.iter().collect();
         givers.sort_by_key(|other| (other.status().is_in_a_turn, other.status().idle_since));
+        let (mut got, mut first_refusal) = (0, None);
         for takes_live_pages in [false, true] {
-            let is_needed = got < shortfall;
+            if got >= shortfall {
+                break;
+            }
             for other in &givers {
-                let left = (shortfall + spare).saturating_sub(got);
-                let (has, question) = match takes_live_pages {
-                    false => (other.status().figures.idle, Message::ReleaseIdle(left)),
-                    true => (other.movable_now(), Message::SwapOut(left)),
+                let wanted = (shortfall + spare).saturating_sub(got);
+                let (offered, question) = if takes_live_pages {
+                    (other.movable_now(), Message::SwapOut(wanted))
+                } else {
+                    (other.idle(), Message::ReleaseIdle(wanted))
                 };
-                // A turn keeps its idle pages unless the shortfall itself needs them.
-                if is_needed
-                    && has > 0
-                    && left > 0
-                    && (got < shortfall || !other.status().is_in_a_turn)
-                {
-                    let note = |bytes| {
-                        got += bytes;
-                        on_progress();
-                    };
-                    cause = cause.or(other.ask(question, note).err());
+                // A turn gives its idle pages for the shortfall, and not for the spare bytes.
+                let keeps_its_pages = got >= shortfall && other.status().is_in_a_turn;
+                if offered == 0 || wanted == 0 || keeps_its_pages {
+                    continue;
                 }
+                let answer = other.ask(question, |bytes| {
+                    got += bytes;
+                    on_progress();
+                });
+                first_refusal = first_refusal.or(answer.err());
             }
         }
-        (got, cause)
+        match first_refusal {
+            Some(cause) if got < shortfall => Err(cause),
+            _ => Ok(got),
+        }
     }
 
     /// Says what the neighbours have that cannot be taken.
@@ -272,45 +226,52 @@ impl Neighbours {
         needed: usize,
         may_wait: bool,
     ) -> Result<(), Option<String>> {
-        let (start, place) =
-            (Instant::now(), if may_wait { turns::Blocked::begin() } else { None });
-        let (mut purpose, mut last_hope) = (Purpose::Plan, start);
-        loop {
-            let (survey, is_first_try) = (self.survey(purpose), purpose == Purpose::Plan);
-            // The request has failed, so the first try asks for at least 1 byte, even if the device reports enough free.
-            let shortfall = needed.saturating_sub(member.free_bytes()).max(is_first_try.into());
-            if survey.takeable() >= shortfall {
-                match survey.take(shortfall, member.spare_bytes(), || {}) {
-                    (got, Some(cause)) if got < shortfall => return Err(Some(cause)),
-                    (0, _) if shortfall > 0 && place.is_some() => {}
-                    _ => return Ok(()),
-                }
+        let place = if may_wait { turns::Blocked::begin() } else { None };
+        let survey = self.survey(Purpose::Plan);
+        // The request has failed, so it asks for at least 1 byte, even if the device reports enough free.
+        let shortfall = needed.saturating_sub(member.free_bytes()).max(1);
+        if survey.takeable() >= shortfall {
+            let got = survey.take(shortfall, member.spare_bytes(), || {})?;
+            if got > 0 || place.is_none() {
+                return Ok(());
             }
-            // Swapped pages count too, since a turn that is beginning may hold their new memory already.
-            let fits_after = |ends: &dyn Fn(&Other) -> bool| {
-                let later = survey.sum(|other| {
-                    if other.status().is_in_a_turn && ends(other) {
-                        other.status().figures.movable + other.status().figures.swapped
-                    } else {
-                        0
-                    }
-                });
-                later > 0 && survey.takeable() + later >= shortfall
-            };
-            let is_hopeless =
-                is_first_try && survey.takeable() < shortfall && !fits_after(&|_| true);
-            let Some(place) = place.as_ref().filter(|_| !is_hopeless) else {
-                return Err(survey.obstacles());
-            };
+        } else if !survey.covers_after_turns(shortfall, |_| true) {
+            return Err(survey.obstacles());
+        }
+        match place {
+            Some(place) => self.wait_for_room(member, needed, place.since()),
+            None => Err(survey.obstacles()),
+        }
+    }
+
+    /// Waits for other turns to end, and then takes their pages. The request has been waiting `since`.
+    fn wait_for_room(
+        &self,
+        member: &dyn Member,
+        needed: usize,
+        since: Time,
+    ) -> Result<(), Option<String>> {
+        let start = Instant::now();
+        let mut last_hope = start;
+        loop {
+            thread::sleep(POLL);
+            let survey = self.survey(Purpose::Wait);
+            let shortfall = needed.saturating_sub(member.free_bytes());
+            if shortfall == 0 {
+                return Ok(());
+            }
+            if survey.takeable() >= shortfall
+                && survey.take(shortfall, member.spare_bytes(), || {})? > 0
+            {
+                return Ok(());
+            }
             // Of two turns that each need the other's pages, the one that began to wait later fails.
-            if fits_after(&|other| !other.has_waited_longer_than(place.since())) {
+            if survey.covers_after_turns(shortfall, |other| !other.has_waited_longer_than(since)) {
                 last_hope = Instant::now();
             }
             if last_hope.elapsed() > PATIENCE || start.elapsed() > LONGEST_WAIT {
                 return Err(survey.obstacles());
             }
-            purpose = Purpose::Wait;
-            thread::sleep(POLL);
         }
     }
 
@@ -337,8 +298,7 @@ impl Neighbours {
                     member.free_bytes().saturating_sub(member.spare_bytes()).min(2 * BATCH_BYTES),
                 )
             };
-            let (got, refusal) = survey.take(shortfall, member.spare_bytes(), on_progress);
-            cause = refusal.filter(|_| got < shortfall);
+            cause = survey.take(shortfall, member.spare_bytes(), on_progress).err();
         }
         if let Some(cause) = cause {
             let swapped = Bytes(self.figures().swapped);

@@ -24,6 +24,7 @@
 
 mod asking;
 mod message;
+mod processes;
 mod server;
 mod turns;
 
@@ -32,7 +33,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use pageloom_hal::{Backend, Device, Result};
 
 use crate::base::{PerProcess, lock_anyway};
-pub use asking::{Process, Role, processes};
+pub use processes::{Process, Role, processes};
 pub use turns::{Turn, try_turn, turn, turn_at_once};
 #[doc(hidden)]
 pub use turns::{begin_turn, end_turn};

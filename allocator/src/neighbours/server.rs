@@ -4,17 +4,18 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use pageloom_hal::{Error, ErrorKind, Result};
+use pageloom_hal::{ErrorKind, Result};
 use rustix::event::PollFlags;
 
 use super::asking::PATIENCE;
 use super::message::{Ending, Message, Socket, Status};
 use super::{Neighbours, turns};
-use crate::base::exit;
+use crate::base::{exit, spawn};
 use crate::socket::{is_ready_within, random_number};
 
 /// Pages are swapped out in batches of this size. The asker can bring its own back while the next batch goes.
 pub(super) const BATCH_BYTES: usize = 512 << 20;
+const THREAD_NAME: &str = "pageloom-neighbours";
 
 pub(super) fn start(device: String) -> Result<Arc<Neighbours>> {
     let own_name = format!("{device}{:016x}", random_number()? as u64);
@@ -22,14 +23,8 @@ pub(super) fn start(device: String) -> Result<Arc<Neighbours>> {
     let neighbours = Arc::new(Neighbours { device, own_name, members: Mutex::default() });
     let this = Arc::clone(&neighbours);
     exit::watch();
-    spawn(move || serve(&this, &listener)).map(|()| neighbours)
-}
-
-fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let started = thread::Builder::new().name("pageloom-neighbours".into()).spawn(work);
-    started
-        .map(drop)
-        .map_err(|error| Error::new(ErrorKind::Other, format!("cannot start a thread: {error}")))
+    spawn(THREAD_NAME, move || serve(&this, &listener))?;
+    Ok(neighbours)
 }
 
 fn serve(neighbours: &Arc<Neighbours>, listener: &Socket) {
@@ -38,7 +33,7 @@ fn serve(neighbours: &Arc<Neighbours>, listener: &Socket) {
         let neighbours = Arc::clone(neighbours);
         if listener
             .accept()
-            .and_then(|asker| spawn(move || _ = answer(&neighbours, &asker)))
+            .and_then(|asker| spawn(THREAD_NAME, move || _ = answer(&neighbours, &asker)))
             .is_err()
         {
             // Without a descriptor to spare, the listener stays ready.

@@ -1,23 +1,24 @@
 //! An allocator's host pages: their count against the setting `spill`, and the stock of spare ones.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 
 use pageloom_hal::{
-    Bytes, Device, Error, ErrorKind, Location, MemoryHandle, MemoryOptions, PhysicalMemory, Result,
-    VirtualMemoryBackend,
+    Access, Address, Bytes, Device, Error, ErrorKind, Location, Mapping, MemoryHandle,
+    MemoryOptions, PhysicalMemory, Reservation, Result, VirtualMemoryBackend,
 };
 
 use super::Backing;
-use crate::base::{Mutex, MutexGuard, Settings, exit, lock, say};
+use crate::base::{Mutex, MutexGuard, Settings, exit, lock, say, spawn};
 
 pub(crate) struct HostPages<B: VirtualMemoryBackend> {
     device: Device<B>,
     spill_bytes: usize,
     granule: usize,
+    aliasing: bool,
     /// This and `spilled_bytes` are read without the lock, so that a reader waits for no driver call.
     held_bytes: AtomicUsize,
     /// The bytes of the spill pages that are in use, and so not in the stock.
@@ -31,8 +32,10 @@ struct State<B: VirtualMemoryBackend> {
     for_spill: HashSet<MemoryHandle>,
     /// The unused spill pages. Host pages are slow to create, so these are kept until `close`.
     stock: Vec<PhysicalMemory<B>>,
-    /// Every swap page, and the unused ones. Those are kept for the next swap, until a trim.
-    for_swap: HashSet<MemoryHandle>,
+    /// Every swap page. With aliasing each has a window: a mapping that lasts as long as the page, and that the copies
+    /// into the page use. Mapping a host page takes about as long as filling it, so a swap maps the page only at home.
+    for_swap: HashMap<MemoryHandle, Option<Mapping<B>>>,
+    /// The unused swap pages, which are kept for the next swap until a trim.
     spare_for_swap: Vec<PhysicalMemory<B>>,
     stocker: Option<JoinHandle<()>>,
     is_closed: bool,
@@ -45,6 +48,7 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
             device: device.clone(),
             spill_bytes: settings.spill_bytes,
             granule: settings.granule,
+            aliasing: settings.aliasing,
             held_bytes: 0.into(),
             spilled_bytes: 0.into(),
             state: Mutex::new(State {
@@ -74,9 +78,18 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
     pub(super) fn backing_of(&self, page: &PhysicalMemory<B>) -> Backing {
         match self.state() {
             Ok(state) if state.for_spill.contains(&page.handle()) => Backing::Spill,
-            Ok(state) if state.for_swap.contains(&page.handle()) => Backing::Swap,
+            Ok(state) if state.for_swap.contains_key(&page.handle()) => Backing::Swap,
             _ => Backing::Host,
         }
+    }
+
+    /// The address of `page`'s window, if it is a swap page that has one.
+    pub(super) fn window_of(&self, page: &PhysicalMemory<B>) -> Option<Address> {
+        if page.location() != Location::Host {
+            return None;
+        }
+        let state = self.state().ok()?;
+        state.for_swap.get(&page.handle())?.as_ref().map(Mapping::address)
     }
 
     /// Checks that the host has `size` bytes free. The unused pages of that backing count towards that.
@@ -133,7 +146,12 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
         if backing == Backing::Spill {
             state.for_spill.insert(page.handle());
         } else if backing == Backing::Swap {
-            state.for_swap.insert(page.handle());
+            let mut window = None;
+            if self.aliasing {
+                let addresses = Reservation::new(&self.device, size)?;
+                window = Some(addresses.map(0, &page, Access::ReadWrite)?);
+            }
+            state.for_swap.insert(page.handle(), window);
         }
         self.held_bytes.fetch_add(size, Relaxed);
         Ok(page)
@@ -147,7 +165,7 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
             self.spilled_bytes.fetch_sub(size, Relaxed);
             return Ok(());
         }
-        if state.for_swap.contains(&page.handle()) && !state.is_closed {
+        if state.for_swap.contains_key(&page.handle()) && !state.is_closed {
             state.spare_for_swap.push(page);
             return Ok(());
         }
@@ -157,13 +175,19 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
     fn release(&self, state: &mut State<B>, page: PhysicalMemory<B>) -> Result<()> {
         let size = page.size();
         state.for_spill.remove(&page.handle());
-        state.for_swap.remove(&page.handle());
+        if let Some(Some(window)) = state.for_swap.remove(&page.handle())
+            && let Err((window, error)) = window.try_unmap()
+        {
+            state.for_swap.insert(page.handle(), Some(window));
+            state.spare_for_swap.push(page);
+            return Err(error);
+        }
         page.release().map(|()| _ = self.held_bytes.fetch_sub(size, Relaxed))
     }
 
     pub(crate) fn release_spare_swap_pages(&self) {
         let Ok(mut state) = self.state() else { return };
-        while let Some(page) = state.spare_for_swap.pop() {
+        for page in std::mem::take(&mut state.spare_for_swap) {
             // A page that the driver does not release stays counted.
             let _ = self.release(&mut state, page);
         }
@@ -186,10 +210,8 @@ impl<B: VirtualMemoryBackend> HostPages<B> {
                 say(format_args!("spill_ahead={} has stopped early: {error}", Bytes(size)));
             }
         };
-        let stocker = thread::Builder::new().name("pageloom-spill".into()).spawn(work);
-        let failure =
-            |error| Error::new(ErrorKind::Other, format!("cannot start a thread: {error}"));
-        self.state()?.stocker = Some(stocker.map_err(failure)?);
+        let stocker = spawn("pageloom-spill", work)?;
+        self.state()?.stocker = Some(stocker);
         Ok(())
     }
 

@@ -170,6 +170,11 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
         if backing == Backing::Device { self.take(size) } else { self.host.take(size, backing) }
     }
 
+    /// Whether nothing holds the memory but `page`, and the window of a swap page.
+    fn is_unused(&self, page: &PhysicalMemory<B>) -> bool {
+        page.holder_count() == 1 + usize::from(self.host.window_of(page).is_some())
+    }
+
     /// Queues `pages` for the next `release_held_elsewhere`.
     pub(super) fn give_back_later(&self, pages: Vec<PhysicalMemory<B>>) -> Result<()> {
         let mut all = lock(&self.held_elsewhere)?;
@@ -184,7 +189,7 @@ impl<B: VirtualMemoryBackend> Ledger<B> {
     /// Releases the queued pages that nothing else holds any more. Returns whether there were any.
     pub(crate) fn release_held_elsewhere(&self) -> Result<bool> {
         let free: Vec<_> =
-            lock(&self.held_elsewhere)?.extract_if(.., |each| each.is_last_clone()).collect();
+            lock(&self.held_elsewhere)?.extract_if(.., |each| self.is_unused(each)).collect();
         let (any, mut free) = (!free.is_empty(), free.into_iter());
         while let Some(memory) = free.next() {
             if let Err(error) = self.give_back(memory) {
@@ -203,11 +208,11 @@ impl<B: VirtualMemoryBackend> PageSource<B> for Ledger<B> {
     /// A page that the driver fails to release still counts as held.
     fn give_back(&self, page: PhysicalMemory<B>) -> Result<()> {
         self.device.process().check()?;
-        if !page.is_last_clone() {
+        if !self.is_unused(&page) {
             // The other clone may be the queue's own, if the page failed to map once and was mapped again.
             let mut all = lock(&self.held_elsewhere)?;
             all.retain(|other| other.handle() != page.handle());
-            if !page.is_last_clone() {
+            if !self.is_unused(&page) {
                 all.push(page);
                 return Ok(());
             }

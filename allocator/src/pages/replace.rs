@@ -1,13 +1,28 @@
 //! Puts other memory, with the same bytes, behind live pages.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use pageloom_hal::{
-    Address, CopyBackend, PhysicalMemory, Result, StreamBackend, VirtualMemoryBackend,
+    Address, CopyBackend, PhysicalMemory, Result, Stream, StreamBackend, VirtualMemoryBackend,
 };
 
 use super::{Mapper, Page};
 use crate::segment::{ExpandableSegment, PageSource};
+
+/// The new pages of a replacement, at the addresses where they get their bytes.
+struct NewPages<B: VirtualMemoryBackend> {
+    /// Its drop releases the pages that are left in it.
+    staging: ExpandableSegment<B>,
+    pages: VecDeque<NewPage<B>>,
+}
+
+enum NewPage<B: VirtualMemoryBackend> {
+    Staged {
+        offset: usize,
+    },
+    /// A swap page that has a mapping of its own.
+    InItsWindow(PhysicalMemory<B>),
+}
 
 impl<B: VirtualMemoryBackend> Mapper<B> {
     pub(crate) fn has_a_displaced_page(&self) -> bool {
@@ -70,40 +85,65 @@ impl<B: VirtualMemoryBackend + StreamBackend + CopyBackend> Mapper<B> {
         pages: &[Page],
         in_aliases: &HashMap<usize, usize>,
     ) -> Result<()> {
-        // The new pages get their bytes in a segment of their own, whose drop releases those that are left.
         let device = self.ledger.device.clone();
         let size = pages.iter().map(|(range, _)| range.len()).sum::<usize>().max(self.granule);
         let builder = ExpandableSegment::builder(&device).source(&device, self.ledger.clone());
-        let mut staging = builder.page_bytes(self.granule).capacity_bytes(size).build()?;
-        let (mut offsets, mut end) = (Vec::new(), 0);
-        for (range, backing) in pages {
-            staging.attach(end, self.ledger.take_for(*backing, range.len())?)?;
-            offsets.push(end);
-            end += range.len();
-        }
-
-        // The copies have a stream of their own, so this waits for no other work.
+        let staging = builder.page_bytes(self.granule).capacity_bytes(size).build()?;
+        let mut new = NewPages { staging, pages: VecDeque::new() };
+        // The copies have a stream of their own, so no wait is for other work.
         let stream = device.create_stream()?;
-        let queued = pages.iter().zip(&offsets).try_for_each(|((range, _), &offset)| {
-            let (to, from) = (staging.address() + offset, Address(range.start as u64));
-            // SAFETY: the caller answers for the old page, and the new one stays mapped until the wait.
-            unsafe { stream.copy_on_device(to, from, range.len()) }
-        });
-        if let Err(error) = stream.synchronize() {
-            if device.synchronize().is_err() {
-                // A copy may yet run.
-                std::mem::forget(staging);
-            }
-            return Err(error);
+        // SAFETY: the caller's promise. After an error, `new` is kept until the copies have run.
+        let result = unsafe { self.copy_and_exchange(pages, in_aliases, &mut new, &stream) };
+        if result.is_err() && stream.synchronize().is_err() && device.synchronize().is_err() {
+            // A copy may yet run.
+            std::mem::forget(new);
+            return result;
         }
-        queued?;
+        for page in new.pages {
+            if let NewPage::InItsWindow(memory) = page {
+                // The first error is the one to report.
+                let _ = self.ledger.give_back(memory);
+            }
+        }
+        result
+    }
 
-        for ((range, _), offset) in pages.iter().zip(offsets) {
-            self.exchange(
-                range.start,
-                in_aliases.get(&range.start).copied(),
-                staging.detach(offset)?,
-            )?;
+    /// Each page is exchanged as soon as its own copy has run, so the driver's calls overlap the later copies.
+    ///
+    /// # Safety
+    ///
+    /// No work touches `pages` during the call. After an error, `new` lives until the work on `stream` has run.
+    unsafe fn copy_and_exchange(
+        &mut self,
+        pages: &[Page],
+        in_aliases: &HashMap<usize, usize>,
+        new: &mut NewPages<B>,
+        stream: &Stream<B>,
+    ) -> Result<()> {
+        let (mut copied, mut offset) = (Vec::new(), 0);
+        for (range, backing) in pages {
+            let memory = self.ledger.take_for(*backing, range.len())?;
+            let target = if let Some(window) = self.ledger.host.window_of(&memory) {
+                new.pages.push_back(NewPage::InItsWindow(memory));
+                window
+            } else {
+                new.staging.attach(offset, memory)?;
+                new.pages.push_back(NewPage::Staged { offset });
+                new.staging.address() + offset
+            };
+            offset += range.len();
+            // SAFETY: the caller answers for the old page, and the new one stays mapped until the copy has run.
+            unsafe { stream.copy_on_device(target, Address(range.start as u64), range.len()) }?;
+            copied.push((range.start, stream.record()?));
+        }
+        for (home, fence) in copied {
+            fence.wait()?;
+            let memory = match new.pages.pop_front() {
+                Some(NewPage::Staged { offset }) => new.staging.detach(offset)?,
+                Some(NewPage::InItsWindow(memory)) => memory,
+                None => break,
+            };
+            self.exchange(home, in_aliases.get(&home).copied(), memory)?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pageloom_hal::{Descriptor, Error, ErrorKind, Result};
+use pageloom_hal::{Descriptor, Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
@@ -86,11 +86,8 @@ fn listen(exporter: u128) -> Result<Vec<Socket>> {
 fn start() -> Result<u128> {
     let exporter = random_number()?;
     let listeners = listen(exporter)?;
-    let thread = std::thread::Builder::new().name("pageloom-share".into());
-    match thread.spawn(move || serve(exporter, listeners)) {
-        Ok(_) => Ok(exporter),
-        Err(error) => Err(Error::new(ErrorKind::Other, format!("cannot start a thread: {error}"))),
-    }
+    crate::base::spawn("pageloom-share", move || serve(exporter, listeners))?;
+    Ok(exporter)
 }
 
 struct Importer {

@@ -549,7 +549,10 @@ impl Run {
     fn replacing_pages<T>(&mut self, action: impl FnOnce(&Self) -> T) -> T {
         self.ask_for_a_wait();
         let mut graphs = std::mem::take(&mut self.order().graphs);
+        // A replacement reports a failed record. The model of swaps tests that.
+        let was_to_fail = self.fail_next_record.swap(false, Ordering::Relaxed);
         let result = action(self);
+        self.fail_next_record.store(was_to_fail, Ordering::Relaxed);
         let now = self.rig.spy.outstanding();
         let of_blocks = self.blocks.iter_mut().filter_map(|block| block.footprint.as_mut());
         for old in of_blocks.chain(graphs.iter_mut().map(|graph| &mut graph.footprint)) {

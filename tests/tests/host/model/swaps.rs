@@ -57,7 +57,11 @@ fn run(seed: u64) -> usize {
                 rig.spy.set_hook(move |call| {
                     let can_fail = matches!(
                         call,
-                        Call::Create { .. } | Call::Map | Call::SetAccess | Call::CopyOnDevice
+                        Call::Create { .. }
+                            | Call::Map
+                            | Call::SetAccess
+                            | Call::CopyOnDevice
+                            | Call::Record { .. }
                     );
                     if can_fail && calls_left.fetch_sub(1, Relaxed) == 0 {
                         Err(Spy::injected(ErrorKind::Other))
@@ -96,6 +100,22 @@ fn run(seed: u64) -> usize {
         "seed {seed}"
     );
     count
+}
+
+#[test]
+fn a_later_swap_maps_each_host_page_once() {
+    let rig = Rig::new(true);
+    let allocator = rig.allocator(48).build().unwrap();
+    // SAFETY: this thread does all of the work.
+    unsafe { allocator.take_turns() };
+    let _block = allocator.allocate(8 * MIB, &rig.held_stream()).unwrap();
+    let maps_of_a_swap = |out| {
+        rig.spy.take_calls();
+        // SAFETY: as above.
+        unsafe { allocator.swap(out, 8 * MIB) }.unwrap();
+        rig.spy.take_calls().iter().filter(|call| **call == Call::Map).count()
+    };
+    assert_eq!([true, false, true].map(maps_of_a_swap), [8, 8, 4]);
 }
 
 #[test]
