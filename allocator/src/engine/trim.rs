@@ -21,7 +21,9 @@ pub(super) fn trim<B: AllocatorBackend>(engine: &Engine<B>, guard: &CaptureGuard
     let released =
         deferred.saturating_sub(own.deferred_bytes(|_| true)) + release_pages(engine, guard, None)?;
     engine.flush_importers();
-    engine.ledger.host.release_spare_swap_pages();
+    if engine.may_unmap(guard) {
+        engine.ledger.host.release_spare_swap_pages();
+    }
     let mut state = engine.state()?;
     state.budget.reset();
     state.headroom.reset();

@@ -43,7 +43,7 @@ struct Runtime {
     /// For each device, the faults that make its virtual memory unusable.
     fatal_faults: Vec<OnceLock<Vec<String>>>,
     padded: PaddedReservations,
-    stream_locks: stream::StreamLocks,
+    own_streams: stream::OwnStreams,
     /// HIP 7.14 reads an import's descriptor as late as at a set-access.
     imported: Mutex<HashMap<MemoryHandle, OwnedFd>>,
 }
@@ -65,7 +65,7 @@ impl HipBackend {
                 version,
                 fatal_faults: (0..device_count).map(|_| OnceLock::new()).collect(),
                 padded: PaddedReservations::default(),
-                stream_locks: Default::default(),
+                own_streams: Default::default(),
                 imported: Mutex::default(),
             })))
         };

@@ -22,25 +22,37 @@ const WITHOUT_TIMING: u32 = 2;
 /// What a `FenceHandle` points to.
 ///
 /// An event remembers the stream that it was recorded on, and a query of the event or a wait for it reads that stream.
-/// That breaks a capture which the stream has begun since, and reads freed memory if the stream was destroyed. So the
-/// fence remembers the stream too.
+/// That breaks a capture which the stream has begun since. Some runtimes read even a destroyed stream. So the fence
+/// remembers the stream too.
 struct Event {
     handle: hipEvent_t,
     /// `None` if the event is known to have passed, or was never recorded. The runtime is then not asked about it.
     source: Mutex<Option<Source>>,
 }
 
-/// The stream that an event was recorded on. A later stream can have the same handle, but not the same id.
-#[derive(Clone, Copy)]
-struct Source {
-    stream: StreamHandle,
-    id: u64,
+/// The stream that an event was recorded on.
+#[derive(Clone)]
+enum Source {
+    Own(StreamHandle, IsDestroyed),
+    /// The application's, with its id. A later stream can have the same handle, but not the same id.
+    Borrowed(StreamHandle, u64),
 }
 
-/// A lock for each stream that the backend has created. A call on one of the stream's events holds it for reading, and
-/// the stream's destruction holds it for writing.
+/// A call on an event holds this lock of the event's stream for reading, so the stream is not destroyed during the call.
+type IsDestroyed = Arc<RwLock<bool>>;
+
+/// The streams that the backend has created.
 #[derive(Default)]
-pub(super) struct StreamLocks(Mutex<HashMap<StreamHandle, Arc<RwLock<()>>>>);
+pub(super) struct OwnStreams(Mutex<HashMap<StreamHandle, IsDestroyed>>);
+
+/// What has become of an event's stream.
+#[derive(Clone, Copy, PartialEq)]
+enum StreamState {
+    Running,
+    Capturing,
+    /// The application has begun to destroy it. Its work may still be running.
+    Destroyed,
+}
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -55,24 +67,30 @@ unsafe fn event<'a>(fence: FenceHandle) -> &'a Event {
 }
 
 impl HipBackend {
-    /// Calls `ask` on the event unless the event has passed, and returns whether it has passed then. `ask` is told
-    /// whether the event's stream is capturing, and returns whether the event has passed.
+    /// Calls `ask` unless the event is known to have passed. Both return whether the event has passed.
     fn ask_about(
         &self,
         device: u32,
         event: &Event,
-        ask: impl FnOnce(bool) -> Result<bool>,
+        ask: impl FnOnce(StreamState) -> Result<bool>,
     ) -> Result<bool> {
         self.on_device(device, || {
-            let Some(Source { stream, id }) = *lock(&event.source) else { return Ok(true) };
-            let stream_lock = lock(&self.0.stream_locks.0).get(&stream).cloned();
-            let _not_destroyed = stream_lock.as_deref().map(RwLock::read);
-            let has_passed = if stream > PER_THREAD && !still_exists(stream, id)? {
-                // `hipStreamDestroy` has waited for the stream's work.
-                true
-            } else {
-                // SAFETY: the stream exists.
-                ask(stream > LEGACY && unsafe { captures(stream) }?)?
+            let source = lock(&event.source).clone();
+            let has_passed = match source {
+                None => true,
+                Some(Source::Own(stream, is_destroyed)) => {
+                    let is_destroyed = is_destroyed.read().unwrap_or_else(PoisonError::into_inner);
+                    // SAFETY: the lock keeps the stream. `destroy_stream` has waited for a destroyed stream's work.
+                    *is_destroyed || ask(unsafe { state_of(stream) }?)?
+                }
+                Some(Source::Borrowed(stream, id))
+                    if stream > PER_THREAD && !exists(stream, id)? =>
+                {
+                    ask(StreamState::Destroyed)?
+                }
+                // SAFETY: the stream is a default one, or existed just now. HIP has no way to keep an application's
+                // stream from being destroyed on another thread.
+                Some(Source::Borrowed(stream, _)) => ask(unsafe { state_of(stream) }?)?,
             };
             if has_passed {
                 *lock(&event.source) = None;
@@ -80,6 +98,15 @@ impl HipBackend {
             Ok(has_passed)
         })
     }
+}
+
+/// # Safety
+///
+/// `stream` is valid.
+unsafe fn state_of(stream: StreamHandle) -> Result<StreamState> {
+    // SAFETY: the caller's promise.
+    let is_capturing = stream > LEGACY && unsafe { captures(stream) }?;
+    Ok(if is_capturing { StreamState::Capturing } else { StreamState::Running })
 }
 
 fn refusal_during_a_capture() -> Error {
@@ -92,7 +119,7 @@ fn id_of(stream: StreamHandle) -> Result<u64> {
     unsafe { hip!(hipStreamGetId(raw(stream), &mut id)) }.map(|()| id)
 }
 
-fn still_exists(stream: StreamHandle, id: u64) -> Result<bool> {
+fn exists(stream: StreamHandle, id: u64) -> Result<bool> {
     match id_of(stream) {
         Err(error) if has_code(&error, hipErrorInvalidHandle) => Ok(false),
         found => Ok(found? == id),
@@ -125,22 +152,21 @@ unsafe impl StreamBackend for HipBackend {
         // SAFETY: the runtime writes one handle.
         let create = || made(|out| unsafe { hip!(hipStreamCreateWithFlags(out, NON_BLOCKING)) });
         let stream = StreamHandle(self.on_device(device, create)? as u64);
-        lock(&self.0.stream_locks.0).insert(stream, Arc::default());
+        lock(&self.0.own_streams.0).insert(stream, Arc::default());
         Ok(stream)
     }
 
     unsafe fn destroy_stream(&self, device: u32, stream: StreamHandle) -> Result<()> {
         self.on_device(device, || {
-            // The destruction would make this wait too, but under the locks.
-            // SAFETY: the caller passes a valid stream. The stream is destroyed even if its work has failed.
+            // SAFETY: the caller passes a valid stream. `hipStreamDestroy` would wait too, but under the lock. The
+            // stream is destroyed even if its work has failed.
             let _ = unsafe { self.synchronize_stream(device, stream) };
-            let stream_lock = lock(&self.0.stream_locks.0).get(&stream).cloned();
-            let _not_read = stream_lock.as_deref().map(RwLock::write);
-            // A new stream with the same handle is listed only after this one's removal.
-            let mut all = lock(&self.0.stream_locks.0);
-            // SAFETY: as above.
+            // A new stream can have the same handle, so this one leaves the list first.
+            let own = lock(&self.0.own_streams.0).remove(&stream).unwrap_or_default();
+            let mut is_destroyed = own.write().unwrap_or_else(PoisonError::into_inner);
+            // SAFETY: the caller passes a valid stream.
             unsafe { hip!(hipStreamDestroy(raw(stream))) }?;
-            all.remove(&stream);
+            *is_destroyed = true;
             Ok(())
         })
     }
@@ -193,7 +219,11 @@ unsafe impl StreamBackend for HipBackend {
         // SAFETY: the caller passes a valid fence.
         let event = unsafe { event(fence) };
         self.on_device(device, || {
-            let source = Source { stream, id: id_of(stream)? };
+            let own = lock(&self.0.own_streams.0).get(&stream).cloned();
+            let source = match own {
+                Some(is_destroyed) => Source::Own(stream, is_destroyed),
+                None => Source::Borrowed(stream, id_of(stream)?),
+            };
             // SAFETY: the caller passes a valid stream of this device.
             unsafe { hip!(hipEventRecord(event.handle, raw(stream))) }?;
             *lock(&event.source) = Some(source);
@@ -204,11 +234,11 @@ unsafe impl StreamBackend for HipBackend {
     unsafe fn query_fence(&self, device: u32, fence: FenceHandle) -> Result<bool> {
         // SAFETY: the caller passes a valid fence.
         let event = unsafe { event(fence) };
-        self.ask_about(device, event, |is_capturing| {
-            if is_capturing {
+        self.ask_about(device, event, |state| {
+            if state == StreamState::Capturing {
                 return Ok(false);
             }
-            // SAFETY: the event and its stream exist.
+            // SAFETY: the event is valid.
             beside_captures(|| unsafe { hip!(hipEventQuery(event.handle), is_ready) })
         })
     }
@@ -216,11 +246,11 @@ unsafe impl StreamBackend for HipBackend {
     unsafe fn wait_on_host(&self, device: u32, fence: FenceHandle) -> Result<()> {
         // SAFETY: the caller passes a valid fence.
         let event = unsafe { event(fence) };
-        let wait = |is_capturing| {
-            if is_capturing {
+        let wait = |state| {
+            if state == StreamState::Capturing {
                 return Err(refusal_during_a_capture());
             }
-            // SAFETY: the event and its stream exist.
+            // SAFETY: the event is valid.
             beside_captures(|| unsafe { hip!(hipEventSynchronize(event.handle)) })?;
             Ok(true)
         };
@@ -235,9 +265,15 @@ unsafe impl StreamBackend for HipBackend {
     ) -> Result<()> {
         // SAFETY: the caller passes a valid fence.
         let event = unsafe { event(fence) };
-        let wait = |is_capturing| {
-            if is_capturing {
+        let wait = |state| {
+            if state == StreamState::Capturing {
                 return Err(refusal_during_a_capture());
+            }
+            if state == StreamState::Destroyed {
+                // `hipStreamWaitEvent` would skip the wait.
+                // SAFETY: the event is valid.
+                beside_captures(|| unsafe { hip!(hipEventSynchronize(event.handle)) })?;
+                return Ok(true);
             }
             // SAFETY: the caller passes a valid stream. The event may be another device's.
             unsafe { hip!(hipStreamWaitEvent(raw(stream), event.handle, 0)) }?;

@@ -18,6 +18,7 @@ crate::tests![
     a_failure_is_not_left_as_the_threads_last_error,
     a_fence_leaves_its_streams_capture_intact,
     a_fence_outlives_its_stream,
+    a_fence_of_a_stream_that_the_application_destroys_is_still_asked,
     a_poll_leaves_the_applications_last_error,
     no_request_and_no_free_unmaps_while_the_device_has_room,
     nothing_is_unmapped_where_waits_are_forbidden,
@@ -99,9 +100,25 @@ fn a_fence_outlives_its_stream(device: &Device) -> Result<()> {
     // This stream may get the same handle.
     let other = device.create_stream()?;
     must!(hipStreamBeginCapture(other.handle().0, 0u32));
-    assert!(fences[0].has_passed()?);
+    let has_passed = || assert!(fences[0].has_passed().unwrap());
+    let query = StandIn::under(device).unwrap().failing("hipEventQuery", 0, 999, has_passed);
+    assert!(query.is_none(), "the runtime was asked about a destroyed stream's event");
     must!(hipStreamEndCapture(other.handle().0, 0usize));
     fences[1].wait().and(other.wait(&fences[2]))
+}
+
+/// The runtime forgets the stream first, and only then waits for the stream's work.
+fn a_fence_of_a_stream_that_the_application_destroys_is_still_asked(device: &Device) -> Result<()> {
+    let mut handle = 0u64;
+    must!(hipStreamCreateWithFlags(&raw mut handle, 0u32));
+    // SAFETY: the stream outlives its wrapper.
+    let fence = unsafe { Stream::from_raw(device, StreamHandle(handle)) }?.record()?;
+    must!(hipStreamDestroy(handle));
+    let (stand_in, not_ready) = (StandIn::under(device).unwrap(), 600);
+    assert!(!stand_in.failing("hipEventQuery", 0, not_ready, || fence.has_passed()).unwrap()?);
+    device.create_stream()?.wait(&fence)?;
+    assert!(fence.has_passed()?);
+    Ok(())
 }
 
 fn a_poll_leaves_the_applications_last_error(device: &Device) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::{enter, require, state};
 
 /// `hipStreamPerThread`, the last handle of a default stream.
 const PER_THREAD: u64 = 2;
-/// What an event has for its stream once that was destroyed.
+/// What an event has for its stream once that was destroyed, since a later stream can have the same handle.
 const DESTROYED: u64 = u64::MAX;
 
 #[derive(Default)]
@@ -25,9 +25,6 @@ pub struct Streams {
 fn disturb_the_capture_of(event: u64) -> Answer {
     let streams = &mut state().streams;
     let (stream, _) = streams.events.get(&event).ok_or(hipErrorInvalidHandle.0)?;
-    if *stream == DESTROYED {
-        misuse("a question about an event whose stream was destroyed, which reads freed memory");
-    }
     match streams.created.get_mut(stream) {
         Some((status, _)) if *status == hipStreamCaptureStatusActive => {
             *status = hipStreamCaptureStatusInvalidated;
