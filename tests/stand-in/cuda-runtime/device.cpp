@@ -65,6 +65,9 @@ using namespace stand_in;
 
 extern "C" {
 
+// `pageloom run` takes the library that defines this function for the driver.
+CUresult cuInit(unsigned flags) { return DRIVERS_OWN(cuInit)(flags); }
+
 cudaError_t cudaPeekAtLastError() { return last_error; }
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
