@@ -39,7 +39,7 @@ pub struct Options {
     conf: Conf,
 
     /// The memory that the job may have, in place of what the file says: 24GiB, or 0.9x its live bytes
-    #[arg(long, value_name = "SIZE", value_parser = Cap::parse)]
+    #[arg(long, value_name = "SIZE|RATIO", value_parser = Cap::parse)]
     memory: Option<Cap>,
 
     /// Where to write the page [default: report.html, or nowhere with --json]
