@@ -59,12 +59,19 @@ class Worker(gpu_worker.Worker):
         return [values(each) for each in self.model_runner.model.parameters()]
 
 
-def start(*flags):
+def configure(*flags):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODEL))
         words = ["--model", folder, "--skip-tokenizer-init", "--worker-cls", f"{__name__}.Worker"]
         parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args([*words, *flags])
-        config = EngineArgs.from_cli_args(parsed).create_engine_config()
+        return EngineArgs.from_cli_args(parsed).create_engine_config()
+
+
+def start(*flags):
+    return start_with(configure(*flags))
+
+
+def start_with(config):
     wrapper = WorkerWrapperBase(rpc_rank=0)
     place = {"local_rank": 0, "rank": 0, "distributed_init_method": "", "is_driver_worker": True}
     wrapper.init_worker([{"vllm_config": config, **place}])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._errors import InvalidArgumentError, UnsupportedError
+from .._errors import InvalidArgumentError, OutOfMemoryError, UnsupportedError
 from .._process import say_once
 from .._turns import turn
 
@@ -32,13 +32,16 @@ class _EngineTurn:
         self._stack = ExitStack()
         self._since: float | None = None
 
-    def begin(self) -> bool:
-        """Returns False if the turn had begun already."""
+    def begin(self) -> None:
         if self._since is not None:
-            return False
-        self._stack.enter_context(turn())
+            return
+        try:
+            self._stack.enter_context(turn())
+        except OutOfMemoryError as error:
+            # An error in the engine's loop would end the server, and each of its requests.
+            say_once(f"{error}. The engine runs with pages on the host until its next turn")
+            self._stack.enter_context(turn(at_once=True))
         self._since = time.monotonic()
-        return True
 
     def end(self, *, only_if_long: bool = False) -> None:
         if self._since is None:
@@ -49,7 +52,9 @@ class _EngineTurn:
 
 
 def plug_in() -> None:
+    from vllm.v1.engine import EngineCoreRequestType
     from vllm.v1.engine.core import EngineCore, EngineCoreProc
+    from vllm.v1.engine.core_client import InprocClient
     from vllm.v1.executor.abstract import Executor
 
     current = _EngineTurn()
@@ -61,26 +66,24 @@ def plug_in() -> None:
         _make_room(config)
         usual(executor, config, *rest)
 
-    def handle(usual: Callable[..., None], engine: Any, *request: Any) -> None:
-        has_begun = current.begin()
-        usual(engine, *request)
-        if has_begun and not engine.has_work():
-            current.end()
-
-    def run_idle_callbacks(usual: Callable[..., None], engine: Any) -> None:
-        if engine._idle_state_callbacks:
-            with turn():
-                usual(engine)
+    def handle(usual: Callable[..., None], engine: Any, kind: Any, request: Any) -> None:
+        # A shutdown sends WAKEUP, and must not bring the pages back.
+        if kind != EngineCoreRequestType.WAKEUP:
+            current.begin()
+        usual(engine, kind, request)
 
     def step(usual: Callable[..., Any], engine: Any) -> Any:
         current.end(only_if_long=True)
-        current.begin()
+        if engine.has_work():
+            current.begin()
         return usual(engine)
 
-    def wait_for_work(usual: Callable[..., None], engine: Any) -> None:
-        if not engine.has_work():
-            current.end()
+    # An engine with no work runs its idle callbacks before each wait for a request.
+    def become_idle(usual: Callable[..., None], engine: Any) -> None:
+        if engine._idle_state_callbacks:
+            current.begin()
         usual(engine)
+        current.end()
 
     def shut_down(usual: Callable[..., None], engine: Any) -> None:
         with turn(at_once=True):
@@ -89,9 +92,15 @@ def plug_in() -> None:
     _wrap(Executor, "__init__", start)
     _wrap(EngineCoreProc, "_handle_client_request", handle)
     _wrap(EngineCoreProc, "_process_engine_step", step)
-    _wrap(EngineCoreProc, "_process_input_queue", wait_for_work)
-    _wrap(EngineCoreProc, "_notify_idle_state_callbacks", run_idle_callbacks)
+    _wrap(EngineCoreProc, "_notify_idle_state_callbacks", become_idle)
     _wrap(EngineCore, "shutdown", shut_down)
+    InprocClient.__init__ = _refuse_an_engine_without_a_loop
+
+
+def _refuse_an_engine_without_a_loop(*_arguments: Any, **_options: Any) -> None:
+    raise UnsupportedError(
+        f"{VARIABLE} needs the engine in a process of its own: unset VLLM_ENABLE_V1_MULTIPROCESSING"
+    )
 
 
 def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
