@@ -45,7 +45,7 @@ def test_an_engine_outlives_a_stopped_neighbour(two_engines):
             assert first.ask() == ({1}, True)
         finally:
             os.kill(second.pid, signal.SIGCONT)
-        # The slow turn has ended, so the first engine's pages come back.
+        # The second engine runs again, so the first engine's next turn brings its pages back.
         assert second.ask() == ({2}, False) and first.ask() == ({1}, False)
         first.stop(), second.stop()
     """)

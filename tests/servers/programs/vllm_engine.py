@@ -53,7 +53,7 @@ class Engine(EngineCoreProc):
     def listen(self):
         for request in iter(self.pipe.recv, None):
             self.input_queue.put((EngineCoreRequestType.ADD, (request, 0)))
-        # vLLM's signal handler does the same.
+        # These two lines are how vLLM's signal handler asks for a shutdown.
         self.shutdown_state = EngineShutdownState.REQUESTED
         self.input_queue.put((EngineCoreRequestType.WAKEUP, None))
 
@@ -76,7 +76,7 @@ class Client:
         return self._answer()
 
     def stop(self):
-        """Returns whether the engine has left pages on the host."""
+        """Shuts the engine down. Returns whether any of its pages was still on the host."""
         return self.ask(None)
 
 

@@ -65,7 +65,8 @@ using namespace stand_in;
 
 extern "C" {
 
-// `pageloom run` takes the library that defines this function for the driver.
+// `pageloom run` finds the driver by looking up cuInit. Without this definition it would find the
+// stand-in driver, and Pageloom's calls would bypass this library.
 CUresult cuInit(unsigned flags) { return DRIVERS_OWN(cuInit)(flags); }
 
 cudaError_t cudaPeekAtLastError() { return last_error; }

@@ -38,7 +38,7 @@ class _EngineTurn:
         try:
             self._stack.enter_context(turn())
         except OutOfMemoryError as error:
-            # An error in the engine's loop would end the server, and each of its requests.
+            # vLLM ends the whole server if an error leaves the engine's loop.
             say_once(f"{error}. The engine runs with pages on the host until its next turn")
             self._stack.enter_context(turn(at_once=True))
         self._since = time.monotonic()
@@ -67,18 +67,19 @@ def plug_in() -> None:
         usual(executor, config, *rest)
 
     def handle(usual: Callable[..., None], engine: Any, kind: Any, request: Any) -> None:
-        # A shutdown sends WAKEUP, and must not bring the pages back.
+        # vLLM sends WAKEUP at shutdown. A turn for it would copy the pages back for nothing.
         if kind != EngineCoreRequestType.WAKEUP:
             current.begin()
         usual(engine, kind, request)
 
     def step(usual: Callable[..., Any], engine: Any) -> Any:
         current.end(only_if_long=True)
+        # At shutdown, vLLM runs one last step that may have no work.
         if engine.has_work():
             current.begin()
         return usual(engine)
 
-    # An engine with no work runs its idle callbacks before each wait for a request.
+    # An engine with no work makes this call before each wait for a request, so the turn ends here.
     def become_idle(usual: Callable[..., None], engine: Any) -> None:
         if engine._idle_state_callbacks:
             current.begin()
