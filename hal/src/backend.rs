@@ -377,12 +377,21 @@ pub unsafe trait StreamBackend: Backend {
 
     /// Blocks until `fence` has passed.
     ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported), if the wait would break a capture that the fence's stream has
+    /// begun since the fence was recorded. Nothing has changed then.
+    ///
     /// # Safety
     ///
     /// `fence` is valid.
     unsafe fn wait_on_host(&self, device: u32, fence: FenceHandle) -> Result<()>;
 
     /// Makes later work on `stream` wait for `fence`, and returns at once.
+    ///
+    /// # Errors
+    ///
+    /// As [`wait_on_host`](Self::wait_on_host).
     ///
     /// # Safety
     ///

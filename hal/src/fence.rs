@@ -76,6 +76,10 @@ impl<B: StreamBackend> Fence<B> {
     }
 
     /// Blocks until it has passed.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on HIP, while the stream that it was recorded on is capturing.
     pub fn wait(&self) -> Result<()> {
         // SAFETY: we own the fence.
         self.device.call(|backend, index| unsafe { backend.wait_on_host(index, self.handle) })

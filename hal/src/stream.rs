@@ -203,7 +203,8 @@ impl<B: StreamBackend> Stream<B> {
     /// # Errors
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) while the stream is capturing, or
-    /// if the fence is another backend's.
+    /// if the fence is another backend's. [`Unsupported`](crate::ErrorKind::Unsupported) on HIP, while the
+    /// fence's stream is capturing.
     pub fn wait(&self, fence: &Fence<B>) -> Result<()> {
         if !self.device().shares_backend_with(fence.device()) {
             let (ours, theirs) = (self.device(), fence.device());

@@ -59,6 +59,12 @@ impl Rig {
         Self { device: Device::open(spy.clone(), 0).unwrap(), host, spy }
     }
 
+    /// The same rig, with a device that claims the capability `unmap_waits`.
+    pub fn with_unmaps_that_wait(mut self) -> Self {
+        self.spy.unmap_waits = true;
+        Self { device: Device::open(self.spy.clone(), 0).unwrap(), ..self }
+    }
+
     /// An allocator with pages of 2 MiB, so that a test can count them.
     pub fn allocator(&self, cap_mib: usize) -> AllocatorBuilder<Spy> {
         Allocator::builder(&self.device).cap_bytes(cap_mib * MIB).page_bytes(2 * MIB)

@@ -66,6 +66,8 @@ struct State {
 #[derive(Clone)]
 pub struct Spy {
     host: HostBackend,
+    /// Whether its devices claim the capability `unmap_waits`.
+    pub(crate) unmap_waits: bool,
     state: Arc<Mutex<State>>,
 }
 
@@ -76,7 +78,7 @@ impl Spy {
     pub const INJECTED: i64 = 999;
 
     pub(crate) fn new(host: &HostBackend) -> Self {
-        Self { host: host.clone(), state: Arc::default() }
+        Self { host: host.clone(), unmap_waits: false, state: Arc::default() }
     }
 
     /// Runs `hook` before each call, with no lock held. Its error is the call's.
@@ -170,7 +172,9 @@ unsafe impl Backend for Spy {
         self.host.device_count()
     }
     fn open(&self, device: u32) -> Result<DeviceInfo> {
-        self.host.open(device)
+        let mut info = self.host.open(device)?;
+        info.capabilities.unmap_waits = self.unmap_waits;
+        Ok(info)
     }
     fn free_bytes(&self, device: u32) -> Result<Option<usize>> {
         self.host.free_bytes(device)

@@ -11,11 +11,14 @@ use crate::base::{AllocatorBackend, MutexGuard};
 use crate::owners;
 use crate::pages::{Alias, Mapper, Zone};
 use crate::policy::Readiness;
+use crate::stream::Permit;
 
 /// Its holder alone chooses addresses and calls the driver. The state lock is never held across such a call.
 pub(super) struct Driver<'a, B: AllocatorBackend> {
     pub engine: &'a Engine<B>,
     pub mapper: MutexGuard<'a, Mapper<B>>,
+    /// Where an unmap is a wait for the device, this keeps captures from beginning.
+    pub _permit_to_unmap: Option<Permit>,
 }
 
 impl<'a, B: AllocatorBackend> Driver<'a, B> {

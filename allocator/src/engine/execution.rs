@@ -15,7 +15,7 @@ use super::state::{Placed, State};
 use crate::base::{AllocatorBackend, Request};
 use crate::pages::Backing;
 use crate::policy::{Heap, MAPPINGS_PER_PAGE, Readiness, Run, SMALL, Site};
-use crate::stream::SyncPoint;
+use crate::stream::{SyncPoint, is_granted};
 
 pub(super) struct Execution<'a, B: AllocatorBackend> {
     engine: &'a Engine<B>,
@@ -45,7 +45,9 @@ pub(super) struct Execution<'a, B: AllocatorBackend> {
 /// After any refusal, no block has changed, and the miss plans again.
 pub(super) enum Outcome {
     Placed(Placed),
-    WaitRefused,
+    HostWaitRefused,
+    /// The driver cannot let the stream wait for a fence at present.
+    StreamWaitRefused,
     /// The device would not let this many `bytes` be held.
     DeviceRefused {
         error: Error,
@@ -115,7 +117,7 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
                     Err(error) => Err(error),
                 }
             }
-            Ok(None) => Ok(Outcome::WaitRefused),
+            Ok(None) => Ok(Outcome::HostWaitRefused),
             Err(error) => Err(error),
         };
         let mut state = self.engine.state()?;
@@ -135,12 +137,10 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
         may_unmap: bool,
     ) -> Result<Option<Outcome>> {
         let (table, mut released) = (&self.engine.table, Vec::new());
-        let mut ready = driver.unmap(to_release, &mut released);
-        for fence in self.device_waits.iter().filter_map(SyncPoint::fence) {
-            ready = ready.and_then(|()| self.stream.wait(&fence));
-        }
-        if let Err(error) = ready {
-            return driver.call(|mapper| mapper.release(released)).and(Err(error));
+        let is_ready = driver.unmap(to_release, &mut released).and_then(|()| self.queue_waits());
+        if !matches!(is_ready, Ok(true)) {
+            driver.call(|mapper| mapper.release(released))?;
+            return is_ready.map(|_| Some(Outcome::StreamWaitRefused));
         }
         // A released page costs two calls now, and three when it is needed again.
         self.avoidable_calls += 5 * released.len();
@@ -173,6 +173,16 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
             return Ok(Some(Outcome::AliasRefused));
         }
         Err(error)
+    }
+
+    /// Makes the request's stream wait for the last users of the taken pages. Says whether the driver took every wait.
+    fn queue_waits(&self) -> Result<bool> {
+        for fence in self.device_waits.iter().filter_map(SyncPoint::fence) {
+            if !is_granted(self.stream.wait(&fence))? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn map_alias(&mut self, driver: &mut Driver<B>, address: usize, may_unmap: bool) -> Result<()> {

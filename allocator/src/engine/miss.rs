@@ -244,7 +244,8 @@ impl<'a, B: AllocatorBackend> Miss<'a, B> {
             drop(state);
             match execution.run(search, driver)? {
                 Outcome::Placed(placed) => return Ok(Some(placed)),
-                Outcome::WaitRefused => {}
+                Outcome::HostWaitRefused => {}
+                Outcome::StreamWaitRefused => search.note_a_refused_stream_wait(),
                 Outcome::DeviceRefused { error, bytes } => search.note_refusal(error, bytes),
                 Outcome::AliasRefused => self.may_alias = false,
                 Outcome::HostRefused(error) => self.make_room_on_the_host(search, error)?,

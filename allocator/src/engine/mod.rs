@@ -344,7 +344,7 @@ impl<B: AllocatorBackend> Engine<B> {
         let own = self.own_memory().asked();
         let drained = own.drain(Freed::is_a_value).and_then(|_| own.drain(|_| true));
         // What is not released now is released with the engine.
-        let _ = self.refresh(None).and_then(|()| trim::release_unused_pages(self));
+        let _ = self.refresh(None).and_then(|()| trim::release_unused_pages(self, &own.guard));
         let _ = chunks::release_idle(self, &own.guard, false);
         if let Ok(mut deferred) = own.deferred()
             && deferred.iter().len() > 0
@@ -402,7 +402,16 @@ impl<B: AllocatorBackend> Engine<B> {
         let mut mapper = lock(&self.mapper)?;
         mapper.restore_the_displaced_page()?;
         self.note_displaced_page(&mapper);
-        Ok(Driver { engine: self, mapper })
+        Ok(Driver { engine: self, mapper, _permit_to_unmap: None })
+    }
+
+    /// Takes the driver lock, unless an unmap would be a wait that `guard` forbids. The caller holds no lock.
+    fn driver_to_unmap(&self, guard: &CaptureGuard) -> Result<Option<Driver<'_, B>>> {
+        if !self.unmap_waits() {
+            return self.driver().map(Some);
+        }
+        let Some(permit) = guard.enter_to_wait(Wait::WholeDevice) else { return Ok(None) };
+        Ok(Some(Driver { _permit_to_unmap: Some(permit), ..self.driver()? }))
     }
 
     /// Puts fences behind the frees that have none, and asks which fences are complete. `callers_stream` is a
@@ -446,11 +455,6 @@ impl<B: AllocatorBackend> Engine<B> {
 
     fn unmap_waits(&self) -> bool {
         self.ledger.device.capabilities().unmap_waits
-    }
-
-    /// Whether `guard` permits an unmap, which on some devices is a wait for all work. The caller holds no lock.
-    fn may_unmap(&self, guard: &CaptureGuard) -> bool {
-        !self.unmap_waits() || guard.enter_to_wait(Wait::WholeDevice).is_some()
     }
 
     /// Notes that a request was served, with `in_use` bytes of pages in use.

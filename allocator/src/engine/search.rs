@@ -22,10 +22,10 @@ pub(super) struct Search<'a, B: AllocatorBackend> {
     /// The bytes that the request needs.
     size: usize,
     guard: CaptureGuard,
-    /// False if an unmap would be a wait that the guard forbids.
+    /// False once the guard has refused an unmap that would be a wait.
     pub may_unmap: bool,
-    /// False once the guard has refused a wait for a fence.
-    can_wait_on_host: bool,
+    /// It falls each time that the guard or the driver refuses a wait for a fence.
+    longest_possible_wait: Readiness,
     /// False once the guard has refused a wait for the whole device.
     can_synchronize: bool,
     /// The driver or the upstream has refused to go above this many held bytes.
@@ -76,8 +76,8 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             engine,
             stream,
             size,
-            may_unmap: engine.may_unmap(&guard),
-            can_wait_on_host: true,
+            may_unmap: true,
+            longest_possible_wait: Readiness::AfterHostWait,
             guard,
             can_synchronize: true,
             refused_above: usize::MAX,
@@ -172,8 +172,8 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
     }
 
     /// Takes both locks, with the records as fresh as they can be without a wait.
-    pub(super) fn lock(&self) -> Result<Locks<'a, B>> {
-        let mut driver = self.engine.driver()?;
+    pub(super) fn lock(&mut self) -> Result<Locks<'a, B>> {
+        let mut driver = self.driver()?;
         if self.may_unmap {
             driver.sweep()?;
         }
@@ -182,6 +182,17 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
         state.headroom.device_limit = device_limit;
         state.end_epochs(self.stream);
         Ok((driver, state))
+    }
+
+    /// Takes the driver lock. If `may_unmap` is true afterwards, the holder of that lock may unmap.
+    fn driver(&mut self) -> Result<Driver<'a, B>> {
+        if self.may_unmap
+            && let Some(driver) = self.engine.driver_to_unmap(&self.guard)?
+        {
+            return Ok(driver);
+        }
+        self.may_unmap = false;
+        self.engine.driver()
     }
 
     /// The most that can be held.
@@ -193,11 +204,16 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
     pub(super) fn longest_wait(&self) -> Readiness {
         if !self.guard.allows_waits() {
             Readiness::Now
-        } else if self.plans_may_wait_on_host && self.can_wait_on_host {
-            Readiness::AfterHostWait
+        } else if self.plans_may_wait_on_host {
+            self.longest_possible_wait
         } else {
-            Readiness::AfterStreamWait
+            self.longest_possible_wait.min(Readiness::AfterStreamWait)
         }
+    }
+
+    /// The driver has refused to let the request's stream wait for a fence, so later plans make no wait.
+    pub(super) fn note_a_refused_stream_wait(&mut self) {
+        self.longest_possible_wait = Readiness::Now;
     }
 
     /// The planner's input for `size` more bytes of the device, and the bytes that would then be in use.
@@ -241,8 +257,8 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
         }
     }
 
-    /// Waits for `points` without the driver lock, and takes that lock again. If the guard refuses the
-    /// wait, or it fails, the `claims` are undone.
+    /// Waits for `points` without the driver lock, and takes that lock again. The `claims` are undone if the
+    /// wait fails or is refused, or if a capture that has begun since forbids their unmaps.
     pub(super) fn wait_on_host(
         &mut self,
         driver: Driver<'a, B>,
@@ -254,21 +270,22 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
         }
         drop(driver);
         let outcome = match SyncPoint::wait_for_all(points, &self.guard) {
-            Ok(true) => self.engine.driver().map(Some),
+            Ok(true) => self.driver().map(Some),
             refused => refused.map(|_| None),
         };
         let mut state = self.engine.state()?;
-        if let Ok(Some(driver)) = outcome {
+        if let Ok(Some(_)) = outcome {
             state.stats.host_wait_count += 1;
-            return Ok(Some((driver, claims)));
+            if self.may_unmap || claims.is_empty() {
+                return Ok(outcome?.map(|driver| (driver, claims)));
+            }
+        } else if self.can_synchronize && !points.iter().all(SyncPoint::has_a_fence) {
+            self.can_synchronize = false;
+        } else {
+            self.longest_possible_wait = self.longest_possible_wait.min(Readiness::AfterStreamWait);
         }
         for claim in claims {
             claim.undo(&mut state);
-        }
-        if self.can_synchronize && !points.iter().all(SyncPoint::has_a_fence) {
-            self.can_synchronize = false;
-        } else {
-            self.can_wait_on_host = false;
         }
         outcome.map(|_| None)
     }

@@ -21,7 +21,7 @@ pub(super) fn trim<B: AllocatorBackend>(engine: &Engine<B>, guard: &CaptureGuard
     let released =
         deferred.saturating_sub(own.deferred_bytes(|_| true)) + release_pages(engine, guard, None)?;
     engine.flush_importers();
-    if engine.may_unmap(guard) {
+    if let Some(_driver) = engine.driver_to_unmap(guard)? {
         engine.ledger.host.release_spare_swap_pages();
     }
     let mut state = engine.state()?;
@@ -39,7 +39,7 @@ pub(super) fn trim_to<B: AllocatorBackend>(
     most: usize,
 ) -> Result<usize> {
     let before = engine.ledger.held_bytes();
-    if before <= most || !engine.may_unmap(guard) {
+    if before <= most {
         return Ok(0);
     }
     wait_for_frees(engine, guard, idle_stream, |_| true)?;
@@ -49,7 +49,9 @@ pub(super) fn trim_to<B: AllocatorBackend>(
     if engine.upstream.is_some() {
         return chunks::release_idle(engine, guard, true);
     }
-    release_down_to(&mut engine.driver()?, most)?;
+    if let Some(mut driver) = engine.driver_to_unmap(guard)? {
+        release_down_to(&mut driver, most)?;
+    }
     Ok(before.saturating_sub(engine.ledger.held_bytes()))
 }
 
@@ -61,16 +63,19 @@ pub(super) fn release_pages<B: AllocatorBackend>(
     callers_stream: Option<&Stream<B>>,
 ) -> Result<usize> {
     wait_for_frees(engine, guard, callers_stream, |_| true)?;
-    let of_pages = if engine.may_unmap(guard) { release_unused_pages(engine)? } else { 0 };
-    Ok(of_pages + chunks::release_idle(engine, guard, true)?)
+    Ok(release_unused_pages(engine, guard)? + chunks::release_idle(engine, guard, true)?)
 }
 
-/// Gives back the idle pages, aliases and segments that no work uses. Returns the bytes of the device's pages.
-pub(super) fn release_unused_pages<B: AllocatorBackend>(engine: &Engine<B>) -> Result<usize> {
+/// Gives back the idle pages, aliases and segments that no work uses, if `guard` permits their unmaps. Returns the
+/// bytes of the device's pages.
+pub(super) fn release_unused_pages<B: AllocatorBackend>(
+    engine: &Engine<B>,
+    guard: &CaptureGuard,
+) -> Result<usize> {
     if engine.upstream.is_some() {
         return Ok(0);
     }
-    let mut driver = engine.driver()?;
+    let Some(mut driver) = engine.driver_to_unmap(guard)? else { return Ok(0) };
     let before = engine.ledger.released_page_bytes();
     driver.mapper.retry_stuck();
     let released =
@@ -93,12 +98,10 @@ pub(super) fn release_pages_of<B: AllocatorBackend>(
     callers_stream: Option<&Stream<B>>,
     wanted: impl Fn(&Arena<B>) -> bool,
 ) -> Result<()> {
-    if !engine.may_unmap(guard) {
-        return Ok(());
-    }
     let is_wanted = |arena: &Arena<B>| wanted(arena) && arena.phase != Phase::Frozen;
     wait_for_frees(engine, guard, callers_stream, is_wanted)?;
-    engine.driver()?.release_idle(|state| Idle::of_listed(state, is_wanted))
+    let Some(mut driver) = engine.driver_to_unmap(guard)? else { return Ok(()) };
+    driver.release_idle(|state| Idle::of_listed(state, is_wanted))
 }
 
 /// Releases idle pages that no work uses, until at most `most` bytes are held. It waits for nothing.

@@ -93,7 +93,7 @@ impl<B: StreamBackend> AnyFence for Fence<B> {
 }
 
 /// While this lives, no announcement of a capture returns. Never hold one across a user's callback.
-pub(crate) struct Permit<'a>(&'a Shared);
+pub(crate) struct Permit(Arc<Shared>);
 
 /// While this lives, nobody gets a permit.
 pub(crate) struct Announcement(Arc<Shared>);
@@ -158,20 +158,21 @@ impl CaptureGuard {
     }
 
     /// A permit for a fence on another thread's stream, unless a capture is announced. It never blocks.
-    pub(crate) fn enter(&self) -> Option<Permit<'_>> {
+    pub(crate) fn enter(&self) -> Option<Permit> {
         // Each side writes its own count before it reads the other's, so one sees the other.
         self.shared.permits.fetch_add(1, SeqCst);
-        Some(Permit(&self.shared)).filter(|_| self.shared.announced_captures.load(SeqCst) == 0)
+        Some(Permit(Arc::clone(&self.shared)))
+            .filter(|_| self.shared.announced_captures.load(SeqCst) == 0)
     }
 
     /// A permit for a wait on the host. The caller holds no allocator's state, which the sources lock.
-    pub(crate) fn enter_to_wait(&self, wait: Wait) -> Option<Permit<'_>> {
+    pub(crate) fn enter_to_wait(&self, wait: Wait) -> Option<Permit> {
         let most = if wait == Wait::Fence { Capturing::Perhaps } else { Capturing::No };
         self.enter().filter(|_| self.allows_waits() && self.capturing() <= most)
     }
 
     /// A permit for a call of the user's. It is refused only if a capture is certainly in progress.
-    pub(crate) fn enter_outside_captures(&self) -> Option<Permit<'_>> {
+    pub(crate) fn enter_outside_captures(&self) -> Option<Permit> {
         self.enter().filter(|_| self.capturing() < Capturing::Yes)
     }
 
@@ -261,7 +262,7 @@ impl CaptureGuard {
     }
 }
 
-impl Permit<'_> {
+impl Permit {
     /// Waits for all work on the guard's `device`, which completes its current epoch.
     pub(crate) fn synchronize<B: StreamBackend>(&self, device: &Device<B>) -> Result<()> {
         let epoch = self.0.ended_epoch.fetch_add(1, SeqCst) + 1;
@@ -271,7 +272,7 @@ impl Permit<'_> {
     }
 }
 
-impl Drop for Permit<'_> {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.0.permits.fetch_sub(1, SeqCst);
     }

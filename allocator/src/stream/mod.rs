@@ -6,8 +6,10 @@ mod receipt;
 mod sync_point;
 mod timeline;
 
-pub(crate) use capture_guard::{Announcement, CaptureGuard, CaptureSource, Capturing, Wait};
+pub(crate) use capture_guard::{
+    Announcement, CaptureGuard, CaptureSource, Capturing, Permit, Wait,
+};
 pub(crate) use deferred::Deferred;
 pub(crate) use receipt::{Receipt, is_being_dropped};
-pub(crate) use sync_point::SyncPoint;
+pub(crate) use sync_point::{SyncPoint, is_granted};
 pub(crate) use timeline::Timeline;

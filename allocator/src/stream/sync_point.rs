@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use pageloom_hal::{Device, Fence, Result, Stream, StreamBackend};
+use pageloom_hal::{Device, ErrorKind, Fence, Result, Stream, StreamBackend};
 
 use super::capture_guard::{CaptureGuard, CaptureSource, Capturing, Wait};
 
@@ -25,6 +25,15 @@ pub(crate) struct DevicePoint<B: StreamBackend> {
 
 /// The epoch of a point whose work can still be queued.
 const OPEN: u64 = u64::MAX;
+
+/// Whether the driver has made a `wait` for a fence. Some drivers refuse while the fence's stream is capturing.
+pub(crate) fn is_granted(wait: Result<()>) -> Result<bool> {
+    match wait {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
+        Err(error) => Err(error),
+    }
+}
 
 impl<B: StreamBackend> SyncPoint<B> {
     /// Marks the end of `stream`, which is alive. A free cannot fail, so a stream that takes no fence
@@ -111,7 +120,12 @@ impl<B: StreamBackend> SyncPoint<B> {
         let wait = if fence.is_some() { Wait::Fence } else { Wait::WholeDevice };
         let Some(permit) = its_guard.enter_to_wait(wait) else { return Ok(false) };
         match fence {
-            Some(fence) => fence.wait().and_then(|()| its_guard.poll())?,
+            Some(fence) => {
+                if !is_granted(fence.wait())? {
+                    return Ok(false);
+                }
+                its_guard.poll()?;
+            }
             None => permit.synchronize(device)?,
         }
         Ok(true)

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
-use pageloom_hal::{Error, FenceHandle, Result, StreamBackend, StreamHandle, StreamInfo};
+use pageloom_hal::{
+    Error, ErrorKind, FenceHandle, Result, StreamBackend, StreamHandle, StreamInfo,
+};
 use pageloom_hip_sys::*;
 
 use super::error::{has_code, hip, is_ready};
@@ -110,7 +112,8 @@ unsafe fn state_of(stream: StreamHandle) -> Result<StreamState> {
 }
 
 fn refusal_during_a_capture() -> Error {
-    Error::invalid("HIP cannot wait for a fence while the fence's stream is capturing a graph")
+    let message = "HIP cannot wait for a fence while the fence's stream is capturing a graph";
+    Error::new(ErrorKind::Unsupported, message)
 }
 
 fn id_of(stream: StreamHandle) -> Result<u64> {

@@ -23,6 +23,7 @@ crate::tests![
     no_request_and_no_free_unmaps_while_the_device_has_room,
     nothing_is_unmapped_where_waits_are_forbidden,
     nothing_is_unmapped_during_a_capture,
+    a_request_does_without_the_pages_of_a_stream_that_captures,
 ];
 
 pub const TROUBLES: &[Trouble] = &[
@@ -179,6 +180,31 @@ fn nothing_is_unmapped_during_a_capture(device: &Device) -> Result<()> {
     let begin = || (allocator.announce_capture().unwrap(), allocator.trim().unwrap());
     without_an_unmap(device, || assert!(!small_block_fits_after(&allocator, &stream, begin)));
     allocator.allocate(MIB, &stream).map(drop)
+}
+
+/// HIP cannot wait for the fence behind those pages until the capture ends.
+fn a_request_does_without_the_pages_of_a_stream_that_captures(device: &Device) -> Result<()> {
+    let (stand_in, not_ready) = (StandIn::under(device).unwrap(), 600);
+    for cap in [512 * MIB, 1024 * MIB] {
+        let (allocator, mut handle) = (Allocator::builder(device).cap_bytes(cap).build()?, 0u64);
+        must!(hipStreamCreateWithFlags(&raw mut handle, 0u32));
+        // SAFETY: the stream outlives its wrapper and its block.
+        let capturing = unsafe { Stream::from_raw(device, StreamHandle(handle)) }?;
+        let (other, kept) = (device.create_stream()?, allocator.allocate(MIB, &capturing)?);
+        drop(allocator.allocate(448 * MIB, &capturing)?);
+        // The announcement records a fence behind the free. The capture itself is not announced.
+        let announce = || allocator.announce_capture().map(drop);
+        stand_in.failing("hipEventQuery", 0, not_ready, announce).unwrap()?;
+        drop(kept);
+        must!(hipStreamBeginCapture(handle, 0u32));
+        let refusal = allocator.allocate(448 * MIB, &other).err().map(|error| error.kind());
+        assert_eq!(refusal, (cap == 512 * MIB).then_some(ErrorKind::OutOfMemory));
+        allocator.trim()?;
+        must!(hipStreamEndCapture(handle, 0usize));
+        drop((allocator.allocate(448 * MIB, &other)?, allocator, capturing));
+        must!(hipStreamDestroy(handle));
+    }
+    Ok(())
 }
 
 fn hip_6_is_too_old() {

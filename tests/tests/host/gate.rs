@@ -1,12 +1,13 @@
 //! Waits, and calls on other threads' streams: where they are forbidden, and during captures.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
 
 use pageloom::backends::HostBackend;
 use pageloom::hal::{Device, Reservation, Stream, StreamBackend};
 use pageloom::resource::{MemoryResource, PlainResource, PoolResource, Resource, WholeResource};
-use pageloom::{Allocator, ErrorKind, FixedPool, GrowableBuffer, Result};
+use pageloom::{Allocator, Capture, ErrorKind, FixedPool, GrowableBuffer, Result};
 use pageloom_tests::{Call, MIB, Rig, Spy};
 
 fn waits(rig: &Rig) -> Vec<Call> {
@@ -17,16 +18,20 @@ fn waits(rig: &Rig) -> Vec<Call> {
     calls
 }
 
-#[test]
-fn an_announcement_returns_only_after_the_wait_that_is_under_way() {
-    let rig = Rig::new(true);
-    let (allocator, stream) = (rig.allocator(8).build().unwrap(), rig.held_stream());
-    drop(FixedPool::new(&allocator).allocate(8 * MIB, &stream).unwrap());
-    let _busy = stream.record().unwrap();
+/// Announces a capture on another thread, inside the first call of `work` that is `chosen`. Fails if the announcement
+/// returns before that call does.
+fn announce_inside(
+    rig: &Rig,
+    allocator: &Allocator<Spy>,
+    chosen: fn(Call) -> bool,
+    work: impl FnOnce() -> Result<()>,
+) {
     let (announcer, returned) = (Arc::new(Mutex::new(None)), Arc::new(AtomicBool::new(false)));
     let (other, thread, flag) = (allocator.clone(), Arc::clone(&announcer), Arc::clone(&returned));
+    // The chosen call may hold the driver lock of `allocator`.
+    let onlooker = rig.allocator(8).build().unwrap();
     rig.spy.set_hook(move |call| {
-        if call == Call::WaitOnHost && thread.lock().unwrap().is_none() {
+        if chosen(call) && thread.lock().unwrap().is_none() {
             let (announcing, has_returned) = (other.clone(), Arc::clone(&flag));
             *thread.lock().unwrap() = Some(std::thread::spawn(move || {
                 announcing
@@ -34,17 +39,78 @@ fn an_announcement_returns_only_after_the_wait_that_is_under_way() {
                     .inspect(|_| has_returned.store(true, Ordering::SeqCst))
             }));
             // The gate is closed once it refuses this thread's own wait.
-            while other.synchronize().is_ok() {}
+            while onlooker.synchronize().is_ok() {}
             (0..1000).for_each(|_| std::thread::yield_now());
             assert!(!flag.load(Ordering::SeqCst), "a capture began during the wait");
         }
         Ok(())
     });
     // The hook's panic would be this call's error.
-    allocator.trim().unwrap();
+    work().unwrap();
     rig.spy.clear_hook();
     drop(announcer.lock().unwrap().take().unwrap().join().unwrap().unwrap());
     assert!(returned.load(Ordering::SeqCst));
+}
+
+#[test]
+fn an_announcement_returns_only_after_the_wait_that_is_under_way() {
+    let rig = Rig::new(true);
+    let (allocator, stream) = (rig.allocator(8).build().unwrap(), rig.held_stream());
+    drop(FixedPool::new(&allocator).allocate(8 * MIB, &stream).unwrap());
+    let _busy = stream.record().unwrap();
+    announce_inside(
+        &rig,
+        &allocator,
+        |call| call == Call::WaitOnHost,
+        || allocator.trim().map(drop),
+    );
+}
+
+/// An allocator whose cap is full of idle pages that are too large for a small block.
+fn full_of_large_idle_pages(rig: &Rig, stream: &Stream<Spy>) -> Result<Allocator<Spy>> {
+    let allocator = Allocator::builder(&rig.device).cap_bytes(64 * MIB).build()?;
+    drop(allocator.allocate(64 * MIB, stream)?);
+    allocator.synchronize()?;
+    Ok(allocator)
+}
+
+#[test]
+fn an_announcement_returns_only_after_an_unmap_that_waits() -> Result<()> {
+    for is_a_trim in [true, false] {
+        let rig = Rig::new(true).with_unmaps_that_wait();
+        let stream = rig.device.create_stream()?;
+        let allocator = full_of_large_idle_pages(&rig, &stream)?;
+        let unmap = || match is_a_trim {
+            true => allocator.trim().map(drop),
+            false => allocator.allocate(MIB, &stream).map(drop),
+        };
+        announce_inside(&rig, &allocator, |call| matches!(call, Call::Unmap { .. }), unmap);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_capture_that_begins_during_a_request_stops_its_unmaps_that_wait() -> Result<()> {
+    struct Announcer(Allocator<Spy>, Sender<Capture<Spy>>);
+    impl Drop for Announcer {
+        fn drop(&mut self) {
+            self.1.send(self.0.announce_capture().unwrap()).unwrap();
+        }
+    }
+    let rig = Rig::new(true).with_unmaps_that_wait();
+    let stream = rig.device.create_stream()?;
+    let (allocator, other) = (full_of_large_idle_pages(&rig, &stream)?, rig.allocator(8).build()?);
+    // The request drops this value after its search has begun.
+    let (sender, captures) = channel();
+    allocator.drop_behind_all_work(Announcer(other.clone(), sender), None);
+    other.synchronize()?;
+    rig.spy.take_calls();
+
+    let refusal = allocator.allocate(MIB, &stream).err().map(|error| error.kind());
+    assert!(!rig.spy.take_calls().iter().any(|call| matches!(call, Call::Unmap { .. })));
+    assert_eq!(refusal, Some(ErrorKind::OutOfMemory));
+    drop(captures.try_recv().unwrap());
+    allocator.allocate(MIB, &stream).map(drop)
 }
 
 #[test]

@@ -24,12 +24,12 @@ fn setup(aliasing: bool) -> impl Strategy<Value = Setup> {
         prop::sample::select(vec![0, 12, 1000]),
         prop::sample::select(vec![0, 0, 16, 64]),
     );
-    let choices = [0.3, 0.85, 0.3].map(prop::bool::weighted);
+    let choices = [0.3, 0.85, 0.3, 0.25].map(prop::bool::weighted);
     (sizes, 1..=STREAMS, choices).prop_map(
         move |(
             (cap_mib, page_mib, max_spares, spill_mib),
             streams,
-            [borrowed, waits, device_order],
+            [borrowed, waits, device_order, has_hips_rules],
         )| Setup {
             aliasing,
             cap_mib,
@@ -40,6 +40,7 @@ fn setup(aliasing: bool) -> impl Strategy<Value = Setup> {
             borrowed,
             waits,
             device_order,
+            has_hips_rules,
         },
     )
 }

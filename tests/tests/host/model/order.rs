@@ -74,6 +74,10 @@ pub struct Order {
     uses: Vec<Use>,
     streams: HashMap<StreamHandle, Clock>,
     fences: HashMap<FenceHandle, Clock>,
+    /// The stream that each fence was last recorded on.
+    sources: HashMap<FenceHandle, StreamHandle>,
+    has_hips_rules: bool,
+    pub capturing: Option<StreamHandle>,
     /// The freed memory that the graphs of open fixed pools use.
     pub graphs: Vec<GraphMemory>,
     /// Whether the operation under way may wait on the host.
@@ -82,13 +86,16 @@ pub struct Order {
 }
 
 impl Order {
-    pub fn new(host: &HostBackend) -> Self {
+    pub fn new(host: &HostBackend, has_hips_rules: bool) -> Self {
         let device = Device::open(host.clone(), 0).unwrap();
         Self {
             device,
             uses: Vec::new(),
             streams: HashMap::new(),
             fences: HashMap::new(),
+            sources: HashMap::new(),
+            has_hips_rules,
+            capturing: None,
             graphs: Vec::new(),
             may_wait: true,
             violations: Vec::new(),
@@ -154,12 +161,21 @@ impl Order {
         }
     }
 
+    /// Whether `call` is a stream's wait that the driver refuses.
+    pub fn is_refused(&self, call: Call) -> bool {
+        let Call::WaitOnStream { fence, .. } = call else { return false };
+        self.has_hips_rules
+            && self.capturing.is_some_and(|stream| self.sources.get(&fence) == Some(&stream))
+    }
+
     pub fn see(&mut self, call: Call) {
         match call {
             Call::Record { fence, stream } => {
+                self.sources.insert(fence, stream);
                 self.fences.insert(fence, self.streams.get(&stream).cloned().unwrap_or_default());
             }
             Call::RecordDevice { fence } => {
+                self.sources.remove(&fence);
                 let own_uses = self
                     .streams
                     .iter()
@@ -173,6 +189,10 @@ impl Order {
                 }
             }
             Call::Unmap { address, size } => {
+                if self.has_hips_rules && !self.may_wait {
+                    self.violations
+                        .push(format!("{address} was unmapped where no wait is allowed"));
+                }
                 let range = address.0..(address + size).0;
                 let touches = |footprint: &Footprint| overlap(&footprint.addresses, &range);
                 let mut uses = self.uses.iter().filter(|queued| touches(&queued.footprint));

@@ -30,6 +30,8 @@ pub struct Setup {
     pub borrowed: bool,
     pub waits: bool,
     pub device_order: bool,
+    /// An unmap is a wait for the device, and nobody can wait for a fence whose stream is capturing.
+    pub has_hips_rules: bool,
 }
 
 impl Setup {
@@ -147,8 +149,11 @@ fn bytes_on_host(address: Address, len: usize, now: &Outstanding) -> usize {
 
 impl Run {
     pub fn new(setup: Setup) -> Self {
-        let (rig, setup) =
-            (Rig::new(setup.aliasing), Setup { cap_mib: setup.scaled(setup.cap_mib), ..setup });
+        let setup = Setup { cap_mib: setup.scaled(setup.cap_mib), ..setup };
+        let mut rig = Rig::new(setup.aliasing);
+        if setup.has_hips_rules {
+            rig = rig.with_unmaps_that_wait();
+        }
         let builder = Allocator::builder(&rig.device).cap_bytes(setup.cap_mib * MIB);
         let mut builder = builder.spill_bytes(setup.scaled(setup.spill_mib) * MIB).spill_quietly();
         if let Some(mib) = setup.page_mib {
@@ -160,14 +165,20 @@ impl Run {
             .device_order(setup.device_order)
             .build()
             .unwrap();
-        let (order, fail_next_record) =
-            (Arc::new(Mutex::new(Order::new(&rig.host))), Arc::<AtomicBool>::default());
+        let (order, fail_next_record) = (
+            Arc::new(Mutex::new(Order::new(&rig.host, setup.has_hips_rules))),
+            Arc::<AtomicBool>::default(),
+        );
         let (watcher, fail) = (Arc::clone(&order), Arc::clone(&fail_next_record));
         rig.spy.set_hook(move |call| {
             if matches!(call, Call::Record { .. }) && fail.swap(false, Ordering::Relaxed) {
                 return Err(Spy::injected(ErrorKind::Other));
             }
-            watcher.lock().unwrap().see(call);
+            let mut order = watcher.lock().unwrap();
+            if order.is_refused(call) {
+                return Err(Spy::injected(ErrorKind::Unsupported));
+            }
+            order.see(call);
             Ok(())
         });
         let buffer_stream = rig.held_stream();
@@ -228,6 +239,7 @@ impl Run {
     fn end_capture(&mut self) {
         if let Some((_capture, stream)) = self.capture.take() {
             self.rig.spy.set_capturing(stream, false);
+            self.order().capturing = None;
         }
     }
 
@@ -269,6 +281,7 @@ impl Run {
                 let stream = self.streams[stream % streams].0.handle();
                 self.capture = Some((self.allocator.announce_capture().unwrap(), stream));
                 self.rig.spy.set_capturing(stream, true);
+                self.order().capturing = Some(stream);
             }
             EndCapture => self.end_capture(),
             Synchronize => {
