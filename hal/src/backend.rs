@@ -379,8 +379,8 @@ pub unsafe trait StreamBackend: Backend {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported), if the wait would break a capture that the fence's stream has
-    /// begun since the fence was recorded. Nothing has changed then.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported), if the fence's stream is capturing and the wait would break
+    /// that capture. The refused call changes nothing.
     ///
     /// # Safety
     ///

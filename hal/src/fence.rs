@@ -79,7 +79,7 @@ impl<B: StreamBackend> Fence<B> {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) on HIP, while the stream that it was recorded on is capturing.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on HIP, while the fence's stream is capturing.
     pub fn wait(&self) -> Result<()> {
         // SAFETY: we own the fence.
         self.device.call(|backend, index| unsafe { backend.wait_on_host(index, self.handle) })

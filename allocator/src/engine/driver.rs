@@ -17,11 +17,15 @@ use crate::stream::Permit;
 pub(super) struct Driver<'a, B: AllocatorBackend> {
     pub engine: &'a Engine<B>,
     pub mapper: MutexGuard<'a, Mapper<B>>,
-    /// Where an unmap is a wait for the device, this keeps captures from beginning.
-    pub _permit_to_unmap: Option<Permit>,
+    /// An unmap that waits for the device needs this permit. No announced capture begins while the permit is held.
+    pub permit_to_unmap: Option<Permit>,
 }
 
 impl<'a, B: AllocatorBackend> Driver<'a, B> {
+    pub(super) fn may_unmap(&self) -> bool {
+        self.permit_to_unmap.is_some() || !self.engine.unmap_waits()
+    }
+
     /// Takes the state lock too.
     pub(super) fn state(&self) -> Result<MutexGuard<'a, State<B>>> {
         let mut state = self.engine.state()?;

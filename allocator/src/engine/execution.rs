@@ -45,8 +45,9 @@ pub(super) struct Execution<'a, B: AllocatorBackend> {
 /// After any refusal, no block has changed, and the miss plans again.
 pub(super) enum Outcome {
     Placed(Placed),
+    /// The host's wait was refused, or a capture that began during the wait forbids the plan's unmaps.
     HostWaitRefused,
-    /// The driver cannot let the stream wait for a fence at present.
+    /// The driver refused the stream's wait for a fence, since the fence's stream is capturing.
     StreamWaitRefused,
     /// The device would not let this many `bytes` be held.
     DeviceRefused {
@@ -111,7 +112,7 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
         let to_release = std::mem::take(&mut self.to_release);
         let refusal = match search.wait_on_host(driver, &self.host_waits, to_release) {
             Ok(Some((mut driver, to_release))) => {
-                match self.call_the_driver(&mut driver, to_release, search.may_unmap) {
+                match self.call_the_driver(&mut driver, to_release) {
                     Ok(None) => return Ok(Outcome::Placed(self.finish(&mut *driver.state()?))),
                     Ok(Some(refusal)) => Ok(refusal),
                     Err(error) => Err(error),
@@ -134,13 +135,13 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
         &mut self,
         driver: &mut Driver<B>,
         to_release: Vec<Claim>,
-        may_unmap: bool,
     ) -> Result<Option<Outcome>> {
         let (table, mut released) = (&self.engine.table, Vec::new());
         let is_ready = driver.unmap(to_release, &mut released).and_then(|()| self.queue_waits());
         if !matches!(is_ready, Ok(true)) {
             driver.call(|mapper| mapper.release(released))?;
-            return is_ready.map(|_| Some(Outcome::StreamWaitRefused));
+            is_ready?;
+            return Ok(Some(Outcome::StreamWaitRefused));
         }
         // A released page costs two calls now, and three when it is needed again.
         self.avoidable_calls += 5 * released.len();
@@ -164,10 +165,10 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
             self.alias_pages.extend(table.pages_in(run.range.clone(), run.heap));
         }
         self.alias_pages.extend(new_pages.iter().map(|(page, _)| page.clone()));
-        let Err(error) = self.map_alias(driver, alias.start, may_unmap) else { return Ok(None) };
+        let Err(error) = self.map_alias(driver, alias.start) else { return Ok(None) };
         driver.call(|mapper| mapper.roll_back(new_pages.iter().map(|(page, _)| page.start)));
         if matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::OutOfAddressSpace) {
-            if may_unmap {
+            if driver.may_unmap() {
                 driver.evict_aliases(0)?;
             }
             return Ok(Some(Outcome::AliasRefused));
@@ -175,7 +176,7 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
         Err(error)
     }
 
-    /// Makes the request's stream wait for the last users of the taken pages. Says whether the driver took every wait.
+    /// Makes the request's stream wait for the last users of the taken pages. Returns false if the driver refuses a wait.
     fn queue_waits(&self) -> Result<bool> {
         for fence in self.device_waits.iter().filter_map(SyncPoint::fence) {
             if !is_granted(self.stream.wait(&fence))? {
@@ -185,10 +186,10 @@ impl<'a, B: AllocatorBackend> Execution<'a, B> {
         Ok(true)
     }
 
-    fn map_alias(&mut self, driver: &mut Driver<B>, address: usize, may_unmap: bool) -> Result<()> {
+    fn map_alias(&mut self, driver: &mut Driver<B>, address: usize) -> Result<()> {
         let usual = MAPPINGS_PER_PAGE * self.engine.ledger.page_count();
         let most = self.engine.settings.max_spare_mappings.unwrap_or(usual);
-        if may_unmap {
+        if driver.may_unmap() {
             self.avoidable_calls +=
                 driver.evict_aliases(most.saturating_sub(self.alias_pages.len()))?;
         }

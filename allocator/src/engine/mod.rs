@@ -402,16 +402,17 @@ impl<B: AllocatorBackend> Engine<B> {
         let mut mapper = lock(&self.mapper)?;
         mapper.restore_the_displaced_page()?;
         self.note_displaced_page(&mapper);
-        Ok(Driver { engine: self, mapper, _permit_to_unmap: None })
+        Ok(Driver { engine: self, mapper, permit_to_unmap: None })
     }
 
-    /// Takes the driver lock, unless an unmap would be a wait that `guard` forbids. The caller holds no lock.
+    /// Takes the driver lock for unmaps. Returns `None` if an unmap waits for the device and `guard` forbids that
+    /// wait. The caller holds no lock.
     fn driver_to_unmap(&self, guard: &CaptureGuard) -> Result<Option<Driver<'_, B>>> {
         if !self.unmap_waits() {
             return self.driver().map(Some);
         }
         let Some(permit) = guard.enter_to_wait(Wait::WholeDevice) else { return Ok(None) };
-        Ok(Some(Driver { _permit_to_unmap: Some(permit), ..self.driver()? }))
+        Ok(Some(Driver { permit_to_unmap: Some(permit), ..self.driver()? }))
     }
 
     /// Puts fences behind the frees that have none, and asks which fences are complete. `callers_stream` is a

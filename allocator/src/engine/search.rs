@@ -22,9 +22,9 @@ pub(super) struct Search<'a, B: AllocatorBackend> {
     /// The bytes that the request needs.
     size: usize,
     guard: CaptureGuard,
-    /// False once the guard has refused an unmap that would be a wait.
-    pub may_unmap: bool,
-    /// It falls each time that the guard or the driver refuses a wait for a fence.
+    /// False once the guard has refused a permit to unmap.
+    may_unmap: bool,
+    /// The longest kind of wait for a fence that neither the guard nor the driver has refused.
     longest_possible_wait: Readiness,
     /// False once the guard has refused a wait for the whole device.
     can_synchronize: bool,
@@ -174,7 +174,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
     /// Takes both locks, with the records as fresh as they can be without a wait.
     pub(super) fn lock(&mut self) -> Result<Locks<'a, B>> {
         let mut driver = self.driver()?;
-        if self.may_unmap {
+        if driver.may_unmap() {
             driver.sweep()?;
         }
         let device_limit = driver.ask_device_limit();
@@ -184,7 +184,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
         Ok((driver, state))
     }
 
-    /// Takes the driver lock. If `may_unmap` is true afterwards, the holder of that lock may unmap.
+    /// Takes the driver lock, with a permit to unmap unless the guard has refused one during this search.
     fn driver(&mut self) -> Result<Driver<'a, B>> {
         if self.may_unmap
             && let Some(driver) = self.engine.driver_to_unmap(&self.guard)?
@@ -214,6 +214,15 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
     /// The driver has refused to let the request's stream wait for a fence, so later plans make no wait.
     pub(super) fn note_a_refused_stream_wait(&mut self) {
         self.longest_possible_wait = Readiness::Now;
+    }
+
+    /// Keeps later plans from the kind of wait on the host that `points` needed.
+    fn note_a_refused_host_wait(&mut self, points: &[SyncPoint<B>]) {
+        if self.can_synchronize && !points.iter().all(SyncPoint::has_a_fence) {
+            self.can_synchronize = false;
+        } else {
+            self.longest_possible_wait = self.longest_possible_wait.min(Readiness::AfterStreamWait);
+        }
     }
 
     /// The planner's input for `size` more bytes of the device, and the bytes that would then be in use.
@@ -258,7 +267,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
     }
 
     /// Waits for `points` without the driver lock, and takes that lock again. The `claims` are undone if the
-    /// wait fails or is refused, or if a capture that has begun since forbids their unmaps.
+    /// wait fails or is refused. They are also undone if a capture that began during the wait forbids their unmaps.
     pub(super) fn wait_on_host(
         &mut self,
         driver: Driver<'a, B>,
@@ -276,18 +285,20 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
         let mut state = self.engine.state()?;
         if let Ok(Some(_)) = outcome {
             state.stats.host_wait_count += 1;
-            if self.may_unmap || claims.is_empty() {
-                return Ok(outcome?.map(|driver| (driver, claims)));
-            }
-        } else if self.can_synchronize && !points.iter().all(SyncPoint::has_a_fence) {
-            self.can_synchronize = false;
         } else {
-            self.longest_possible_wait = self.longest_possible_wait.min(Readiness::AfterStreamWait);
+            self.note_a_refused_host_wait(points);
         }
-        for claim in claims {
-            claim.undo(&mut state);
+        match outcome {
+            Ok(Some(driver)) if driver.may_unmap() || claims.is_empty() => {
+                Ok(Some((driver, claims)))
+            }
+            unusable => {
+                for claim in claims {
+                    claim.undo(&mut state);
+                }
+                unusable.map(|_| None)
+            }
         }
-        outcome.map(|_| None)
     }
 
     /// Notes what could yet make room. The caller holds both locks, and no plan fits.

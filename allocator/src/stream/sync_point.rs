@@ -26,7 +26,7 @@ pub(crate) struct DevicePoint<B: StreamBackend> {
 /// The epoch of a point whose work can still be queued.
 const OPEN: u64 = u64::MAX;
 
-/// Whether the driver has made a `wait` for a fence. Some drivers refuse while the fence's stream is capturing.
+/// Returns false if the driver refused `wait`, a wait for a fence. HIP refuses while the fence's stream is capturing.
 pub(crate) fn is_granted(wait: Result<()>) -> Result<bool> {
     match wait {
         Ok(()) => Ok(true),

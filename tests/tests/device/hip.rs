@@ -182,7 +182,7 @@ fn nothing_is_unmapped_during_a_capture(device: &Device) -> Result<()> {
     allocator.allocate(MIB, &stream).map(drop)
 }
 
-/// HIP cannot wait for the fence behind those pages until the capture ends.
+/// HIP cannot wait for the fence behind a capturing stream's idle pages until the capture ends.
 fn a_request_does_without_the_pages_of_a_stream_that_captures(device: &Device) -> Result<()> {
     let (stand_in, not_ready) = (StandIn::under(device).unwrap(), 600);
     for cap in [512 * MIB, 1024 * MIB] {

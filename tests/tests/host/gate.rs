@@ -18,8 +18,8 @@ fn waits(rig: &Rig) -> Vec<Call> {
     calls
 }
 
-/// Announces a capture on another thread, inside the first call of `work` that is `chosen`. Fails if the announcement
-/// returns before that call does.
+/// Runs `work`. During the first backend call that `chosen` accepts, another thread announces a capture. Fails if the
+/// announcement returns before that backend call does.
 fn announce_inside(
     rig: &Rig,
     allocator: &Allocator<Spy>,
@@ -28,7 +28,7 @@ fn announce_inside(
 ) {
     let (announcer, returned) = (Arc::new(Mutex::new(None)), Arc::new(AtomicBool::new(false)));
     let (other, thread, flag) = (allocator.clone(), Arc::clone(&announcer), Arc::clone(&returned));
-    // The chosen call may hold the driver lock of `allocator`.
+    // The hook cannot call `allocator`, whose driver lock may be held. A second allocator shares the device's gate.
     let onlooker = rig.allocator(8).build().unwrap();
     rig.spy.set_hook(move |call| {
         if chosen(call) && thread.lock().unwrap().is_none() {

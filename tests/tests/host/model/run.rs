@@ -30,7 +30,7 @@ pub struct Setup {
     pub borrowed: bool,
     pub waits: bool,
     pub device_order: bool,
-    /// An unmap is a wait for the device, and nobody can wait for a fence whose stream is capturing.
+    /// An unmap waits for the device. No stream can wait for a fence whose own stream is capturing.
     pub has_hips_rules: bool,
 }
 
