@@ -112,8 +112,9 @@ class Server:
                     pages.append(int((folder / "statm").read_text().split()[1]))
         return max(pages) * os.sysconf("SC_PAGE_SIZE") >> 20
 
-    def cache_tokens(self) -> str:
-        return self.log.read_text().rpartition("KV cache size: ")[2].split()[0]
+    def logged_after(self, words: str) -> str:
+        """The word that follows the last `words` in the server's log."""
+        return self.log.read_text().rpartition(words)[2].split()[0]
 
 
 def alone(model: Path, port: int, python: list[str]) -> dict[str, str]:
@@ -136,7 +137,8 @@ def alone(model: Path, port: int, python: list[str]) -> dict[str, str]:
             "tokens: at first, after level 1, after an update": ", ".join(
                 [*tokens, server.tokens()]
             ),
-            "KV cache, tokens": server.cache_tokens(),
+            "KV cache, tokens": server.logged_after("KV cache size: "),
+            "capturing the graphs, s": server.logged_after("Graph capturing finished in "),
             "new tokens a second": f"{256 * 128 / best:,.0f}",
             "three sleeps at level 1, s": ", ".join(sleeps),
             "their wakes, s": ", ".join(wakes),
