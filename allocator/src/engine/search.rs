@@ -23,7 +23,7 @@ pub(super) struct Search<'a, B: AllocatorBackend> {
     size: usize,
     guard: CaptureGuard,
     /// False once the guard has refused a permit to unmap.
-    may_unmap: bool,
+    can_unmap: bool,
     /// The longest kind of wait for a fence that neither the guard nor the driver has refused.
     longest_possible_wait: Readiness,
     /// False once the guard has refused a wait for the whole device.
@@ -76,7 +76,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
             engine,
             stream,
             size,
-            may_unmap: true,
+            can_unmap: true,
             longest_possible_wait: Readiness::AfterHostWait,
             guard,
             can_synchronize: true,
@@ -186,12 +186,12 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
 
     /// Takes the driver lock, with a permit to unmap unless the guard has refused one during this search.
     fn driver(&mut self) -> Result<Driver<'a, B>> {
-        if self.may_unmap
+        if self.can_unmap
             && let Some(driver) = self.engine.driver_to_unmap(&self.guard)?
         {
             return Ok(driver);
         }
-        self.may_unmap = false;
+        self.can_unmap = false;
         self.engine.driver()
     }
 
@@ -216,7 +216,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
         self.longest_possible_wait = Readiness::Now;
     }
 
-    /// Keeps later plans from the kind of wait on the host that `points` needed.
+    /// The host's wait for `points` was refused or has failed, so later plans do without that kind of wait.
     fn note_a_refused_host_wait(&mut self, points: &[SyncPoint<B>]) {
         if self.can_synchronize && !points.iter().all(SyncPoint::has_a_fence) {
             self.can_synchronize = false;
@@ -247,7 +247,7 @@ impl<'a, B: AllocatorBackend> Search<'a, B> {
 
     /// Marks the runs as never ready that need a wait for the whole device, if such a wait was refused.
     pub(super) fn leave_out_refused_waits(&self, state: &State<B>, idle: &mut Idle) {
-        if !self.may_unmap {
+        if !self.can_unmap {
             for run in &mut idle.runs {
                 run.to_unmap = Readiness::Never;
             }

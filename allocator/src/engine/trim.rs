@@ -21,6 +21,7 @@ pub(super) fn trim<B: AllocatorBackend>(engine: &Engine<B>, guard: &CaptureGuard
     let released =
         deferred.saturating_sub(own.deferred_bytes(|_| true)) + release_pages(engine, guard, None)?;
     engine.flush_importers();
+    // Releasing a swap page unmaps that page, so the release needs the permit that `_driver` holds.
     if let Some(_driver) = engine.driver_to_unmap(guard)? {
         engine.ledger.host.release_spare_swap_pages();
     }

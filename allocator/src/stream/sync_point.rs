@@ -26,7 +26,8 @@ pub(crate) struct DevicePoint<B: StreamBackend> {
 /// The epoch of a point whose work can still be queued.
 const OPEN: u64 = u64::MAX;
 
-/// Returns false if the driver refused `wait`, a wait for a fence. HIP refuses while the fence's stream is capturing.
+/// Takes the result of a wait for a fence, and returns false if the driver refused that wait. HIP refuses
+/// while the fence's stream is capturing.
 pub(crate) fn is_granted(wait: Result<()>) -> Result<bool> {
     match wait {
         Ok(()) => Ok(true),
